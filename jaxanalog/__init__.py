@@ -3,10 +3,11 @@
 import importlib as _importlib
 import typing as _typing
 
-from jaxanalog import devices, optim, presets, tile, traces
+from jaxanalog import aihwkit, cells, devices, optim, presets, probe, testing, tile, traces
 from jaxanalog._pulses.config import Pulses
 from jaxanalog._quantize import quantize
-from jaxanalog.tile._settings import IO, TileConfig
+from jaxanalog._reads.config import IO
+from jaxanalog.tile._settings import TileConfig
 from jaxanalog.traces._grad import grad, value_and_grad
 from jaxanalog.traces._trace import Trace
 from jaxanalog.traces._weight import AnalogWeight
@@ -22,13 +23,17 @@ __all__ = [
     "Pulses",
     "TileConfig",
     "Trace",
+    "aihwkit",
+    "cells",
     "devices",
     "grad",
     "linen",
     "nnx",
     "optim",
     "presets",
+    "probe",
     "quantize",
+    "testing",
     "tile",
     "traces",
     "value_and_grad",

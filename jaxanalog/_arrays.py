@@ -1,12 +1,18 @@
 """Array operations that the reads and the pulse engine share, in forms that XLA runs well."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import Array, dtypes, lax
 
 WORD = 32
 """Bits in a word of packed flags or pulse slots."""
+
+T = TypeVar("T")
+Tree = dict[str, Any]
+"""Arrays by name, perhaps in nested dictionaries."""
 
 
 def is_float(leaf: Any) -> bool:
@@ -30,6 +36,20 @@ def abs_max(x: Array, axis: int) -> Array:
     return lax.bitcast_convert_type(bits.max(axis), x.dtype)
 
 
+def when(condition: Array, change: Callable[[T], T], state: T) -> T:
+    """Return `change(state)` if the condition holds. Unlike `lax.cond`, this updates in place."""
+    return lax.fori_loop(0, jnp.int32(condition), lambda _, state: change(state), state)
+
+
+def choose(condition: Array, new: T, old: T) -> T:
+    """Return `new` where the condition holds, in each array of its rank; others stay `old`."""
+
+    def pick(new: Array, old: Array) -> Array:
+        return jnp.where(condition, new, old) if old.ndim == condition.ndim else old
+
+    return jax.tree.map(pick, new, old)
+
+
 def count_bits(words: Array) -> Array:
     """Return the number of set bits in each word."""
     return lax.population_count(words).astype(jnp.int32)
@@ -44,6 +64,11 @@ def pack_bits(flags: Array, axis: int) -> Array:
 def pack_flags(flags: Array) -> Array:
     """Pack a vector of flags of any length into words."""
     return pack_bits(jnp.pad(flags, (0, -len(flags) % WORD)).reshape(-1, WORD), axis=1)
+
+
+def unpack_flags(words: Array, size: int) -> Array:
+    """Undo `pack_flags`."""
+    return (words[:, None] >> jnp.arange(WORD, dtype=jnp.uint32)[None] & 1).ravel()[:size] == 1
 
 
 class SetBits(NamedTuple):

@@ -3,7 +3,7 @@
 import difflib
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -88,6 +88,31 @@ def integer(name: str, value: Any, *, at_least: int, at_most: int | None = None)
     if result < at_least or (at_most is not None and result > at_most):
         raise ValueError(message)
     return result
+
+
+def optional(check: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a check that also accepts None."""
+    return lambda name, value, **limits: None if value is None else check(name, value, **limits)
+
+
+def several(
+    name: str, value: Any, *, each: Callable[..., Any], at_least_one: bool = True, **limits: Any
+) -> tuple:
+    """Return a list, tuple or vector as a tuple, with `each(name, item, **limits)` on its items."""
+    if isinstance(value, np.ndarray | jax.Array) and value.ndim == 1 and not is_traced(value):
+        value = value.tolist()
+    if not isinstance(value, list | tuple):
+        raise TypeError(f"{name} is {describe(value)}; use a list of values")
+    if at_least_one and not value:
+        raise ValueError(f"{name} is empty; give at least one value")
+    return tuple(each(f"{name}[{i}]", item, **limits) for i, item in enumerate(value))
+
+
+def number_or_numbers(name: str, value: Any, **limits: Any) -> float | tuple[float, ...]:
+    """Return one number, or a tuple of them."""
+    if isinstance(value, list | tuple) or getattr(value, "shape", ()) != ():
+        return several(name, value, each=number, **limits)
+    return number(name, value, **limits)
 
 
 def choice(name: str, value: Any, *, options: Sequence[str]) -> Any:

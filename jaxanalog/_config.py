@@ -19,6 +19,17 @@ def setting(default: Any, check: Callable[..., Any], **limits: Any) -> Any:
     return dataclasses.field(default=default, metadata={"check": run})
 
 
+def required(check: Callable[..., Any], **limits: Any) -> Any:
+    """Declare a field like `setting`, with no default."""
+
+    def run(name: str, value: Any) -> Any:
+        if value is ...:
+            raise TypeError(f"{name} is missing; give it")
+        return check(name, value, **limits)
+
+    return dataclasses.field(default=..., metadata={"check": run})
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Config:
     """A group of settings. Every error starts with the name of the field at fault."""

@@ -7,6 +7,7 @@ so a draw for a cell or a pulse slot can be made wherever it is needed.
 """
 
 import math
+import zlib
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +57,30 @@ def stream(seed: Array, first: ArrayLike, second: ArrayLike = 0) -> Array:
     add up: the callers that share a seed must keep their sums distinct.
     """
     return seed + jnp.stack([jnp.uint32(first), jnp.uint32(second)])
+
+
+def fork(seed: Array, *labels: str | ArrayLike) -> Array:
+    """Return the seed of one part of a computation, for parts that nest too deeply for offsets.
+
+    Seeds only have to differ, so one round of invertible mixing for each label is enough.
+    """
+    a, b = seed[0], seed[1]
+    for label in labels:
+        number = np.uint32(zlib.crc32(label.encode())) if isinstance(label, str) else label
+        b = (b ^ (a + jnp.uint32(number))) * np.uint32(0x85EBCA6B)
+        b = b ^ (b >> np.uint32(16))
+        a = (a + b) * np.uint32(0xC2B2AE35)
+    return jnp.stack([a, b])
+
+
+def normal_like(seed: Array, like: Array) -> Array:
+    """Return a standard normal draw for each element of an array."""
+    return normal(seed, counters(like.shape), 0)
+
+
+def uniform_like(seed: Array, like: Array | np.ndarray) -> Array:
+    """Return a uniform draw in [0, 1) for each element of an array."""
+    return uniform(seed, counters(like.shape), 0)
 
 
 def uniform_pair(seed: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:

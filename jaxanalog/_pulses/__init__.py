@@ -1,1 +1,1 @@
-"""Stochastic pulse trains, and the engine that applies their coincidences to devices."""
+"""Pulse trains, and the engine that applies their coincidences to devices."""

@@ -1,126 +1,113 @@
-"""One batch's update of one kernel: walk its slots in blocks, and apply each block."""
+"""Sending a drive to one array of devices, under any pulse scheme."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxanalog import _checks, _random
-from jaxanalog._arrays import WORD, SetBits, pack_bits, pack_flags
-from jaxanalog._layout import Layout
+from jaxanalog import _random
+from jaxanalog._arrays import pack_flags
 from jaxanalog._pulses.block import Block
-from jaxanalog._pulses.config import Pulses
+from jaxanalog._pulses.config import WITHOUT_PULSES
+from jaxanalog._pulses.counts import Counts, line_counts, row_counts
+from jaxanalog._pulses.drives import Batch, Drive, Gate, LineWrite, route_signed
 from jaxanalog._pulses.exact import replay
 from jaxanalog._pulses.fast import shortcut
-from jaxanalog._pulses.trains import Slots, Trains, make_trains, pick
-from jaxanalog.devices._base import Cells, Device, confine
+from jaxanalog._pulses.walk import walk
+from jaxanalog.devices._device import Device, Own
+from jaxanalog.devices._ideal import Ideal
+from jaxanalog.devices._physics import confine, written
 
-_INPUTS, _ERRORS, _STEP, _REPLAY, STREAMS = range(5)
-"""The random streams of one update, as first offsets from its seed."""
-
-_MAX_BLOCK_WORDS = 8
-_MAX_WINDOW_WORDS = 256
-
-
-def check_rate(name: str, value: Any) -> Any:
-    """Return a learning rate, refusing a concrete one that is negative or not finite."""
-    return value if _checks.is_traced(value) else _checks.number(name, value, at_least=0)
+COUNTERS = ("pulses_up", "pulses_down")
+"""A state that has these entries gets its pulses added to them."""
 
 
-def check_dtype(name: str, dtype: Any) -> None:
-    """Refuse weights too narrow to register a small step."""
-    if dtype not in (jnp.float32, jnp.float64):
-        raise TypeError(
-            f"{name} has dtype {dtype}, in which small steps vanish; keep it in float32"
-            " (param_dtype=), and narrow the activations with dtype="
-        )
-
-
-@functools.partial(jax.jit, static_argnames=("layout", "device", "pulses"))
-def write(
+def send(
     seed: Array,
-    w: Array,
-    cells: Cells,
-    x: Array,
-    d: Array,
-    learning_rate: Array | float,
-    *,
-    layout: Layout,
     device: Device,
-    pulses: Pulses,
-) -> Array:
-    """Move `w` by about `-learning_rate * x.T @ d`, row by row, within its devices' bounds.
+    own: Own,
+    state: Own,
+    drive: Drive,
+    step: float,
+    gate: Gate | None = None,
+) -> Own:
+    """Return the devices' state after a drive. Arrays have the shape of `Layout.to_tiles`.
 
-    `x` is `[rows, groups, n_in]` and `d` is `[rows, n_out]`. If they or the rate are not
-    finite, or the rate is negative, every weight becomes NaN.
+    Args:
+        seed: The source of the devices' noise.
+        device: Their kind.
+        own: Their fixed parameters.
+        state: Their state.
+        drive: What the lines carry.
+        step: The nominal step for which its trains are planned.
+        gate: What lies between the lines and the devices, if anything.
     """
-    chex.assert_shape([x, d], [(len(d), layout.groups, layout.n_in), (len(x), layout.n_out)])
-    w = confine(w, cells)
-    if not len(x):
-        return w
-    seeds = [_random.stream(seed, stream) for stream in (_INPUTS, _ERRORS)]
-    rate = jnp.float32(learning_rate / device.step)
-    trains = make_trains(seeds, jnp.float32(x), jnp.float32(d), rate, layout, pulses)
-    w, cells = jax.tree.map(layout.to_tiles, (jnp.where(trains.is_valid, w, jnp.nan), cells))
+    if isinstance(device, Ideal) or drive.pulses.scheme in WITHOUT_PULSES:
+        is_unbounded = isinstance(device, Ideal) or drive.pulses.scheme == "floating_point"
+        return state | {"w": _add_exactly(own, state["w"], drive, gate, is_unbounded)}
+    if device.write_noise:  # Only a device's last write error shows, so it is drawn once.
+        state = state | {"touched": jnp.zeros_like(state["w"], bool)}
+
+    def apply(seed: Array, state: Own, counts: Array) -> Own:
+        source = Counts(route_signed(gate, counts))
+        left = pack_flags(source.touched().ravel())
+        return replay(seed, device, own, _record(state, source), source, left)
+
+    if isinstance(drive, LineWrite):
+        state = apply(seed, state, line_counts(drive, step))
+    elif drive.pulses.scheme == "stochastic":
+        state = _send_trains(seed, device, own, state, drive, step, gate)
+    else:
+
+        def row(i: Array, state: Own) -> Own:
+            return apply(_random.fork(seed, i), state, row_counts(drive.window(i, 1), step))
+
+        state = lax.fori_loop(0, drive.rows, row, state)
+    if not device.write_noise:
+        return state
+    touched = state.pop("touched")
+    return written(_random.fork(seed, "write"), device, state, touched)
+
+
+def _record(state: Own, source: Block | Counts) -> Own:
+    if "touched" in state:
+        state = state | {"touched": state["touched"] | source.touched()}
+    if COUNTERS[0] in state:
+        state = state | {k: state[k] + n for k, n in zip(COUNTERS, source.totals(), strict=True)}
+    return state
+
+
+def _send_trains(
+    seed: Array, device: Device, own: Own, state: Own, batch: Batch, step: float, gate: Gate | None
+) -> Own:
     # XLA copies a loop's arrays just to reorder their axes of length 1, so drop those.
-    tiled = w.shape
+    tiled = state["w"].shape
     axes = tuple(axis for axis, size in enumerate(tiled[:-1]) if size == 1)
-    w, cells = jax.tree.map(lambda a: a.squeeze(axes), (w, cells))
+    own, state = jax.tree.map(lambda a: a.squeeze(axes), (own, state))
+    is_fast = batch.pulses.engine == "fast" and device.shortcut and not device.hidden_states()
 
-    def apply(w: Array, block: Block, count: Array) -> Array:
-        block = Block(*(words.squeeze([1 + axis for axis in axes]) for words in block))
-        left = pack_flags(block.touched().ravel())
-        if pulses.engine == "fast":
-            w, left = shortcut(_random.stream(seed, _STEP, count), w, cells, device, block, left)
-        return replay(_random.stream(seed, _REPLAY, count), w, cells, device, block, left)
+    def apply(state: Own, block: Block, count: Array) -> Own:
+        block = block.map(lambda words: words.squeeze([1 + axis for axis in axes]))
+        block = block._replace(gate=gate)
+        state, left = _record(state, block), pack_flags(block.touched().ravel())
+        if is_fast:
+            w, left = shortcut(_random.stream(seed, 0, count), device, own, state["w"], block, left)
+            state = state | {"w": w}
+        return replay(_random.stream(seed, 1, count), device, own, state, block, left)
 
-    # Most rows need one slot when their lengths are managed.
-    words = -(-len(x) * (1 if pulses.length_management else pulses.max_length) // WORD)
-    walk = _walk_all if words <= _MAX_BLOCK_WORDS else _walk_active
-    return layout.from_tiles(walk(apply, w, trains, min(words, _MAX_WINDOW_WORDS)).reshape(tiled))
-
-
-_Apply = Callable[[Array, Block, Array], Array]
+    return jax.tree.map(lambda a: a.reshape(tiled), walk(apply, state, batch, step))
 
 
-def _walk_all(apply: _Apply, w: Array, trains: Trains, words: int) -> Array:
-    def block(count: Array, w: Array) -> Array:
-        slots = trains.slots(count, words)
-        fires = (lines.fires(slots, count) for lines in (trains.inputs, trains.outputs))
-        return apply(w, Block.of(trains, slots, *fires), count)
+def _add_exactly(own: Own, w: Array, drive: Drive, gate: Gate | None, is_unbounded: bool) -> Array:
+    def add(w: Array, change: Array) -> Array:
+        return confine(w + route_signed(gate, change).astype(w.dtype), own)
 
-    return lax.fori_loop(0, trains.parts(words), block, w)
+    def product(batch: Batch) -> Array:
+        d = batch.d * batch.rate[..., None]
+        change = jnp.matmul(batch.x.swapaxes(3, 4), d, precision=lax.Precision.HIGHEST)
+        return -change.transpose(0, 3, 1, 2, 4)
 
-
-def _walk_active(apply: _Apply, w: Array, trains: Trains, words: int) -> Array:
-    """Skip the slots in which one side is silent, as it is in most of a convolution's.
-
-    The side with fewer lines is drawn for a whole window of slots. The other is drawn only for
-    the slots in which the first fires, and those are packed into blocks.
-    """
-    order = 1 if trains.inputs.values.shape[-1] < trains.outputs.values.shape[-1] else -1
-    narrow, wide = (trains.inputs, trains.outputs)[::order]
-    size = _MAX_BLOCK_WORDS * WORD
-
-    def window(part: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        w, done = state
-        slots = trains.slots(part, words)
-        drawn = narrow.fires(slots, part)
-        active = jax.vmap(SetBits.of)(jnp.bitwise_or.reduce(drawn, axis=-1).reshape(-1, words))
-
-        def block(count: Array, w: Array) -> Array:
-            taken = jax.vmap(lambda tile: tile.take(count * size, size))(active)
-            position, exists = (a.reshape(*drawn.shape[:3], -1, WORD) for a in taken)
-            kept = Slots(pick(lax.collapse(slots.row, 3)[..., None], position)[..., 0], exists)
-            bits = pick(drawn, position // WORD) >> jnp.uint32(position % WORD)[..., None]
-            fires = pack_bits(bits & 1, axis=4), wide.fires(kept, done + count)
-            return apply(w, Block.of(trains, kept, *fires[::order]), done + count)
-
-        blocks = -(-active.ends[:, -1].max() // size)
-        return lax.fori_loop(0, blocks, block, w), done + blocks
-
-    return lax.fori_loop(0, trains.parts(words), window, (w, jnp.int32(0)))[0]
+    if isinstance(drive, LineWrite):
+        return add(w, drive.rate * drive.values)
+    if is_unbounded and gate is None:
+        return add(w, product(drive))
+    return lax.fori_loop(0, drive.rows, lambda i, w: add(w, product(drive.window(i, 1))), w)

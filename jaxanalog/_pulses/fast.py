@@ -5,6 +5,7 @@ A device is unsafe if it might touch a bound on the way, or if its step changes 
 word that a second-order expansion fails. `docs/architecture.md` gives the equations.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,8 @@ from jax import Array, lax
 from jaxanalog import _random
 from jaxanalog._arrays import count_bits, pack_flags
 from jaxanalog._pulses.block import Block
-from jaxanalog.devices._base import Cells, Device, confine
+from jaxanalog.devices._device import Device, Own
+from jaxanalog.devices._physics import bounds, confine, mean_steps, step_noise
 
 _MARGIN = 3.0
 """Standard deviations of cycle noise that must fit between a device's path and its bounds."""
@@ -22,6 +24,8 @@ _MAX_BEND = 0.1
 """The largest relative change of the step within one word."""
 _MAX_FEEDBACK = 0.01
 """The largest relative variance that cycle noise may add to the step, by way of the weight."""
+_MAX_CURVE = 0.02
+"""The largest share by which the steps may leave their tangents, within a device's reach."""
 _SPARSE = 0.1
 """Below this share of devices with a pulse, replaying them costs less than a step on all."""
 
@@ -33,7 +37,7 @@ class _Estimate(NamedTuple):
 
 
 def shortcut(
-    seed: Array, w: Array, cells: Cells, device: Device, block: Block, touched: Array
+    seed: Array, device: Device, own: Own, w: Array, block: Block, touched: Array
 ) -> tuple[Array, Array]:
     """Apply a block where that is safe and pays. Return the weights, and the devices left out.
 
@@ -41,67 +45,80 @@ def shortcut(
     """
 
     def step_all(w: Array) -> tuple[Array, Array]:
-        estimate = _expand if device.depends_on_weight else _count
-        new, variance, unsafe = estimate(w, cells, device, block)
+        u, d = (count.astype(w.dtype) for count in block.totals())
+        if device.shortcut == "constant":
+            new, variance, unsafe = _count(device, own, w, u, d)
+        else:
+            new, variance, unsafe = _expand(device, own, w, block)
         if device.cycle_noise:
-            new += jnp.sqrt(variance) * _random.normal(seed, _random.counters(w.shape), 0)
-        unsafe &= (
-            sum(_pulse_counts(block)) > 1
-        )  # After one pulse, clipping is all that a bound does.
-        return jnp.where(unsafe, w, confine(new, cells)), pack_flags(unsafe.ravel())
+            new += jnp.sqrt(variance) * _random.normal_like(seed, w)
+        # After one pulse, clipping is all that a bound does.
+        unsafe = (unsafe & (u + d > 1)) | (jnp.isnan(new) & ~jnp.isnan(w))
+        return jnp.where(unsafe, w, confine(new, own)), pack_flags(unsafe.ravel())
 
     is_sparse = count_bits(touched).sum() < int(_SPARSE * w.size)
     return lax.cond(is_sparse, lambda w: (w, touched), step_all, w)
 
 
-def _pulse_counts(block: Block) -> tuple[Array, Array]:
-    ups, downs = zip(*map(block.masks, range(len(block.x_fires))), strict=True)
-    return sum(map(count_bits, ups)), sum(map(count_bits, downs))  # type: ignore[return-value]
+def _steps(device: Device, own: Own, w: Array) -> tuple[Array, Array, Array, Array]:
+    """Return the mean steps up and down, and their standard deviations."""
+    up, down = mean_steps(device, w, own)
+    return up, down, step_noise(device, w, own, up, True), step_noise(device, w, own, down, False)
 
 
-def _may_touch_bound(highest: Array, lowest: Array, variance: Array, cells: Cells) -> Array:
-    room = jnp.minimum(cells["w_max"] - highest, lowest - cells["w_min"])
+def _may_touch_bound(highest: Array, lowest: Array, variance: Array, own: Own) -> Array:
+    low, high = bounds(own)
+    room = jnp.minimum(high - highest, lowest - low)
     return (room < 0) | (room * room < _MARGIN**2 * variance)
 
 
-def _count(w: Array, cells: Cells, device: Device, block: Block) -> _Estimate:
+def _reach(w: Array, rise: Array, fall: Array) -> tuple[Array, Array]:
+    """Return the highest and the lowest weight on any path. An inverted device swaps the signs."""
+    highest = w + jnp.maximum(rise, 0) + jnp.maximum(fall, 0)
+    return highest, w + jnp.minimum(rise, 0) + jnp.minimum(fall, 0)
+
+
+def _count(device: Device, own: Own, w: Array, u: Array, d: Array) -> _Estimate:
     """Add up constant steps, which is exact between the bounds."""
-    u, d = (count.astype(w.dtype) for count in _pulse_counts(block))
-    up, down = device.response(w, cells)
-    variance = (device.cycle_noise or 0) ** 2 * (u * up**2 + d * down**2)
-    unsafe = _may_touch_bound(w + u * up, w + d * down, variance, cells)
+    up, down, up_noise, down_noise = _steps(device, own, w)
+    variance = u * up_noise**2 + d * down_noise**2
+    unsafe = _may_touch_bound(*_reach(w, u * up, d * down), variance, own)
     return _Estimate(w + (u * up + d * down), variance, unsafe)
 
 
-def _expand(w: Array, cells: Cells, device: Device, block: Block) -> _Estimate:
+def _expand(device: Device, own: Own, w: Array, block: Block) -> _Estimate:
     """Take one second-order step for each word, with its pulses in their true order."""
-    noise = (device.cycle_noise or 0) ** 2
+    steps = functools.partial(_steps, device, own)
 
     def step(word: Array, state: tuple[_Estimate, Array]) -> tuple[_Estimate, Array]:
         (mean, variance, unsafe), feedback = state
         ups, downs = block.masks(word)
         u, d = count_bits(ups).astype(w.dtype), count_bits(downs).astype(w.dtype)
-        (up, down), (up_slope, down_slope) = jax.jvp(
-            lambda w: device.response(w, cells), (mean,), (jnp.ones_like(mean),)
-        )
+        (up, down, _, _), slopes = jax.jvp(steps, (mean,), (jnp.ones_like(mean),))
+        up_slope, down_slope, up_noise_slope, down_noise_slope = slopes
         # The share of the word's pulses that precedes a pulse, on average.
         half = jnp.maximum(u + d - 1, 0) / jnp.maximum(2 * (u + d), 1)
         drift, slope = u * up + d * down, u * up_slope + d * down_slope
-        if noise:
-            up_midway, down_midway = device.response(mean + half * drift, cells)
-            added = noise * (u * up_midway**2 + d * down_midway**2) * (1 + half * slope) ** 2
+        if device.cycle_noise:
+            _, _, up_noise, down_noise = steps(mean + half * drift)
+            added = (u * up_noise**2 + d * down_noise**2) * (1 + half * slope) ** 2
             variance = variance * (1 + slope + half * slope**2) ** 2 + added
-            feedback += noise * (u * up_slope**2 + d * down_slope**2)
-        unsafe |= (u + d > 0) & (
-            (2 * half * (u * jnp.abs(up_slope) + d * jnp.abs(down_slope)) > _MAX_BEND)
-            | (feedback > _MAX_FEEDBACK)
-            | _may_touch_bound(mean + u * jnp.abs(up), mean - d * jnp.abs(down), variance, cells)
-        )
+            feedback += u * up_noise_slope**2 + d * down_noise_slope**2
+        highest, lowest = _reach(mean, u * up, d * down)
+        risky = 2 * half * (u * jnp.abs(up_slope) + d * jnp.abs(down_slope)) > _MAX_BEND
+        risky |= (feedback > _MAX_FEEDBACK) | _may_touch_bound(highest, lowest, variance, own)
+        if device.shortcut == "smooth":
+            spread = _MARGIN * jnp.sqrt(variance)
+            for end in (highest + spread, lowest - spread):
+                far_up, far_down = mean_steps(device, end, own)
+                miss = u * jnp.abs(far_up - up - up_slope * (end - mean))
+                miss += d * jnp.abs(far_down - down - down_slope * (end - mean))
+                risky |= miss > _MAX_CURVE * (highest - lowest)
         # Each pulse changes the step of every later one.
         up_first = _ordered_pairs(ups, downs).astype(w.dtype)
         bend = up * (u * (u - 1) / 2 * up_slope + up_first * down_slope)
         bend += down * (d * (d - 1) / 2 * down_slope + (u * d - up_first) * up_slope)
-        return _Estimate(mean + (drift + bend), variance, unsafe), feedback
+        return _Estimate(mean + (drift + bend), variance, unsafe | (u + d > 0) & risky), feedback
 
     zeros = jnp.zeros_like(w)
     start = _Estimate(w, zeros, jnp.zeros_like(w, bool))

@@ -5,7 +5,6 @@ and the cost follows the slots really used. Arrays start with the tile axes
 `[input tiles, groups, output tiles]`, of which the inputs and the errors each share one.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -14,9 +13,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxanalog import _random
-from jaxanalog._arrays import WORD, abs_max, owners, pack_bits
-from jaxanalog._layout import Layout
-from jaxanalog._pulses.config import Pulses
+from jaxanalog._arrays import WORD, owners, pack_bits
+from jaxanalog._pulses.config import MAX_LENGTH
+from jaxanalog._pulses.drives import Batch
+from jaxanalog._pulses.plan import chances, plan
 
 
 class Slots(NamedTuple):
@@ -72,7 +72,6 @@ class Trains(NamedTuple):
     inputs: Lines
     outputs: Lines
     ends: Array
-    is_valid: Array
 
     def slots(self, part: Array, words: int) -> Slots:
         """Return one of the consecutive parts of `words` words into which the slots are cut."""
@@ -87,42 +86,27 @@ class Trains(NamedTuple):
         return -(-self.ends[..., -1].max() // (words * WORD))
 
 
-def make_trains(
-    seeds: Sequence[Array], x: Array, d: Array, rate: Array, layout: Layout, pulses: Pulses
-) -> Trains:
-    """Plan trains with `rate |x_i d_j|` expected coincidences a row.
-
-    Args:
-        seeds: One seed for the inputs, and one for the errors.
-        x: Inputs, `[rows, groups, n_in]`.
-        d: Errors, `[rows, n_out]`.
-        rate: The learning rate over the device's nominal step.
-        layout: The tiles, which manage their trains apart.
-        pulses: The settings.
-
-    If any value is not finite, or the rate is negative, there are no slots and `is_valid` is false.
-    """
-    if len(x) * pulses.max_length > np.iinfo(np.int32).max // 2:
+def make_trains(batch: Batch, step: float) -> Trains:
+    """Plan the trains of a batch, for devices of a nominal step."""
+    pulses = batch.pulses
+    longest = MAX_LENGTH if pulses.grow_length else pulses.max_length
+    if batch.rows * longest > np.iinfo(np.int32).max // 2:
         raise ValueError(
-            f"max_length is {pulses.max_length} and the batch has {len(x)} rows, which is over"
+            f"trains can have {longest} slots and the batch has {batch.rows} rows, which is over"
             " 2**30 pulse slots; use shorter trains or a smaller batch"
         )
-    x = layout.inputs.apply(x, 2).transpose(2, 1, 0, 3)[:, :, None]
-    d = layout.outputs.apply(layout.by_group(d), 2).transpose(1, 2, 0, 3)[None]
-    x_max, d_max = abs_max(x, -1), abs_max(d, -1)
-    is_valid = jnp.isfinite(x_max).all() & jnp.isfinite(d_max).all()
-    is_valid &= jnp.isfinite(rate) & (rate >= 0)
+    length, x_gain, d_gain = plan(batch.x_max, batch.d_max, batch.rate / step, pulses)
 
-    needed = rate * x_max * d_max  # Coincidences at the row's busiest device.
-    granted = jnp.minimum(needed, pulses.max_length)
-    length = jnp.ceil(granted) if pulses.length_management else pulses.max_length
-    if pulses.update_management:
-        # The largest input fires with probability `top`. When a train is too short for its row,
-        # the errors saturate and the inputs do not.
-        top = jnp.sqrt(granted / length)
-        x_gain, d_gain = top / x_max, rate * x_max / (length * top)
-    else:
-        x_gain = d_gain = jnp.broadcast_to(jnp.sqrt(rate / length), needed.shape)
-    length = jnp.where(is_valid & (needed > 0), length, 0).astype(jnp.int32)
-    ends = jnp.cumsum(length, axis=-1, dtype=jnp.int32)
-    return Trains(Lines(seeds[0], x, x_gain), Lines(seeds[1], d, d_gain), ends, is_valid)
+    def lines(side: int, values: Array, gain: Array, resolution: float | None) -> Lines:
+        values = jnp.float32(values)
+        if resolution:
+            seed = _random.stream(batch.seed, 2 + side)
+            values = chances(seed, values, gain[..., None], resolution, pulses)
+            gain = jnp.ones_like(gain)
+        return Lines(_random.stream(batch.seed, side), values, gain)
+
+    return Trains(
+        lines(0, batch.x, x_gain, pulses.input_resolution),
+        lines(1, batch.d, d_gain, pulses.error_resolution),
+        jnp.cumsum(length, axis=-1, dtype=jnp.int32),
+    )

@@ -2,34 +2,24 @@
 
 import codecs
 import contextlib
-import dataclasses
 import os
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from jaxanalog import TileConfig, _checks, devices, presets
-from jaxanalog._config import Config
+from jaxanalog import _checks, aihwkit
+from jaxanalog._runner import tables
 from jaxanalog._runner.experiment import Experiment
+from jaxanalog._runner.tables import flat
 
 _FOLDER = "data.folder"
-_NONE = "none"
-
-
-def _presets(kind: type) -> dict[str, Any]:
-    named = {name: getattr(presets, name) for name in presets.__all__}
-    return {name: value for name, value in named.items() if isinstance(value, kind)}
-
-
-# The keys that choose what a table starts from, and their choices.
-_STARTS: dict[str, dict[str, Any]] = {
-    "tile.preset": {"ideal": TileConfig(), **_presets(TileConfig)},
-    "device.preset": _presets(devices.Device),
-    "device.kind": {kind.__name__: kind() for kind in (devices.ConstantStep, devices.SoftBounds)},
-}
+_STARTS = (".preset", ".kind", "algorithm.name")
+_AIHWKIT = "aihwkit"
+_WRITING = ("device", "pulses")
+"""Fields of the algorithm that have tables of their own."""
 
 
 def load(path: Path | None, overrides: Sequence[str] = ()) -> Experiment:
@@ -41,28 +31,23 @@ def load(path: Path | None, overrides: Sequence[str] = ()) -> Experiment:
         if not equals or not name.strip():
             raise ValueError(f"--set got {override!r}; write name=value, as in training.epochs=5")
         name = name.strip()
-        given |= {name: _absolute(text, Path())} if name == _FOLDER else _flat({name: _parse(text)})
+        given |= {name: _absolute(text, Path())} if name == _FOLDER else flat({name: _parse(text)})
     # A new start replaces the file's whole table, whose fields would otherwise hide it.
-    restarted = {_table(name) for name in given if name in _STARTS}
-    return _build({k: v for k, v in stored.items() if _table(k) not in restarted} | given)
+    restarted = [name.rpartition(".")[0] for name in given if name.endswith(_STARTS)]
+    if _AIHWKIT in given:
+        restarted += ["tile", "algorithm", *_WRITING]
+    prefixes = tuple(f"{table}." for table in restarted)
+    kept = {k: v for k, v in stored.items() if not k.startswith(prefixes) and k not in given}
+    return _build(tables.nested(kept | given))
 
 
 def dumps(experiment: Experiment) -> str:
     """Return TOML that gives every field, and so loads as the same experiment."""
-
-    def table(config: Config) -> dict[str, Any]:
-        values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
-        return {
-            name: table(value) if isinstance(value, Config) else _NONE if value is None else value
-            for name, value in values.items()
-        }
-
-    tables = table(experiment)
-    tables["tile"] = {"preset": "ideal", **tables["tile"]}
-    tables["device"] = {"kind": type(experiment.device).__name__, **tables["device"]}
+    settings = tables.dump(experiment)
+    settings |= {name: settings["algorithm"].pop(name) for name in _WRITING}
     if experiment.data.folder is None:
-        del tables["data"]
-    return tomli_w.dumps(tables)
+        del settings["data"]
+    return tomli_w.dumps(settings)
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -76,7 +61,7 @@ def _read(path: Path) -> dict[str, Any]:
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 at byte {error.start}; save it as UTF-8") from None
     try:
-        settings = _flat(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
+        settings = flat(tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n")))
     except tomllib.TOMLDecodeError as error:
         raise ValueError(
             f"{path} is not TOML: {error}; write name = value, with text and paths in single quotes"
@@ -106,46 +91,15 @@ def _parse(text: str) -> Any:
     return text
 
 
-def _flat(tables: Mapping[str, Any]) -> dict[str, Any]:
-    def walk(tables: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-        for name, value in tables.items():
-            if isinstance(value, dict) and value:
-                yield from walk(value, f"{prefix}{name}.")
-            else:
-                yield prefix + name, value
-
-    return dict(walk(tables, ""))
-
-
-def _table(name: str) -> str:
-    return name.partition(".")[0]
-
-
 def _build(settings: dict[str, Any]) -> Experiment:
-    starts: dict[str, Any] = {}
-    for name, choices in _STARTS.items():
-        if name in settings:
-            if _table(name) in starts:
-                raise ValueError("device.preset and device.kind are both given; keep one")
-            chosen = _checks.choice(name, settings.pop(name), options=list(choices))
-            starts[_table(name)] = choices[chosen]
-    experiment = Experiment(**starts)
-
-    known = [*_flat(dataclasses.asdict(experiment)), *_STARTS]
-    for name, value in list(settings.items()):
-        if inside := [field for field in known if field.startswith(f"{name}.")]:
-            if value == {}:
-                del settings[name]
-                continue
-            example = min(inside, key=lambda field: field not in _STARTS)
-            raise ValueError(
-                f"{name} is a table, but got {value!r}; set a field, such as {example}"
-            )
-        if name not in known:
-            misplaced = [field for field in known if field.endswith("." + name.rpartition(".")[2])]
-            raise ValueError(
-                f"{name} is not a setting; {_checks.suggest(name, misplaced or known)}"
-            )
-        if name != _FOLDER and isinstance(value, str) and value.lower() == _NONE:
-            settings[name] = None
-    return experiment.replace(settings)
+    start = Experiment()
+    if _AIHWKIT in settings:
+        name = _checks.choice(_AIHWKIT, settings.pop(_AIHWKIT), options=aihwkit.preset_names())
+        setup = aihwkit.preset(name)
+        start = start.replace(tile=setup.tile, algorithm=setup._rule)
+    writing = {
+        name: tables.build(f"{name}.", getattr(start.algorithm, name), settings.pop(name, {}))
+        for name in _WRITING
+    }
+    rule = tables.build("algorithm.", start.algorithm, settings.pop("algorithm", {}), **writing)
+    return tables.build("", start.replace(algorithm=rule), settings)

@@ -3,17 +3,16 @@
 import dataclasses
 from typing import Any
 
-from jaxanalog import Pulses, TileConfig, _checks, presets
+from jaxanalog import TileConfig, _checks, presets
 from jaxanalog._config import Config, setting
-from jaxanalog.devices import Device
+from jaxanalog.optim._rule import Rule
+from jaxanalog.optim._sgd import Sgd
 
 ACTIVATIONS = ("relu", "sigmoid", "tanh")
 
 
-def _sizes(name: str, value: Any) -> tuple[int, ...]:
-    if not isinstance(value, list | tuple):
-        raise TypeError(f"{name} is {_checks.describe(value)}; use a list, such as [256, 128]")
-    return tuple(_checks.integer(f"{name}[{i}]", size, at_least=1) for i, size in enumerate(value))
+def _sizes(default: tuple[int, ...]) -> Any:
+    return setting(default, _checks.several, each=_checks.integer, at_least_one=False, at_least=1)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -27,9 +26,9 @@ class Data(Config):
 class Model(Config):
     """Convolutions, each with 2x2 max pooling, and then dense layers."""
 
-    channels: tuple[int, ...] = setting((), _sizes)
+    channels: tuple[int, ...] = _sizes(())
     kernel_size: int = setting(5, _checks.integer, at_least=1)
-    hidden: tuple[int, ...] = setting((64,), _sizes)
+    hidden: tuple[int, ...] = _sizes((64,))
     activation: str = setting("tanh", _checks.choice, options=ACTIVATIONS)
 
     def __post_init__(self) -> None:
@@ -39,7 +38,7 @@ class Model(Config):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Training(Config):
-    """Plain SGD on the mean cross-entropy."""
+    """The schedule on which the mean cross-entropy is minimised."""
 
     epochs: int = setting(20, _checks.integer, at_least=1)
     batch_size: int = setting(16, _checks.integer, at_least=1)
@@ -55,5 +54,4 @@ class Experiment(Config):
     model: Model = Model()
     training: Training = Training()
     tile: TileConfig = presets.training_tile
-    device: Device = presets.gokmen_vlasov
-    pulses: Pulses = Pulses()
+    algorithm: Rule = Sgd(device=presets.gokmen_vlasov)

@@ -14,6 +14,7 @@ import jaxanalog as ja
 from jaxanalog._runner.data import Dataset, Examples
 from jaxanalog._runner.experiment import Experiment
 from jaxanalog._runner.network import Network
+from jaxanalog.optim import _algorithms
 
 _TEST_BATCH = 500
 
@@ -77,7 +78,7 @@ def build(
     model = Network(experiment.model, image_shape, data.classes, tile, rngs=rngs, **options)
     if not analog:
         return model, nnx.Optimizer(model, optax.sgd(rate), wrt=nnx.Param)
-    tx = ja.optim.sgd(rate, experiment.device, key=pulses, pulses=experiment.pulses)
+    tx = _algorithms.optimizer(experiment.algorithm, rate, key=pulses)
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     return ja.optim.settle(model, optimizer.opt_state), optimizer
 

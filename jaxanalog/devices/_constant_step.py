@@ -1,24 +1,33 @@
 """A device whose step does not depend on its state."""
 
 import dataclasses
-from typing import ClassVar
 
 from jax import Array
 
-from jaxanalog.devices._base import Cells, Device
+from jaxanalog.devices._device import Device, Own
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class ConstantStep(Device):
     """Every pulse moves the weight by the same step, until a hard bound stops it.
 
-        up:    w <- clip(w + step_up   (1 + cycle_noise z), w_min, w_max)
-        down:  w <- clip(w - step_down (1 + cycle_noise z), w_min, w_max)
+        up = step_up        down = -step_down
 
     Source: Gokmen and Vlasov, Front. Neurosci. 10, 333 (2016). `Device` lists the fields.
     """
 
-    depends_on_weight: ClassVar[bool] = False
+    shortcut = "constant"
 
-    def response(self, w: Array, cells: Cells) -> tuple[Array, Array]:
-        return cells["step_up"], -cells["step_down"]
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if type(self).response is not ConstantStep.response:
+            return
+        for name in ("subtract_symmetry_point", "cycle_noise_kind"):
+            if getattr(self, name) != getattr(Device, name):
+                raise ValueError(
+                    f"{name} is {getattr(self, name)!r}, which needs a step that depends on the"
+                    " weight; leave it out, or use another device, such as SoftBounds"
+                )
+
+    def response(self, w: Array, own: Own) -> tuple[Array, Array]:
+        return own["step_up"], -own["step_down"]

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxanalog import _checks
 from jaxanalog._layers.conv import Window, conv
 from jaxanalog._layers.dense import Weights, check_features, dense
+from jaxanalog.optim._state import PulsedState
 from jaxanalog.tile._settings import TileConfig, check_tile, needs_key
 from jaxanalog.traces._paths import content
 from jaxanalog.traces._weight import AnalogWeight
@@ -25,6 +26,19 @@ serialization.register_serialization_state(
     AnalogWeight,
     lambda weight: serialization.to_state_dict(weight.value),
     lambda weight, state: AnalogWeight(serialization.from_state_dict(weight.value, state)),
+)
+
+
+def _arrays(state: PulsedState) -> dict[str, Any]:
+    return {name: value for name, value in vars(state).items() if name != "rule"}
+
+
+serialization.register_serialization_state(
+    PulsedState,
+    lambda state: serialization.to_state_dict(_arrays(state)),
+    lambda state, stored: PulsedState(
+        **serialization.from_state_dict(_arrays(state), stored), rule=state.rule
+    ),
 )
 
 

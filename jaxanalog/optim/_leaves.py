@@ -1,6 +1,6 @@
 """Sorting a tree's parameters into the analog ones, the digital ones, and those left alone."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -9,7 +9,7 @@ import optax
 from jax import Array
 
 from jaxanalog._arrays import is_float, is_key
-from jaxanalog._pulses.engine import check_dtype
+from jaxanalog.optim._rule import check_dtype
 from jaxanalog.traces._paths import content, map_parameters, parameters, with_content
 from jaxanalog.traces._trace import Trace, is_trace
 from jaxanalog.traces._weight import is_analog
@@ -56,9 +56,14 @@ def analog_traces(grads: Any, shapes: dict[str, tuple[int, ...]]) -> dict[str, T
 
 def digital_part(tree: Any, analog: Collection[str]) -> Any:
     """Return `tree` with everything masked but the digital float arrays."""
+    return float_part(tree, lambda path: path not in analog)
+
+
+def float_part(tree: Any, is_kept: Callable[[str], bool]) -> Any:
+    """Return `tree` with everything masked but the float arrays at some paths."""
 
     def keep(path: str, parameter: Any) -> Any:
-        trainable = path not in analog and all(map(is_float, jax.tree.leaves(parameter)))
+        trainable = is_kept(path) and all(map(is_float, jax.tree.leaves(parameter)))
         return parameter if trainable else optax.MaskedNode()
 
     return map_parameters(keep, tree)

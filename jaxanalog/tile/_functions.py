@@ -1,6 +1,8 @@
 """A crossbar as pure functions over explicit state."""
 
 import dataclasses
+import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +10,16 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxanalog import _checks, _random
-from jaxanalog._pulses import engine
-from jaxanalog._pulses.config import Pulses, check_pulses
-from jaxanalog.devices._base import Cells, Device, check_device, confine
-from jaxanalog.tile._periphery import read
+from jaxanalog._pulses.config import Pulses
+from jaxanalog._reads.periphery import read
+from jaxanalog.cells._cell import Cell
+from jaxanalog.devices._device import Device
+from jaxanalog.optim._rule import Hidden, by_name, check_dtype, check_rate
+from jaxanalog.optim._sgd import Sgd
+from jaxanalog.optim._state import settled
 from jaxanalog.tile._product import product, read_seeds, working_dtype
 from jaxanalog.tile._settings import TileConfig, check_tile, layout_of
+from jaxanalog.traces._rows import Rows
 from jaxanalog.traces._weight import AnalogWeight
 
 
@@ -24,15 +30,15 @@ class TileState:
 
     Attributes:
         kernel: The weights, marked as analog.
-        cells: Each device's own steps and bounds, by name, or None without a device.
+        hidden: The devices, or None if there are none. `ja.probe` reads and sets them.
         config: How the weights are read. Static.
-        device: The kind of device that `update` writes. Static.
+        device: The kind of device or cell that `update` writes. Static.
     """
 
     kernel: AnalogWeight
-    cells: Cells | None
+    hidden: Hidden | None
     config: TileConfig = dataclasses.field(metadata={"static": True})
-    device: Device | None = dataclasses.field(metadata={"static": True})
+    device: Device | Cell | None = dataclasses.field(metadata={"static": True})
 
     @property
     def weights(self) -> Array:
@@ -44,20 +50,30 @@ class TileState:
         w = jnp.asarray(weights, self.weights.dtype)
         if w.shape != self.weights.shape:
             raise ValueError(f"weights has shape {w.shape}; use the tile's, {self.weights.shape}")
-        w = w if self.cells is None else confine(w, self.cells)
-        return dataclasses.replace(self, kernel=AnalogWeight(w))
+        if self.device is None or self.hidden is None:
+            return dataclasses.replace(self, kernel=AnalogWeight(w))
+        w, state = _adopt(Sgd(device=self.device), self.hidden, w)
+        hidden = Hidden(self.hidden.fixed, state)
+        return dataclasses.replace(self, kernel=AnalogWeight(w), hidden=hidden)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _adopt(rule: Sgd, hidden: Hidden, w: Array) -> tuple[Array, dict[str, Any]]:
+    _, state = rule.restore(hidden, w)
+    return rule.weights(state), rule.stored(state)
 
 
 def init(
     key: Array | None,
     weights: ArrayLike,
     config: TileConfig = TileConfig(),
-    device: Device | None = None,
+    device: Device | Cell | None = None,
 ) -> TileState:
     """Put a matrix `[n_in, n_out]` on tiles.
 
-    With a `device`, `key` draws the devices and the weights are confined to their bounds. Leave
-    it out for a tile that is only read, or that `ja.optim` trains: an optimizer owns its devices.
+    With a `device`, `key` draws the devices, and the weights get their bounds and write noise.
+    Leave it out for a tile that is only read, or that `ja.optim` trains: an optimizer owns its
+    devices.
     """
     if check_tile("config", config).analog_bias:
         raise ValueError(
@@ -68,8 +84,11 @@ def init(
         raise ValueError(f"weights is {_checks.describe(weights)}; use an array [n_in, n_out]")
     w = jnp.asarray(weights)
     w = w.astype(working_dtype(w))
-    cells = None if device is None else check_device("device", device).sample(key, w.shape)
-    return TileState(AnalogWeight(w), cells, config, device).with_weights(w)
+    if device is None:
+        return TileState(AnalogWeight(w), None, config, None)
+    rule = Sgd(device=device)
+    hidden = rule.init(_checks.key("key", key), w)
+    return TileState(AnalogWeight(settled(rule, hidden, w)), hidden, config, device)
 
 
 def mvm(key: Array | None, state: TileState, x: ArrayLike) -> Array:
@@ -114,29 +133,37 @@ def update(
     d: ArrayLike,
     learning_rate: ArrayLike,
     pulses: Pulses = Pulses(),
-) -> TileState:
-    """Move the weights by about `-learning_rate * x.T @ d`, with stochastic pulses, row by row.
+    *,
+    count_pulses: bool = False,
+) -> Any:
+    """Move the weights by about `-learning_rate * x.T @ d`, row by row, and let them relax.
 
-    If `x` or `d` is not finite, every weight becomes NaN.
+    This is one step of `ja.optim.sgd`. If `x` or `d` is not finite, every weight becomes NaN.
+
+    Returns:
+        The new state. With `count_pulses`, that and each device's "pulses_up" and "pulses_down",
+        in the kernel's shape. In a cell the names start with the device's, as in "plus.pulses_up".
     """
     x, d = _operand("x", x, state, axis=0), _operand("d", d, state, axis=1)
-    if state.device is None:
+    if state.device is None or state.hidden is None:
         raise ValueError("the tile has no device to write; pass device= to ja.tile.init")
     if x.shape[:-1] != d.shape[:-1]:
         raise ValueError(f"x has shape {x.shape} and d {d.shape}; give them the same leading axes")
-    engine.check_dtype("the kernel", state.weights.dtype)
-    w = engine.write(
+    w, rule = state.weights, Sgd(device=state.device, pulses=pulses, count_pulses=count_pulses)
+    check_dtype("the kernel", w.dtype)
+    x, d = x.reshape(-1, 1, x.shape[-1]), d.reshape(-1, d.shape[-1])
+    w, kept, counts = rule.update(
         _random.seeds(key, 3)[2],  # The reads take the first two.
-        state.weights,
-        state.cells,
-        x.reshape(-1, 1, x.shape[-1]),
-        d.reshape(-1, d.shape[-1]),
-        engine.check_rate("learning_rate", learning_rate),
-        layout=layout_of(state.config, state.weights.shape),
-        device=state.device,
-        pulses=check_pulses("pulses", pulses),
+        state.hidden,
+        w,
+        Rows.of(x, d, None, layout_of(state.config, w.shape)),
+        jnp.asarray(check_rate("learning_rate", learning_rate), w.dtype),
+        None,
     )
-    return dataclasses.replace(state, kernel=AnalogWeight(w))
+    new = dataclasses.replace(
+        state, kernel=AnalogWeight(w), hidden=Hidden(state.hidden.fixed, kept)
+    )
+    return (new, by_name(counts)) if count_pulses else new
 
 
 def _operand(name: str, value: ArrayLike, state: TileState, axis: int) -> Array:

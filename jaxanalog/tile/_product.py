@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxanalog import _random
 from jaxanalog._layout import Layout, Split
-from jaxanalog.tile._periphery import read
+from jaxanalog._reads.periphery import read
 from jaxanalog.tile._settings import TileConfig, layout_of, needs_key
 from jaxanalog.traces._outer import outer
 from jaxanalog.traces._rows import dense

@@ -8,9 +8,9 @@ from jax import Array, lax
 
 from jaxanalog import _random
 from jaxanalog._arrays import SetBits, abs_max, pack_flags
-from jaxanalog._layout import Layout
+from jaxanalog._layout import Layout, Split
 from jaxanalog._quantize import level, straight_through
-from jaxanalog.tile._settings import IO, Converter, adc, dac, rereads
+from jaxanalog._reads.config import IO, Converter, adc, dac, rereads
 
 _DAC, _INPUT, _OUTPUT, _ADC, _STREAMS = range(5)
 
@@ -32,10 +32,20 @@ def read(
         equation = "rgo,igo->rgi" if transposed else "rgi,igo->rgo"
         return jnp.einsum(equation, x, matrix, precision=precision)
 
-    # From here on arrays are [groups, source tiles, target tiles, rows, lines].
     source, target = (layout.inputs, layout.outputs)[:: -1 if transposed else 1]
     x = source.apply(x, 2).transpose(1, 2, 0, 3)[:, :, None]
     w = layout.to_tiles(w).transpose((2, 3, 0, 4, 1) if transposed else (2, 0, 3, 1, 4))
+    y = read_tiles(seed, x, w, io, target, precision)
+    return target.undo(y.sum(1).transpose(2, 0, 1, 3), 2)
+
+
+def read_tiles(
+    seed: Array, x: Array, w: Array, io: IO, target: Split, precision: lax.PrecisionLike
+) -> Array:
+    """Return each tile's own outputs.
+
+    Arrays are `[groups, source tiles, target tiles, rows, lines]`, and `target` splits the outputs.
+    """
     scale: Array | int = 1
     if io.input_scaling:
         x, scale = _fill_range(x, io.dac_bound or 1)
@@ -73,7 +83,7 @@ def read(
 
         start = (y, clipped, jnp.zeros_like(clipped, jnp.int32), jnp.int32(1))
         y = lax.while_loop(lambda state: state[1].any(), reread, start)[0]
-    return target.undo((y * scale).sum(1).transpose(2, 0, 1, 3), 2)
+    return y * scale
 
 
 def _fill_range(x: Array, bound: float) -> tuple[Array, Array]:

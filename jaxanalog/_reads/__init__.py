@@ -1,0 +1,1 @@
+"""Reading tiles through their converters and noise."""

@@ -1,0 +1,15 @@
+"""Training configs of aihwkit 1.2, translated. aihwkit itself is never imported.
+
+>>> import jax, jaxanalog as ja
+>>> setup = ja.aihwkit.preset("TTv2EcRamPreset")
+>>> setup.algorithm, setup.device == ja.presets.ecram, setup.tile == ja.presets.training_tile
+('ttv2', True, True)
+>>> tx = setup.optimizer(0.1, key=jax.random.key(0))
+"""
+
+from jaxanalog.aihwkit._objects import from_config
+from jaxanalog.aihwkit._presets import preset, preset_names
+from jaxanalog.aihwkit._setup import Setup
+from jaxanalog.aihwkit._translate import from_dict
+
+__all__ = ["Setup", "from_config", "from_dict", "preset", "preset_names"]

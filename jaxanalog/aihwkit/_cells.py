@@ -1,0 +1,66 @@
+"""Translating unit cells."""
+
+from collections.abc import Collection
+
+from jaxanalog import cells
+from jaxanalog.aihwkit._devices import DEVICES, make_device
+from jaxanalog.aihwkit._periphery import make_io, make_pulses
+from jaxanalog.aihwkit._section import Section
+from jaxanalog.devices import Device, ExponentialStep, PiecewiseStep
+
+CELLS = ("VectorUnitCell", "ReferenceUnitCell", "OneSidedUnitCell")
+_CHOICES = {
+    "ALL": "all",
+    "SINGLE_FIXED": "fixed",
+    "SINGLE_SEQUENTIAL": "sequential",
+    "SINGLE_RANDOM": "random",
+}
+
+
+def parts(cell: Section, kinds: Collection[str], at_least: int = 1) -> list[Section]:
+    """Return the sections of a unit cell's devices."""
+    given = cell["unit_cell_devices"]
+    if len(given) < at_least:
+        cell.refuse("unit_cell_devices", f"list at least {at_least}")
+    return [
+        Section(f"{cell.path}unit_cell_devices[{i}].", one, kinds) for i, one in enumerate(given)
+    ]
+
+
+def make_cell(cell: Section) -> Device | cells.Cell:
+    """Return the device or cell of a section whose class is in `DEVICES` or `CELLS`."""
+    if cell.kind in DEVICES:
+        return make_device(cell)
+    cell.ignore("construction_seed")
+    members = [make_device(part) for part in parts(cell, DEVICES)]
+    if cell.kind == "OneSidedUnitCell":
+        return _one_sided(cell, members[0])  # aihwkit gives both the first one's settings.
+    choice, gains = cell.option("update_policy", _CHOICES), cell["gamma_vec"] or None
+    first = cell["first_update_idx"]
+    if cell.kind == "ReferenceUnitCell":
+        members = (members * 2)[:2]
+        if (choice, gains, first) == ("fixed", [1, -1], 0):
+            other = None if members[0] == members[1] else members[1]
+            return cell.build(cells.ReferencePair, device=members[0], reference=other)
+    # aihwkit moves on to the next device before it writes.
+    first = {"fixed": first, "sequential": (first + 1) % len(members)}.get(choice, 0)
+    return cell.build(cells.Parallel, devices=members, gains=gains, choice=choice, first=first)
+
+
+def _one_sided(cell: Section, device: Device) -> cells.Cell:
+    if cell["copy_inverted"] and isinstance(device, ExponentialStep | PiecewiseStep):
+        cell.refuse("copy_inverted", "aihwkit mirrors only half of this device; set it to False")
+    if cell["refresh_every"] <= 0:
+        cell.ignore_all()
+        return cell.build(cells.OneSidedPair, device=device, mirrored=cell["copy_inverted"])
+    return cell.build(
+        cells.OneSidedPair,
+        device=device,
+        mirrored=cell["copy_inverted"],
+        refresh_period=cell["refresh_every"],
+        refresh_unit="batches" if cell["units_in_mbatch"] else "rows",
+        refresh_high=cell["refresh_upper_thres"],
+        refresh_low=cell["refresh_lower_thres"],
+        refresh_io=make_io(cell, "refresh_forward"),
+        refresh_pulses=make_pulses(cell, "refresh_update"),
+    )

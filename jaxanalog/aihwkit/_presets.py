@@ -1,0 +1,82 @@
+"""aihwkit's presets: its devices, each with its algorithms."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from jaxanalog import _checks, presets
+from jaxanalog._pulses.config import Pulses
+from jaxanalog.aihwkit._setup import Setup
+from jaxanalog.cells import Parallel
+from jaxanalog.optim._algorithms import RULES
+from jaxanalog.optim._rule import Rule
+
+_HARDWARE_AWARE = "StandardHWATrainingPreset"
+_DEVICES: dict[str, Any] = {
+    "ReRamES": presets.reram_es,
+    "ReRamSB": presets.reram_sb,
+    "Capacitor": presets.capacitor,
+    "EcRam": presets.ecram,
+    "EcRamMO": presets.ecram_mo,
+    "Idealized": presets.idealized,
+}
+_WITHOUT_TRANSFERS = {"GokmenVlasov": presets.gokmen_vlasov, "PCM": presets.pcm_pair}
+
+# For each device: the fast rate, the threshold's rows, the length of a train, the chance of a
+# flip in chopped TTv2, and AGAD's period and turnover.
+_TUNING = {
+    "ReRamES": (0.5, 1000, 31, 0.01, 50, 5),
+    "ReRamSB": (0.5, 1000, 31, 0.01, 50, 5),
+    "Capacitor": (0.1, 1000, 31, 0.01, 100, 20),
+    "EcRam": (0.1, 500, 100, 0.01, 200, 50),
+    "EcRamMO": (0.1, 500, 100, 0.001, 200, 50),
+    "Idealized": (0.1, 500, 100, 0.001, 200, 50),
+}
+_EXCEPTIONS: dict[str, dict[str, Any]] = {
+    "ChoppedTTv2EcRam": {"fast_rate": 1.0},
+    "AGADEcRam": {"threshold_rows": 750, "pulses": Pulses()},
+}
+
+
+def _rules() -> Iterator[tuple[str, Rule]]:
+    for name, device in (_DEVICES | _WITHOUT_TRANSFERS).items():
+        yield name, RULES["sgd"](device=device)
+        yield f"MixedPrecision{name}", RULES["mixed_precision"](device=device)
+    read = presets.training_tile.backward.replace(input_scaling=None)
+    for name, device in _DEVICES.items():
+        for count in (2, 4):
+            cell = Parallel(devices=(device,) * count, choice="random")
+            yield f"{name}{count}", RULES["sgd"](device=cell)
+        shared: dict = {"device": device, "transfer_io": read}
+        if name == "ReRamSB":
+            shared["device"] = device.replace(subtract_symmetry_point=True)
+        yield f"TikiTaka{name}", RULES["tiki_taka"](**shared)
+        rate, rows, length, chance, period, turnover = _TUNING[name]
+        shared |= {"fast_rate": rate, "threshold_rows": rows, "pulses": Pulses(max_length=length)}
+        yield f"TTv2{name}", RULES["ttv2"](**shared)
+        chopped = shared | {"chop_probability": chance}
+        yield f"ChoppedTTv2{name}", RULES["chopped_ttv2"](**chopped)
+        agad = shared | {"chop_period": period, "mean_turnover": turnover}
+        yield f"AGAD{name}", RULES["agad"](**agad)
+
+
+@functools.cache
+def _presets() -> dict[str, Setup]:
+    return {
+        f"{name}Preset": Setup(presets.training_tile, rule.replace(_EXCEPTIONS.get(name)))
+        for name, rule in _rules()
+    }
+
+
+def preset_names() -> list[str]:
+    """Return the names that `preset` takes."""
+    return sorted(_presets())
+
+
+def preset(name: str) -> Setup:
+    """Return one of aihwkit 1.2's in-memory training presets, such as "TikiTakaEcRamPreset"."""
+    if isinstance(name, str) and name == _HARDWARE_AWARE:
+        raise ValueError(
+            f"name is {name!r}, whose inference hardware is not supported; use a training preset"
+        )
+    return _presets()[_checks.choice("name", name, options=preset_names())]

@@ -1,0 +1,57 @@
+"""Translating a whole config."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jaxanalog._pulses.config import Pulses
+from jaxanalog.aihwkit._cells import CELLS
+from jaxanalog.aihwkit._compounds import COMPOUNDS, make_rule
+from jaxanalog.aihwkit._devices import DEVICES, make_ideal
+from jaxanalog.aihwkit._periphery import make_pulses, make_tile
+from jaxanalog.aihwkit._section import Section
+from jaxanalog.aihwkit._setup import Setup
+from jaxanalog.devices import Device
+from jaxanalog.optim._sgd import Sgd
+
+_CONFIGS = (
+    "SingleRPUConfig",
+    "UnitCellRPUConfig",
+    "DigitalRankUpdateRPUConfig",
+    "FloatingPointRPUConfig",
+)
+
+
+def from_dict(config: Mapping[str, Any]) -> Setup:
+    """Translate a config that is given as nested dicts.
+
+    Each level names its aihwkit base class under "class", and holds the fields that differ from
+    that class's defaults. Enums are given by name. A field that cannot be honoured raises, and one
+    that aihwkit would ignore, given the others, is ignored.
+
+    >>> device = {"class": "SoftBoundsDevice", "dw_min": 0.01}
+    >>> from_dict({"class": "SingleRPUConfig", "device": device}).device.step
+    0.01
+    """
+    section = Section("", config, _CONFIGS)
+    device = section.inner("device", *DEVICES, *CELLS, *COMPOUNDS)
+    tile, is_mixed = make_tile(section), device.kind == "MixedPrecisionCompound"
+    pulses = Pulses()
+    if "update" in section:
+        pulses = make_pulses(section, "update", always_managed=is_mixed)
+    seed = device.get("construction_seed", 0) % 2**32 or None
+    if pulses.scheme == "floating_point":  # aihwkit then drops the device, and any algorithm.
+        device.ignore_all()
+        return Setup(tile, Sgd(device=make_ideal(device)), seed)
+    rule = make_rule(device, pulses=pulses, count_pulses=_counts_pulses(section["device"]))
+    is_plain = isinstance(rule.device, Device) and not rule.device.write_noise
+    if pulses.scheme == "none" and not is_mixed and not (is_plain and isinstance(rule, Sgd)):
+        section.inner("update", "UpdateParameters").refuse(
+            "pulse_type",
+            "aihwkit bypasses this device's update, and ja.Pulses(scheme='none') does not",
+        )
+    return Setup(tile, rule, seed)
+
+
+def _counts_pulses(device: Mapping[str, Any]) -> bool:
+    inner = [*device.get("unit_cell_devices", ()), *filter(None, [device.get("device")])]
+    return bool(device.get("count_pulses")) or any(map(_counts_pulses, inner))

@@ -1,0 +1,52 @@
+"""A device whose step is read from a table."""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxanalog import _checks
+from jaxanalog._config import setting
+from jaxanalog.devices._device import Device, Own
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class PiecewiseStep(Device):
+    """The step is interpolated linearly between nodes, spaced evenly from `w_min` to `w_max`.
+
+        up = step_up table_up(w)        down = -step_down table_down(w)
+
+    The nodes span each device's own bounds. A table can bend anywhere, so every pulse is replayed.
+    Source: aihwkit 1.2. `Device` lists the other fields.
+
+    Attributes:
+        table_up: The up step at each node, as a multiple of `step_up`.
+        table_down: The down step at each of its own nodes, as a multiple of `step_down`.
+    """
+
+    table_up: tuple[float, ...] = setting((1.0,), _checks.several, each=_checks.number)
+    table_down: tuple[float, ...] = setting((1.0,), _checks.several, each=_checks.number)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.nominal_step <= 0:
+            raise ValueError(
+                f"table_up is {_checks.describe(self.table_up)}, whose middle entry sets the"
+                " nominal step; make that entry positive"
+            )
+
+    def response(self, w: Array, own: Own) -> tuple[Array, Array]:
+        share = jnp.clip((w - own["w_min"]) / (own["w_max"] - own["w_min"]), 0, 1)
+
+        def look_up(table: tuple[float, ...]) -> Array:
+            position, nodes = share * (len(table) - 1), jnp.array(table, w.dtype)
+            index = position.astype(jnp.int32)  # The nodes are even, so no search is needed.
+            below, above = (nodes.at[index + i].get(mode="clip") for i in (0, 1))
+            return below + (position - index) * (above - below)
+
+        return own["step_up"] * look_up(self.table_up), -own["step_down"] * look_up(self.table_down)
+
+    @property
+    def nominal_step(self) -> float:
+        """The up step at the middle node, or at the upper of two."""
+        return self.step * self.table_up[len(self.table_up) // 2]

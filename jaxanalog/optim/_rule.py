@@ -1,0 +1,254 @@
+"""What all in-memory algorithms do with one kernel, around their own way of writing it."""
+
+import abc
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxanalog import _checks, _random
+from jaxanalog._arrays import Tree, choose
+from jaxanalog._config import Config, required, setting
+from jaxanalog._layout import Layout
+from jaxanalog._pulses.config import Pulses, check_pulses
+from jaxanalog._pulses.drives import Batch
+from jaxanalog._pulses.engine import COUNTERS
+from jaxanalog.cells._cell import ONLY, Cell, as_cell, check_cell
+from jaxanalog.devices import _physics
+from jaxanalog.devices._device import Device
+from jaxanalog.traces._rows import Rows
+
+
+class Hidden(NamedTuple):
+    """What lies behind one kernel: the devices' fixed parameters, and all that changes.
+
+    Each has an entry for each array, and within that one for each device of a cell. The state
+    leaves out what can be worked out from the kernel.
+    """
+
+    fixed: Tree
+    state: Tree
+
+
+class Stage(NamedTuple):
+    """An array: its cells, the gain with which it adds to the weights, and how it is written."""
+
+    cell: Cell
+    gain: float
+    pulses: Pulses
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Rule(Config, abc.ABC):
+    """An algorithm with its settings."""
+
+    device: Device | Cell = required(check_cell)
+    pulses: Pulses = setting(Pulses(), check_pulses)
+    count_pulses: bool = setting(False, _checks.flag)
+
+    @property
+    def stages(self) -> dict[str, Stage]:
+        """The arrays by name. The last holds the weights."""
+        return {ONLY: Stage(as_cell(self.device), 1, self.pulses)}
+
+    @property
+    def slow(self) -> tuple[str, Stage]:
+        """The array that holds the weights, with its name."""
+        return list(self.stages.items())[-1]
+
+    def extras(self, like: Array) -> Tree:
+        """Return the initial state besides the arrays."""
+        return {}
+
+    @abc.abstractmethod
+    def write(
+        self, seed: Array, fixed: Tree, state: Tree, batch: Batch, rate: Array, layout: Layout
+    ) -> Tree:
+        """Return the state after a batch, whose rows have a rate of 1 if they count, and else 0.
+
+        Arrays have the shape of `Layout.to_tiles`, and counters are scalars.
+        """
+
+    def sign(self, state: Tree, name: str) -> Array | int:
+        """Return the signs with which an array's values add to the weights."""
+        return 1
+
+    def init(self, key: Array, w: Array) -> Hidden:
+        """Draw the devices, and set them to `w`."""
+        fixed = {
+            name: stage.cell._sample(jax.random.fold_in(key, i), w.shape)
+            for i, (name, stage) in enumerate(reversed(self.stages.items()))
+        }
+        return Hidden(fixed, self._start(jax.random.fold_in(key, len(fixed)), fixed, w))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _start(self, key: Array, fixed: Tree, w: Array) -> Tree:
+        fixed = self._usable(fixed)
+        state = {name: s.cell._initial(fixed[name], w) for name, s in self.stages.items()}
+        return self.stored(self.assign(_random.seeds(key), fixed, state, w))
+
+    def assign(self, seed: Array, fixed: Tree, state: Tree, w: Array) -> Tree:
+        """Return the state with the weights set, and the algorithm back at its start."""
+        state = state | self.extras(w)
+        for name, (cell, gain, _) in self.stages.items():
+            target = w / gain if name == self.slow[0] else jnp.zeros_like(w)
+            noise = _random.fork(seed, name) if gain else None
+            state[name] = cell._assign(noise, fixed[name], state[name], target)
+        return state
+
+    def restore(self, hidden: Hidden, w: Array) -> tuple[Tree, Tree]:
+        """Return the parameters and the whole state. The kernel is the truth about the weights."""
+        fixed, state = self._usable(hidden.fixed), hidden.state
+        name, (cell, gain, _) = self.slow
+        return fixed, state | {
+            name: cell._adopt(fixed[name], state[name], (w - self._rest(state)) / gain)
+        }
+
+    def stored(self, state: Tree) -> Tree:
+        """Return the part of the state that is kept between updates."""
+        name, stage = self.slow
+        return state | {name: stage.cell._stored(state[name])}
+
+    def weights(self, state: Tree) -> Array:
+        """Return the kernel of a whole state."""
+        name, stage = self.slow
+        return stage.gain * stage.cell._weights(state[name]) + self._rest(state)
+
+    def _rest(self, state: Tree) -> Array | int:
+        """Return what the other arrays add to the weights."""
+        return sum(
+            stage.gain * self.sign(state, name) * stage.cell._weights(state[name])
+            for name, stage in list(self.stages.items())[:-1]
+            if stage.gain
+        )
+
+    def _usable(self, fixed: Tree) -> Tree:
+        """Lift the bounds of the arrays that are written in floating point."""
+
+        def lifted(own: Tree) -> Tree:
+            far = jnp.full_like(own["w_max"], jnp.inf)
+            return own | {"w_min": -far, "w_max": far}
+
+        return fixed | {
+            name: {member: lifted(own) for member, own in fixed[name].items()}
+            for name, stage in self.stages.items()
+            if stage.pulses.scheme == "floating_point"
+        }
+
+    def each_device(
+        self, change: Callable[..., Tree], seed: Array, fixed: Tree, state: Tree, *more: Any
+    ) -> Tree:
+        """Apply `change(seed, device, own, state, *more)` to each device of each array."""
+        return state | {
+            name: stage.cell._each(
+                change, _random.fork(seed, name), fixed[name], state[name], *more
+            )
+            for name, stage in self.stages.items()
+        }
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def update(
+        self, seed: Array, hidden: Hidden, w: Array, rows: Rows, rate: Array, change: Array | None
+    ) -> tuple[Array, Tree, Tree]:
+        """Write one batch, and an exact `change` if there is one.
+
+        Return the kernel, the state to store, and the pulse counts. If any input is not finite, or
+        the rate is negative, the kernel is NaN and the state is unchanged.
+        """
+        fixed, start = self.restore(hidden, w)
+        batch = Batch.of(
+            _random.fork(seed, "rows"), rows.x, rows.d, rows.real, rows.layout, self.pulses
+        )
+        checked = [batch.x_max, batch.d_max, rate] + ([] if change is None else [change])
+        is_valid = jnp.stack([jnp.isfinite(a).all() for a in checked]).all() & (rate >= 0)
+        batch, rate = batch.times(is_valid & (rate > 0)), jnp.where(is_valid, rate, 0)
+        start, change = self.take_change(self._with_counters(start), change)
+
+        state = on_tiles(
+            lambda fixed, state: self.write(seed, fixed, state, batch, rate, rows.layout),
+            rows.layout,
+            fixed,
+            start,
+        )
+        if rows.mask is not None:
+            state |= {
+                name: choose(rows.mask == 0, start[name], state[name]) for name in self.stages
+            }
+            rest = (rows.mask - 1) * (self.weights(state) - self.weights(start))
+            change = rest if change is None else rest + change
+        if change is not None:
+            name, (cell, gain, _) = self.slow
+            state[name] = cell._shift(fixed[name], state[name], change / gain)
+        state = self.each_device(_physics.relaxed, _random.fork(seed, "idle"), fixed, state)
+
+        state, counts = self._without_counters(state)
+        kept = jax.tree.map(
+            functools.partial(jnp.where, is_valid), self.stored(state), hidden.state
+        )
+        return jnp.where(is_valid, self.weights(state), jnp.nan), kept, counts
+
+    def take_change(self, state: Tree, change: Array | None) -> tuple[Tree, Array | None]:
+        """Return the state, and the part of a change that is to be made exactly."""
+        return state, change
+
+    def no_pulses(self, like: Array) -> Tree:
+        """Return pulse counts of zero, if pulses are counted."""
+        return {
+            name: {
+                member: {counter: jnp.zeros(like.shape, jnp.int32) for counter in COUNTERS}
+                for member in stage.cell.members
+            }
+            for name, stage in self.stages.items()
+            if self.count_pulses
+        }
+
+    def _with_counters(self, state: Tree) -> Tree:
+        return state | {
+            name: state[name] | {member: state[name][member] | own for member, own in cell.items()}
+            for name, cell in self.no_pulses(self.weights(state)).items()
+        }
+
+    def _without_counters(self, state: Tree) -> tuple[Tree, Tree]:
+        state, counts = jax.tree.map(lambda a: a, state), self.no_pulses(self.weights(state))
+        for name, cell in counts.items():
+            for member in cell:
+                cell[member] = {counter: state[name][member].pop(counter) for counter in COUNTERS}
+        return state, counts
+
+
+def on_tiles(
+    change: Callable[[Tree, Tree], Tree], layout: Layout, fixed: Tree, state: Tree
+) -> Tree:
+    """Return `change(fixed, state)`, which sees arrays by tile, and counters as scalars."""
+
+    def tiled(a: Array) -> Array:
+        return layout.to_tiles(a) if a.shape == layout.shape else a.ravel()[0]
+
+    def back(new: Array, old: Array) -> Array:
+        return layout.from_tiles(new) if new.ndim else jnp.broadcast_to(new, old.shape)
+
+    return jax.tree.map(back, change(*jax.tree.map(tiled, (fixed, state))), state)
+
+
+def by_name(tree: Tree) -> dict[str, Any]:
+    """Return the leaves under dotted names, such as "fast.step_up"."""
+    leaves = jax.tree.leaves_with_path(tree)
+    return {".".join(k.key for k in keys if k.key != ONLY): leaf for keys, leaf in leaves}
+
+
+def check_rate(name: str, value: Any) -> Any:
+    """Return a learning rate, refusing a concrete one that is negative or not finite."""
+    return value if _checks.is_traced(value) else _checks.number(name, value, at_least=0)
+
+
+def check_dtype(name: str, dtype: Any) -> None:
+    """Refuse weights too narrow to register a small step."""
+    if dtype not in (jnp.float32, jnp.float64):
+        raise TypeError(
+            f"{name} has dtype {dtype}, in which small steps vanish; keep it in float32"
+            " (param_dtype=), and narrow the activations with dtype="
+        )

@@ -1,0 +1,149 @@
+"""From a rule for one kernel to an optax transformation of a whole model."""
+
+import dataclasses
+import zlib
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxanalog import _checks, _random
+from jaxanalog._arrays import Tree
+from jaxanalog.optim._leaves import all_updates, analog_traces, analog_weights, digital_part
+from jaxanalog.optim._rule import Hidden, Rule, check_dtype, check_rate
+from jaxanalog.optim._state import PulsedState
+from jaxanalog.traces._paths import content, parameters
+from jaxanalog.traces._rows import Rows
+from jaxanalog.traces._trace import Trace
+
+Transformation: TypeAlias = optax.GradientTransformationExtraArgs
+
+
+def make_rule(kind: type[Rule], device: Any, settings: dict[str, Any]) -> Any:
+    """Return the rule for the arguments of an algorithm's function."""
+    # `optax.inject_hyperparams` hands `**settings` back as one argument, and so leaves it static.
+    return kind(device=device, **settings.pop("settings", {}), **settings)
+
+
+def check_optimizer(name: str, value: Any) -> Transformation:
+    """Return `value` if it is an optax transformation."""
+    example = "an optax transformation, such as optax.adam(1e-3)"
+    _checks.instance(name, value, kind=optax.GradientTransformation, example=example)
+    return optax.with_extra_args_support(value)
+
+
+def in_memory(
+    rule: Rule,
+    learning_rate: optax.ScalarOrSchedule,
+    key: Array,
+    device_key: Array | None,
+    digital: optax.GradientTransformation | None,
+) -> Transformation:
+    """Return the transformation that sends each analog parameter's rows to its devices."""
+    if not callable(learning_rate):
+        learning_rate = check_rate("learning_rate", learning_rate)
+    inner = check_optimizer("digital", optax.sgd(learning_rate) if digital is None else digital)
+    start = starter(rule, key, device_key)
+
+    def init(params: Any) -> PulsedState:
+        state = start(params)
+        return dataclasses.replace(state, digital=inner.init(digital_part(params, state.hidden)))
+
+    def update(grads: Any, state: PulsedState, params: Any = None, **extra: Any) -> tuple:
+        traces = traces_for(rule, grads, state, params)
+        rate = learning_rate(state.count) if callable(learning_rate) else learning_rate
+        rate = check_rate("learning_rate", rate)
+        writes = {
+            path: (trace._rows, None if trace._digital is None else -rate * trace._digital)
+            for path, trace in traces.items()
+        }
+        others, inner_state = inner.update(
+            digital_part(grads, traces), state.digital, digital_part(params, traces), **extra
+        )
+        changes, state = write_all(rule, state, params, writes, rate)
+        return all_updates(params, changes, others), dataclasses.replace(state, digital=inner_state)
+
+    return Transformation(init, update)
+
+
+def starter(rule: Rule, key: Array, device_key: Array | None) -> Callable[[Any], PulsedState]:
+    """Return the function that draws a model's devices."""
+    key = _checks.key("key", key)
+    device_key = key if device_key is None else _checks.key("device_key", device_key)
+
+    def start(params: Any) -> PulsedState:
+        weights, chip = analog_weights(params), jax.random.fold_in(device_key, 0)
+        # A parameter is numbered by its path, so that its devices ignore all other parameters.
+        hidden = {
+            path: rule.init(jax.random.fold_in(chip, zlib.crc32(path.encode())), w)
+            for path, w in weights.items()
+        }
+        counts = {path: rule.no_pulses(w) for path, w in weights.items() if rule.count_pulses}
+        seed = _random.seeds(jax.random.fold_in(key, 1))
+        return PulsedState(jnp.int32(0), seed, hidden, counts, None, rule)
+
+    return start
+
+
+def traces_for(rule: Rule, grads: Any, state: PulsedState, params: Any) -> dict[str, Trace]:
+    """Check the arguments of an update, and return its traces by path."""
+    if params is None:
+        raise ValueError("params is None, but a device's step depends on its weight; pass it")
+    _checks.instance(
+        "state", state, kind=PulsedState, example="the result of this optimizer's init"
+    )
+    if state.rule != rule and _structure(state.rule) != _structure(rule):
+        raise ValueError(
+            "state was made for another algorithm, or for devices with other effects; call this"
+            " optimizer's init"
+        )
+    shapes = {path: jax.tree.leaves(h.fixed)[0].shape for path, h in state.hidden.items()}
+    return analog_traces(grads, shapes)
+
+
+def _structure(rule: Rule) -> Any:
+    def start(w: Array) -> tuple[Hidden, Tree]:
+        return rule.init(jax.random.key(0), w), rule.no_pulses(w)
+
+    return jax.tree.structure(jax.eval_shape(start, jnp.zeros((1, 1))))
+
+
+def step_seed(state: PulsedState, path: str) -> Array:
+    """Return the seed of one parameter's next update."""
+    return _random.fork(state.key, state.count, path)
+
+
+def per_layer(function: Callable[..., Any], seed: Array, rows: Rows, *arrays: Any) -> Any:
+    """Return `function(seed, rows, *arrays)`, mapped over the layers that a parameter stacks."""
+
+    def layer(number: Array, *arguments: Any) -> Any:
+        return function(_random.fork(seed, number), *arguments)
+
+    for _ in rows.stack:
+        layer = jax.vmap(layer)
+    return layer(_random.counters(rows.stack), rows, *arrays)
+
+
+def write_all(
+    rule: Rule,
+    state: PulsedState,
+    params: Any,
+    writes: dict[str, tuple[Rows, Array | None]],
+    rate: Array | float,
+) -> tuple[dict[str, Array], PulsedState]:
+    """Write each parameter's rows and exact change. Return how its weights moved, and the state."""
+
+    def layer(seed: Array, rows: Rows, hidden: Hidden, w: Array, change: Array | None) -> tuple:
+        return rule.update(seed, hidden, w, rows, jnp.asarray(rate, w.dtype), change)
+
+    weights, changes, hidden, counts = parameters(params), {}, {}, {}
+    for path, (rows, change) in writes.items():
+        w, old = content(weights[path]), state.hidden[path]
+        check_dtype(path, w.dtype)
+        new, kept, counts[path] = per_layer(layer, step_seed(state, path), rows, old, w, change)
+        changes[path], hidden[path] = new - w, Hidden(old.fixed, kept)
+    count, counts = optax.safe_increment(state.count), counts if rule.count_pulses else {}
+    return changes, PulsedState(count, state.key, hidden, counts, state.digital, rule)
