@@ -25,7 +25,10 @@ LATE = 2
 
 def curves(run: Run, folder: str) -> np.ndarray:
     """Return the learning curve of each seed."""
-    setup, shape = ja.aihwkit.preset(run.preset), config_file.load(CONFIGS / f"{run.network}.toml").model
+    setup, shape = (
+        ja.aihwkit.preset(run.preset),
+        config_file.load(CONFIGS / f"{run.network}.toml").model,
+    )
 
     def start(key: jax.Array, initial: list[np.ndarray]) -> tuple[Network, nnx.Optimizer]:
         noise, chip = jax.random.split(key)
@@ -65,7 +68,10 @@ def main() -> int:
             continue
         if stored.get(run.name, {}).get("run") != list(run):
             sys.exit(f"aihwkit's curves for {run.name} are out of date; run curves_aihwkit.py")
-        both = {"aihwkit": np.array(stored[run.name]["curves"]), "jaxanalog": curves(run, options.data)}
+        both = {
+            "aihwkit": np.array(stored[run.name]["curves"]),
+            "jaxanalog": curves(run, options.data),
+        }
         theirs, ours = (each[:, -LATE:].mean(1) for each in both.values())
         error = np.sqrt((theirs.var(ddof=1) + ours.var(ddof=1)) / len(SEEDS))
         difference, allowed = ours.mean() - theirs.mean(), 4 * error + 0.03 * theirs.mean()

@@ -1,6 +1,6 @@
 """aihwkit's side of the benchmark, which runs in its own environment.
 
-Usage: time_aihwkit.py NETWORK BATCHES.npz THREADS. It prints its versions, and then for each
+Usage: time_aihwkit.py NETWORK PRESET BATCHES.npz THREADS. It prints its versions, and then for each
 line of input it trains for one round and prints the times as JSON.
 """
 
@@ -15,10 +15,10 @@ from aihwkit_networks import build, trainer
 from workloads import LEARNING_RATE, STEPS_PER_ROUND, time_steps
 
 
-def main(network: str, path: str, threads: str) -> None:
+def main(network: str, preset: str, path: str, threads: str) -> None:
     torch.set_num_threads(int(threads))
     torch.manual_seed(0)
-    step = trainer(build(network, "GokmenVlasovPreset"), LEARNING_RATE)
+    step = trainer(build(network, preset), LEARNING_RATE)
     with np.load(path) as data:
         images = torch.from_numpy(data["images"]).permute(0, 1, 4, 2, 3).contiguous()
         labels = torch.from_numpy(data["labels"]).long()

@@ -32,10 +32,13 @@ AIHWKIT_INIT = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 Round = Callable[[], list[list[float]]]
 
 
-def ours(network: str, dataset: data.Dataset, batches: data.Examples) -> dict[str, Round]:
+def ours(
+    network: str, preset: str, dataset: data.Dataset, batches: data.Examples
+) -> dict[str, Round]:
     """Return the JAX contenders: the network of `configs/`, as `jaxanalog run` trains it."""
     settings = {"batch_size": BATCH_SIZES[network], "learning_rate": LEARNING_RATE}
     overrides = [f"training.{name}={value}" for name, value in settings.items()]
+    overrides.append(f"aihwkit={preset}")
     experiment = config_file.load(HERE.parent / "configs" / f"{network}.toml", overrides)
     build = functools.partial(training.build, experiment, dataset, kernel_init=AIHWKIT_INIT)
     steps = {
@@ -53,9 +56,11 @@ def ours(network: str, dataset: data.Dataset, batches: data.Examples) -> dict[st
 
 
 @contextlib.contextmanager
-def aihwkit(python: str, network: str, batches: Path, threads: int) -> Iterator[tuple[str, Round]]:
+def aihwkit(
+    python: str, network: str, preset: str, batches: Path, threads: int
+) -> Iterator[tuple[str, Round]]:
     """Start aihwkit in its own process, which sleeps between its rounds."""
-    command = [python, str(HERE / "time_aihwkit.py"), network, str(batches), str(threads)]
+    command = [python, str(HERE / "time_aihwkit.py"), network, preset, str(batches), str(threads)]
     environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
     pipe = subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=environment) as process:
@@ -70,25 +75,28 @@ def aihwkit(python: str, network: str, batches: Path, threads: int) -> Iterator[
         yield answer(), one_round
 
 
-def compare(network: str, dataset: data.Dataset, python: str, rounds: int) -> None:
+def compare(
+    network: str, preset: str, dataset: data.Dataset, python: str | None, rounds: int
+) -> None:
     """Run one network and print its table."""
     size = ((1 + rounds) * STEPS_PER_ROUND, BATCH_SIZES[network])
     order = np.random.default_rng(0).integers(len(dataset.train.labels), size=size)
     batches = data.Examples(*(array[order] for array in dataset.train))
-    contenders = ours(network, dataset, batches)
+    contenders = ours(network, preset, dataset, batches)
+    baseline, versions = ("aihwkit", "") if python else ("digital", "digital Flax")
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         path = Path(folder, "batches.npz")
         np.savez(path, **batches._asdict())
-        for threads in sorted({1, 2, os.cpu_count() or 1}):
-            versions, run = stack.enter_context(aihwkit(python, network, path, threads))
+        for threads in sorted({1, 2, os.cpu_count() or 1}) if python else ():
+            versions, run = stack.enter_context(aihwkit(python, network, preset, path, threads))
             contenders[f"aihwkit, threads={threads}"] = run
         turns = [[run() for run in contenders.values()] for _ in range(1 + rounds)]
 
     # Each result is [round, step, (seconds, loss)]. The first round is the warm-up.
     results = dict(zip(contenders, np.array(turns).swapaxes(0, 1), strict=True))
     seconds = {name: result[1:, :, 0] for name, result in results.items()}
-    best = min((seconds[name] for name in seconds if name.startswith("aihwkit")), key=np.median)
-    print(f"\n{network}, batch {size[1]}, beside {versions}\n")
+    best = min((seconds[name] for name in seconds if name.startswith(baseline)), key=np.median)
+    print(f"\n{network}, {preset}, batch {size[1]}, beside {versions}\n")
     print("| Contender | Step, ms | Speed-up | Its quartiles | First step, s | Late loss |")
     print("| --- " * 6 + "|")
     for name, result in results.items():
@@ -105,7 +113,8 @@ def compare(network: str, dataset: data.Dataset, python: str, rounds: int) -> No
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", required=True, help="the folder that holds Fashion-MNIST")
-    parser.add_argument("--aihwkit", required=True, help="the Python that has aihwkit")
+    parser.add_argument("--aihwkit", help="the Python that has aihwkit; without it, it is left out")
+    parser.add_argument("--preset", default="GokmenVlasovPreset", help="one of aihwkit's presets")
     parser.add_argument("--rounds", type=int, default=20, help="timed rounds of 50 steps")
     parser.add_argument("--only", choices=BATCH_SIZES, help="run one network")
     options = parser.parse_args()
@@ -118,7 +127,7 @@ def main() -> None:
         f" on {jax.devices()[0].device_kind}, with {os.cpu_count()} CPU cores"
     )
     for network in [options.only] if options.only else BATCH_SIZES:
-        compare(network, dataset, options.aihwkit, options.rounds)
+        compare(network, options.preset, dataset, options.aihwkit, options.rounds)
 
 
 if __name__ == "__main__":

@@ -92,7 +92,9 @@ def main() -> int:
     panels[0].set(ylabel="RMS weight error")
     panels[0].legend()
     figure.savefig(options.output, dpi=100)
-    print(f"{misses} results are over {TOLERANCE:.0%} off aihwkit's. The figure is {options.output}")
+    print(
+        f"{misses} results are over {TOLERANCE:.0%} off aihwkit's. The figure is {options.output}"
+    )
     return int(misses > 0)
 
 

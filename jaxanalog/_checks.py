@@ -26,8 +26,9 @@ def describe(value: Any) -> str:
 def suggest(name: Any, known: Iterable[str]) -> str:
     """Return the remedy for an unknown name: the nearest known one, or else the list."""
     known = sorted(known)
-    nearest = known if len(known) == 1 else difflib.get_close_matches(str(name), known, n=1)
-    nearest = [option for option in known if option.lower() == str(name).lower()] or nearest
+    folded = {option.lower(): option for option in known}
+    close = difflib.get_close_matches(str(name).lower(), folded, n=1)
+    nearest = known if len(known) == 1 else [folded[option] for option in close]
     return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(known)}"
 
 

@@ -143,6 +143,7 @@ reram_array_om = _devices.SoftBounds(
     write_noise=1.4113,
     reference_variation=0.05,
     subtract_symmetry_point=True,
+    reset_adds_symmetry_point=True,
     reset_noise=0.01,
 )
 """A measured array of resistive memory, of the optimised material: Gong et al., IEDM (2022)."""

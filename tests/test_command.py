@@ -4,6 +4,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from custom_device import Wearing
 from flax import nnx
 from support import refused
 
@@ -37,7 +38,10 @@ def test_the_demo_learns_and_reports(capsys):
     assert "100%|" in printed.err
     assert (folder / "curves.png").read_bytes().startswith(b"\x89PNG")
     resolved = config_file.load(folder / "config.toml")
-    assert (resolved.tile, resolved.device) == (ja.presets.training_tile, ja.presets.gokmen_vlasov)
+    assert (resolved.tile, resolved.algorithm.device) == (
+        ja.presets.training_tile,
+        ja.presets.gokmen_vlasov,
+    )
 
 
 def test_a_seed_fixes_the_run_and_the_resolved_config_repeats_it():
@@ -91,13 +95,57 @@ def test_overrides():
     )
     changes = {"forward.adc_bits": 6, "backward.out_noise": None}
     assert run.tile == ja.presets.training_tile.replace(changes)
-    assert run.device == ja.devices.SoftBounds(step=0.01)
-    assert run.pulses == ja.Pulses(length_management=False, engine="exact")
+    assert run.algorithm.device == ja.devices.SoftBounds(step=0.01)
+    assert run.algorithm.pulses == ja.Pulses(length_management=False, engine="exact")
     assert run.data.folder == str(Path.cwd() / "007")
     Path("resolved.toml").write_text(config_file.dumps(run))
     assert config_file.load(Path("resolved.toml")) == run
     restarted = config_file.load(Path("resolved.toml"), ["device.preset=gokmen_vlasov"])
-    assert restarted.device == ja.presets.gokmen_vlasov
+    assert restarted.algorithm.device == ja.presets.gokmen_vlasov
+
+
+def reloaded(run):
+    Path("resolved.toml").write_text(config_file.dumps(run))
+    return config_file.load(Path("resolved.toml"))
+
+
+def test_every_aihwkit_preset_can_be_run_and_repeated():
+    for name in ja.aihwkit.preset_names():
+        run, setup = config_file.load(None, [f"aihwkit={name}"]), ja.aihwkit.preset(name)
+        assert (run.tile, run.algorithm) == (setup.tile, setup._rule)
+        assert reloaded(run) == run
+
+
+def test_any_device_and_algorithm_can_be_configured():
+    Path("run.toml").write_text("""
+        [device]
+        kind = "Parallel"
+        devices = ["ecram", {kind = "custom_device:Wearing", endurance = 5, drift.exponent = 0.1}]
+        [algorithm]
+        name = "buffered_transfer"
+        buffer_mode = "none"
+        middle_devices = [{kind = "PiecewiseStep", table_up = [1, 2]}]
+        transfer_period = [1, 4]
+        transfer_pulses.scheme = "implicit"
+        fast_device = {kind = "OneSidedPair", device.preset = "pcm"}
+    """)
+    run = config_file.load(Path("run.toml"), ["pulses.scheme=none"])
+    rule, wearing = run.algorithm, Wearing(endurance=5, drift=ja.devices.Drift(exponent=0.1))
+    assert rule.device == ja.cells.Parallel(devices=[ja.presets.ecram, wearing])
+    assert rule.fast_device == ja.cells.OneSidedPair(device=ja.presets.pcm)
+    assert rule.middle_devices == (ja.devices.PiecewiseStep(table_up=[1, 2]),)
+    assert (rule.buffer_mode, rule.pulses.scheme, rule.transfer_period) == ("none", "none", (1, 4))
+    assert reloaded(run) == run
+
+    changes = ["algorithm.name=agad", "device.preset=ecram", "algorithm.fast_device.step=0.1"]
+    rule = config_file.load(Path("resolved.toml"), changes).algorithm
+    assert (rule.chop_period, rule.fast_device) == (10, ja.presets.ecram.replace(step=0.1))
+
+
+def test_a_transfer_algorithm_learns():
+    assert main(["run", *TINY, "--set=algorithm.name=ttv2", "--set=training.epochs=8"]) == 0
+    *_, last = csv.DictReader((runs()[0] / "metrics.csv").read_text().splitlines())
+    assert float(last["analog_test_accuracy"]) > 0.8
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -145,6 +193,13 @@ def test_bad_config_files(text, message):
         (["--set=training.learning_rate=0,1"], "training.learning_rate is '0,1'"),
         (["--set=device.preset=gokmen"], "did you mean 'gokmen_vlasov'"),
         (["--set=device.kind=softbounds"], "did you mean 'SoftBounds'"),
+        (["--set=algorithm.name=tikitaka"], "did you mean 'tiki_taka'"),
+        (["--set=algorithm.name=ttv2", "--set=algorithm.fast_rate=0"], "algorithm.fast_rate is 0"),
+        (["--set=algorithm.fast_rate=1"], "algorithm.fast_rate is not a setting"),
+        (["--set=device.kind=OneSidedPair"], "device.device is missing"),
+        (["--set=device.kind=nowhere:Mine"], "cannot be imported"),
+        (["--set=device.kind=pathlib:Path"], "a subclass of ja.devices.Device"),
+        (["--set=aihwkit=EcRam"], "did you mean 'EcRamPreset'"),
         (["--set=epochs"], "write name=value"),
         (["--set=data.folder=nowhere"], "not a folder"),
         (["--set=training.batch_size=9999"], "use at most the 1437 images"),

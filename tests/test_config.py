@@ -10,7 +10,7 @@ import pytest
 from support import refused
 
 import jaxanalog as ja
-from jaxanalog.devices import ConstantStep, SoftBounds
+from jaxanalog.devices import ConstantStep, Ideal, LinearStep, PiecewiseStep, SoftBounds
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,19 @@ from jaxanalog.devices import ConstantStep, SoftBounds
         (ConstantStep, {"cycle_noise": -1}, "cycle_noise is -1"),
         (ConstantStep, {"stuck_fraction": 2}, "<= 1"),
         (ConstantStep, {"stuck_range": 0.1}, "needs stuck_fraction"),
-        (SoftBounds, {"w_min": 0}, "w_min < 0 < w_max"),
+        (ConstantStep, {"subtract_symmetry_point": True}, "needs a step that depends"),
+        (SoftBounds, {"symmetry_pairs": 9}, "needs subtract_symmetry_point"),
+        (SoftBounds, {"lifetime_variation": 0.1}, "needs lifetime"),
+        (SoftBounds, {"drift": 0.1}, "use ja.devices.Drift"),
+        (Ideal, {"cycle_noise": 0.1}, "an ideal device has no pulses"),
+        (Ideal, {"step_variation": 0.1}, "an ideal device has no pulses"),
+        (LinearStep, {"slope_up": -1}, "needs allow_growing"),
+        (PiecewiseStep, {"table_up": []}, "table_up is empty"),
+        (PiecewiseStep, {"table_down": np.array([1, np.inf])}, r"table_down\[1\] is inf"),
+        (PiecewiseStep, {"table_up": [1, 0, 1]}, "make that entry positive"),
+        (ja.Pulses, {"scheme": "none", "error_weight": 2}, "needs a scheme with pulses"),
+        (ja.Pulses, {"grow_length": True}, "needs length_management=False"),
+        (ja.Pulses, {"rounding": "stochastic"}, "needs input_resolution"),
         (ja.Pulses, {"max_length": 0}, "max_length is 0"),
         (ja.Pulses, {"engine": "exakt"}, "did you mean 'exact'"),
         (ja.Pulses, {"update_management": False}, "set length_management=False too"),
@@ -71,9 +83,10 @@ def test_replace_follows_dotted_paths_and_checks_once_at_the_end():
         tile.replace({"max_inputs.x": 6})
 
 
-@pytest.mark.parametrize("config", [ja.presets.training_tile, ja.presets.gokmen_vlasov])
-def test_configs_are_values(config):
-    rebuilt = eval(repr(config), vars(ja) | vars(ja.devices))
+@pytest.mark.parametrize("name", ja.presets.__all__)
+def test_configs_are_values(name):
+    config = getattr(ja.presets, name)
+    rebuilt = eval(repr(config), vars(ja) | vars(ja.devices) | vars(ja.cells))
     assert len({config, rebuilt, copy.deepcopy(config), pickle.loads(pickle.dumps(config))}) == 1
     with pytest.raises(dataclasses.FrozenInstanceError):
         setattr(config, dataclasses.fields(config)[0].name, None)

@@ -37,6 +37,10 @@ def sgd(rate=2 * STEP, device=EXACT, key=KEY, **options):
     return ja.optim.sgd(rate, device, key=key, **options)
 
 
+def own(state, path):
+    return state.hidden[path].fixed["only"]["only"]
+
+
 def values(params):
     return [*np.unique(params["a"].weights), *np.unique(params["b"].weights), params["bias"][0]]
 
@@ -87,7 +91,7 @@ def test_pulses_and_devices_differ_between_layers_steps_and_keys():
     tx = sgd(2 * device.step, device)
     (one, state), (two, _) = train(tx), train(tx, 2)
     other, other_state = train(sgd(2 * device.step, device, keys(1)[0]))
-    chips = [state.cells["a/kernel"], state.cells["b/kernel"], other_state.cells["a/kernel"]]
+    chips = [own(state, "a/kernel"), own(state, "b/kernel"), own(other_state, "a/kernel")]
     assert_uncorrelated(*(cells["step_down"] for cells in chips))
     moves = [
         one["a"].weights,
@@ -104,7 +108,7 @@ def test_device_key_holds_the_chip_while_the_pulses_vary():
     def run(key):
         tx = sgd(0.01, ja.presets.gokmen_vlasov, key, device_key=KEY)
         state = tx.init(PARAMS)
-        return tx.update(GRADS, state, PARAMS)[0]["a"].weights, state.cells["a/kernel"]["w_max"]
+        return tx.update(GRADS, state, PARAMS)[0]["a"].weights, own(state, "a/kernel")["w_max"]
 
     updates, bounds = jax.jit(jax.vmap(run))(keys(2))
     np.testing.assert_array_equal(*bounds)
@@ -116,7 +120,7 @@ def test_settle_writes_the_weights_as_the_first_update_would():
     params = PARAMS | {"a": ja.tile.init(None, normal(0, 40, 30))}
     tx = optax.chain(ja.optim.clip_by_global_norm(1), sgd(device=device))
     stepped, state = train(tx, params=params, grads=ja.traces.empty(GRADS))
-    settled, cells = ja.optim.settle(params, state), state[1].cells["a/kernel"]
+    settled, cells = ja.optim.settle(params, state), own(state[1], "a/kernel")
     expected = np.clip(params["a"].weights, cells["w_min"], cells["w_max"])
     np.testing.assert_array_equal(settled["a"].weights, expected)
     assert_close(stepped, settled, 1e-6)

@@ -13,6 +13,7 @@ from jaxanalog._pulses.block import Block
 from jaxanalog._pulses.exact import replay
 from jaxanalog._pulses.fast import _ordered_pairs, shortcut
 from jaxanalog.devices import ConstantStep, SoftBounds
+from jaxanalog.devices._sampling import sample
 
 STEP = 2.0**-10
 UNMANAGED = {"update_management": False, "length_management": False}
@@ -99,17 +100,20 @@ def random_block(words, n_in, n_out):
     return Block(*(jnp.asarray(rng.integers(0, 2**32, shape, np.uint32)) for shape in shapes))
 
 
-@pytest.mark.parametrize("kind", [ConstantStep, SoftBounds])
-def test_replay_is_a_loop_over_single_pulses(kind):
+@pytest.mark.parametrize(("kind", "shape"), [(ConstantStep, (20, 15)), (SoftBounds, (30, 25))])
+def test_replay_is_a_loop_over_single_pulses(kind, shape):
+    """The larger array is gathered in parts."""
     device = kind(step=0.2, step_variation=0.3, w_max_variation=0.3, asymmetry=0.2)
-    block, cells = random_block(3, 20, 15), device.sample(KEY, (20, 15))
-    w = expected = jnp.zeros((20, 15))
+    block, cells = random_block(3, *shape), sample(device, KEY, shape)
+    w = expected = jnp.zeros(shape)
     for word, bit in np.ndindex(3, 32):
-        x, x_negative, d, d_negative = (np.asarray(field)[word] >> bit & 1 for field in block)
+        x, x_negative, d, d_negative = (np.asarray(field)[word] >> bit & 1 for field in block[:4])
         step = np.where(x_negative != d_negative, *device.response(expected, cells))
         expected = np.clip(expected + x * d * step, cells["w_min"], cells["w_max"])
-    chosen = normal(0, 20, 15) > -1
-    result = replay(jnp.zeros(2, "uint32"), w, cells, device, block, pack_flags(chosen.ravel()))
+    chosen = normal(0, *shape) > -1
+    result = replay(
+        jnp.zeros(2, "uint32"), device, cells, {"w": w}, block, pack_flags(chosen.ravel())
+    )["w"]
     assert_close(result, np.where(chosen, expected, 0))
 
 
@@ -126,7 +130,7 @@ def test_the_shortcut_takes_safe_devices_and_leaves_those_at_a_bound(kind):
     device, block = kind(step=0.001, cycle_noise=0.3), random_block(2, 2, 32)
     w = jnp.zeros((2, 32)).at[1].set(1)
     touched = pack_flags(block.touched().ravel())
-    new, left = shortcut(touched, w, device.sample(KEY, w.shape), device, block, touched)
+    new, left = shortcut(touched, device, sample(device, KEY, w.shape), w, block, touched)
     assert left.tolist() == [0, 2**32 - 1]
     assert (new[0] != 0).all()
     assert (new[1] == 1).all()
@@ -170,7 +174,7 @@ def test_the_shortcut_leaves_devices_whose_noise_feeds_back(noise, left):
     device, zero = SoftBounds(step=0.02, cycle_noise=noise), jnp.zeros((1, 1), "uint32")
     block, seed = Block(zero + 3, zero + 1, zero + 3, zero), jnp.zeros(2, "uint32")
     assert (
-        shortcut(seed, jnp.zeros(1), device.sample(KEY, (1,)), device, block, zero[0] + 1)[1]
+        shortcut(seed, device, sample(device, KEY, (1,)), jnp.zeros(1), block, zero[0] + 1)[1]
         == left
     )
 

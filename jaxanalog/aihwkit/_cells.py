@@ -6,9 +6,15 @@ from jaxanalog import cells
 from jaxanalog.aihwkit._devices import DEVICES, make_device
 from jaxanalog.aihwkit._periphery import make_io, make_pulses
 from jaxanalog.aihwkit._section import Section
-from jaxanalog.devices import Device, ExponentialStep, PiecewiseStep
+from jaxanalog.devices import Device
 
 CELLS = ("VectorUnitCell", "ReferenceUnitCell", "OneSidedUnitCell")
+_MIRRORED_WHOLE = (
+    "ConstantStepDevice",
+    "SoftBoundsReferenceDevice",
+    "PowStepDevice",
+    "PowStepReferenceDevice",
+)
 _CHOICES = {
     "ALL": "all",
     "SINGLE_FIXED": "fixed",
@@ -48,15 +54,16 @@ def make_cell(cell: Section) -> Device | cells.Cell:
 
 
 def _one_sided(cell: Section, device: Device) -> cells.Cell:
-    if cell["copy_inverted"] and isinstance(device, ExponentialStep | PiecewiseStep):
-        cell.refuse("copy_inverted", "aihwkit mirrors only half of this device; set it to False")
+    mirrored = "plus" if cell["copy_inverted"] else None
+    if mirrored and parts(cell, DEVICES)[0].kind not in _MIRRORED_WHOLE:
+        cell.refuse("copy_inverted", f"aihwkit fully mirrors only {', '.join(_MIRRORED_WHOLE)}")
     if cell["refresh_every"] <= 0:
         cell.ignore_all()
-        return cell.build(cells.OneSidedPair, device=device, mirrored=cell["copy_inverted"])
+        return cell.build(cells.OneSidedPair, device=device, mirrored=mirrored)
     return cell.build(
         cells.OneSidedPair,
         device=device,
-        mirrored=cell["copy_inverted"],
+        mirrored=mirrored,
         refresh_period=cell["refresh_every"],
         refresh_unit="batches" if cell["units_in_mbatch"] else "rows",
         refresh_high=cell["refresh_upper_thres"],

@@ -16,7 +16,7 @@ from jaxanalog.optim._rule import Rule
 Settings = dict[str, Any]
 
 
-def _transfers(compound: Section, may_follow_states: bool = False) -> Settings:
+def _transfers(compound: Section) -> Settings:
     """Return the settings of every transfer algorithm."""
     fast, slow, *more = map(make_cell, parts(compound, [*DEVICES, *CELLS], at_least=2))
     arrays = 2 + len(more)
@@ -32,17 +32,16 @@ def _transfers(compound: Section, may_follow_states: bool = False) -> Settings:
         return max(period if unit == "batches" else math.floor(period + 0.5), 0)
 
     period, unit = per_link("transfer_every"), "batches" if compound["units_in_mbatch"] else "rows"
-    if may_follow_states and compound["transfer_every"] < 0:
-        period, unit = -compound["transfer_every"], "states"
-    else:
-        period = tuple(map(rounded, period)) if isinstance(period, tuple) else rounded(period)
+    period = tuple(map(rounded, period)) if isinstance(period, tuple) else rounded(period)
     has_rate = compound["fast_lr"] > 0
+    # aihwkit plans the fast array's trains for the mean of all the arrays' steps.
+    share = 1 / (1 + (arrays - 1) / arrays * (slow.nominal_step / fast.nominal_step - 1))
     return {
         "device": slow,
         "fast_device": None if fast == slow else fast,
         # aihwkit gives every later array the second one's settings.
         **({"middle_devices": (slow,) * len(more)} if more else {}),
-        "fast_rate": compound["fast_lr"] if has_rate else 1.0,
+        "fast_rate": share * (compound["fast_lr"] if has_rate else 1),
         "scale_fast_rate": compound["scale_fast_lr"] or not has_rate,
         "fast_gain": per_link("gamma"),
         "slow_gain": (compound["gamma_vec"] or [1.0])[-1],
@@ -86,15 +85,20 @@ def _buffered(compound: Section) -> tuple[str, Settings]:
 def _ttv2(compound: Section) -> Settings:
     if len(compound["unit_cell_devices"]) != 2:
         compound.refuse("unit_cell_devices", "list two")
-    settings = _transfers(compound, may_follow_states=True) | _buffer(compound)
+    if compound["transfer_every"] < 0:  # Undocumented, and it makes each transfer twice.
+        compound.refuse("transfer_every", "give the period itself")
+    settings = _transfers(compound) | _buffer(compound)
     threshold, rows = compound["buffer_granularity"], compound["auto_granularity"]
     if rows > 0 and settings["transfer_period"]:  # aihwkit's threshold uses the period as given.
         if not compound["transfer_every"]:
             compound.refuse("transfer_every", "auto_granularity divides by it; use the period")
-        rows *= settings["transfer_period"] / abs(compound["transfer_every"])
+        rows *= settings["transfer_period"] / compound["transfer_every"]
+    threshold = threshold if threshold > 0 else 1.0
+    if compound["correct_gradient_magnitudes"]:  # It divides by the fast rate as given.
+        threshold /= settings["fast_rate"] / (compound["fast_lr"] if compound["fast_lr"] > 0 else 1)
     momentum, is_scaled = compound["auto_momentum"], compound["auto_scale"]
     return settings | {
-        "threshold": threshold if threshold > 0 else 1.0,
+        "threshold": threshold,
         "threshold_rows": rows if rows > 0 else None,
         "peak_momentum": momentum if is_scaled and compound["fast_lr"] > 0 else None,
         "match_gradient": compound["correct_gradient_magnitudes"],

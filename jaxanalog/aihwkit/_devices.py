@@ -78,6 +78,7 @@ def _shared(device: Section) -> Settings:
         "allow_inverted": not device["enforce_consistency"],
         "reference_offset": device.get("reference_mean", 0.0),
         "subtract_symmetry_point": device.get("subtract_symmetry_point", False),
+        "reset_adds_symmetry_point": device.get("subtract_symmetry_point", False),
         "reset_value": device["reset"],
         "drift": _drift(device),
     }

@@ -49,7 +49,9 @@ def _rules() -> Iterator[tuple[str, Rule]]:
             yield f"{name}{count}", RULES["sgd"](device=cell)
         shared: dict = {"device": device, "transfer_io": read}
         if name == "ReRamSB":
-            shared["device"] = device.replace(subtract_symmetry_point=True)
+            shared["device"] = device.replace(
+                subtract_symmetry_point=True, reset_adds_symmetry_point=True
+            )
         yield f"TikiTaka{name}", RULES["tiki_taka"](**shared)
         rate, rows, length, chance, period, turnover = _TUNING[name]
         shared |= {"fast_rate": rate, "threshold_rows": rows, "pulses": Pulses(max_length=length)}

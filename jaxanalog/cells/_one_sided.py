@@ -39,7 +39,8 @@ class OneSidedPair(Cell):
         refresh_low: ...and the other above this share.
         refresh_io: The periphery that reads them.
         refresh_pulses: The trains that write them back. Each device's are planned apart.
-        mirrored: Drive `minus` with down pulses, below zero, and add it.
+        mirrored: "plus" or "minus", if that one is driven down from zero, and read with its sign
+            changed.
     """
 
     device: Device = required(check_device)
@@ -51,7 +52,9 @@ class OneSidedPair(Cell):
     refresh_low: float = setting(0.25, _checks.number)
     refresh_io: IO = setting(IO(), check_io)
     refresh_pulses: Pulses = setting(Pulses(), check_pulses)
-    mirrored: bool = setting(False, _checks.flag)
+    mirrored: Literal["plus", "minus"] | None = setting(
+        None, _checks.choice, options=("plus", "minus")
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,12 +68,14 @@ class OneSidedPair(Cell):
 
     @property
     def members(self) -> dict[str, tuple[Device, float]]:
-        return {"plus": (self.device, 1), "minus": (self.device, -self._direction)}
+        return {
+            "plus": (self.device, self._way("plus")),
+            "minus": (self.device, -self._way("minus")),
+        }
 
-    @property
-    def _direction(self) -> int:
-        """The way in which `minus` is driven."""
-        return -1 if self.mirrored else 1
+    def _way(self, name: str) -> int:
+        """Return the direction in which one of the two is driven."""
+        return -1 if self.mirrored == name else 1
 
     @property
     def _rows_between_stops(self) -> int | None:
@@ -84,15 +89,16 @@ class OneSidedPair(Cell):
         return super()._initial(fixed, like) | clock
 
     def _targets(self, state: Tree, w: Array) -> Own:
-        return {"plus": jnp.maximum(w, 0), "minus": self._direction * jnp.maximum(-w, 0)}
+        return {k: self._way(k) * jnp.maximum(part, 0) for k, part in (("plus", w), ("minus", -w))}
 
     def _shares(self, state: Tree, change: Array) -> Own:
-        plus, minus = state["plus"]["w"], self._direction * state["minus"]["w"]
+        plus, minus = (self._way(name) * state[name]["w"] for name in self.members)
         before, after = (self._targets(state, plus - minus + c) for c in (0, change))
         return {name: after[name] - before[name] for name in before}
 
     def _gate(self, number: Array) -> Gate:
-        return Gate(passes_up=number == 0, sends_up=(number == 0) | (not self.mirrored))
+        is_plus = number == 0
+        return Gate(is_plus, jnp.where(is_plus, self._way("plus"), self._way("minus")) > 0)
 
     def _send(self, seed: Array, fixed: Tree, state: Tree, drive: Drive) -> Tree:
         def write(seed: Array, device: Device, own: Own, state: Own, number: Array) -> Own:
@@ -115,11 +121,11 @@ class OneSidedPair(Cell):
     def _refresh(self, seed: Array, fixed: Tree, state: Tree, layout: Layout) -> Tree:
         lines = Selection.all(layout, INPUTS)
 
-        def level(name: str, sign: int) -> Array:
-            w = sign * _physics.apparent(state[name])
+        def level(name: str) -> Array:
+            w = self._way(name) * _physics.apparent(state[name])
             return read_lines(_random.fork(seed, "read", name), w, lines, self.refresh_io, layout)
 
-        plus, minus = level("plus", 1), level("minus", self._direction)
+        plus, minus = map(level, self.members)
         is_full = jnp.maximum(plus, minus) > self.refresh_high * self.device.w_max
         is_full &= jnp.minimum(plus, minus) > self.refresh_low * self.device.w_max
         is_full &= layout.to_tiles(jnp.ones(layout.shape, bool))

@@ -67,6 +67,7 @@ class Device(Config, abc.ABC):
         symmetry_pairs: Estimate that value by this many pairs of pulses from 0, not exactly.
         reset_value: The weight that a reset gives, and towards which it decays.
         reset_variation: Its device-to-device standard deviation, in weight units.
+        reset_adds_symmetry_point: Add a subtracted symmetry point to it, as aihwkit 1.2 does.
         reset_noise: Its reset-to-reset standard deviation, in weight units.
         lifetime: Each optimizer step takes `1 / lifetime` of the way to the reset value.
         lifetime_variation: Device-to-device standard deviation of `lifetime`, as a share of it.
@@ -101,6 +102,7 @@ class Device(Config, abc.ABC):
     symmetry_pairs: int | None = setting(None, _checks.integer, at_least=1, at_most=2**30)
     reset_value: float = setting(0.0, _checks.number)
     reset_variation: float | None = amount()
+    reset_adds_symmetry_point: bool = setting(False, _checks.flag)
     reset_noise: float | None = amount()
     lifetime: float | None = setting(None, _checks.number, above=0)
     lifetime_variation: float | None = amount()
@@ -127,7 +129,8 @@ class Device(Config, abc.ABC):
             )
         for name, needs in _NEEDS.items():
             self._refuse_idle(name, needs, getattr(self, needs) is not None)
-        self._refuse_idle("symmetry_pairs", "subtract_symmetry_point", self.subtract_symmetry_point)
+        for name in ("symmetry_pairs", "reset_adds_symmetry_point"):
+            self._refuse_idle(name, "subtract_symmetry_point", self.subtract_symmetry_point)
         if not type(self).__module__.startswith(f"{__package__}."):
             check_methods(self)
 

@@ -56,10 +56,11 @@ class LinearStep(Device):
         self._refuse_idle("reverse_margin", "reverse_up or reverse_down", is_reversed)
 
     def parameters(self, key: Array, shape: tuple[int, ...]) -> Own:
-        spread = spreads(_random.seeds(key), shape)
+        seed, up, down = _random.seeds(key), self.slope_up_variation, self.slope_down_variation
+        spread = spreads(seed, shape, up=up, down=down)
         slopes = {
-            "slope_up": self.slope_up + spread(self.slope_up_variation, "up"),
-            "slope_down": self.slope_down + spread(self.slope_down_variation, "down"),
+            "slope_up": self.slope_up + spread["up"],
+            "slope_down": self.slope_down + spread["down"],
         }
         return slopes if self.allow_growing else {k: jnp.abs(v) for k, v in slopes.items()}
 

@@ -38,9 +38,9 @@ class PowerStep(Device):
     shortcut = "smooth"
 
     def parameters(self, key: Array, shape: tuple[int, ...]) -> Own:
-        spread = spreads(_random.seeds(key), shape)
-        gain = 1 + spread(self.power_variation, "power")
-        skew = spread(self.power_asymmetry_variation, "skew")
+        sizes = {"gain": self.power_variation, "skew": self.power_asymmetry_variation}
+        spread = spreads(_random.seeds(key), shape, **sizes)
+        gain, skew = 1 + spread["gain"], spread["skew"]
         powers = {
             "power_up": self.power * (gain + skew + min(self.power_asymmetry, 0)),
             "power_down": self.power * (gain - skew - max(self.power_asymmetry, 0)),

@@ -12,46 +12,52 @@ from jaxanalog._arrays import choose
 from jaxanalog.devices._device import Device, Own
 from jaxanalog.devices._ideal import Ideal
 from jaxanalog.devices._soft_bounds import SoftBounds
-from jaxanalog.devices._variation import Spread, spreads
+from jaxanalog.devices._variation import spreads
+
+_VARIED = (
+    *("step", "asymmetry", "w_min", "w_max", "slope_up", "slope_down"),
+    *("reference", "reset", "lifetime", "diffusion"),
+)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def sample(device: Device, key: Array, shape: tuple[int, ...]) -> Own:
     """Return each device's parameters. Those of effects that are off are left out."""
     seed = _random.seeds(key)
-    spread = spreads(seed, shape)
+    sizes = {name: getattr(device, f"{name}_variation", None) for name in _VARIED}
+    spread = spreads(
+        seed, shape, **sizes, drift=device.drift.exponent_variation if device.drift else None
+    )
     own = _steps_and_bounds(device, spread)
     if device.stuck_fraction:
         own = _stick(_random.fork(seed, "stuck"), device, own)
     family = device.parameters(jax.random.fold_in(key, 1), shape)
     own |= {name: jnp.asarray(value) for name, value in family.items()}
-    has_reference = device.reference_offset or device.reference_variation is not None
-    if has_reference or device.subtract_symmetry_point:
-        reference = device.reference_offset + spread(device.reference_variation, "reference")
-        if device.subtract_symmetry_point:
-            reference += symmetry_point(device, own, device.symmetry_pairs)
-        own["reference"] = reference
-    if device.reset_value or device.reset_variation:
-        own["reset_value"] = device.reset_value + spread(device.reset_variation, "reset")
+    is_shifted, point = device.subtract_symmetry_point, 0
+    if is_shifted:
+        point = symmetry_point(device, own, device.symmetry_pairs)
+    if is_shifted or device.reference_offset or device.reference_variation is not None:
+        own["reference"] = device.reference_offset + spread["reference"] + point
+    if device.reset_value or device.reset_variation or device.reset_adds_symmetry_point:
+        shift = point if device.reset_adds_symmetry_point else 0
+        own["reset_value"] = device.reset_value + spread["reset"] + shift
     if device.lifetime:
-        lifetime = device.lifetime * (1 + spread(device.lifetime_variation, "lifetime"))
+        lifetime = device.lifetime * (1 + spread["lifetime"])
         own["decay_rate"] = 1 / jnp.maximum(lifetime, 1)
     if device.diffusion:
-        own["diffusion"] = device.diffusion * jnp.abs(
-            1 + spread(device.diffusion_variation, "walk")
-        )
+        own["diffusion"] = device.diffusion * jnp.abs(1 + spread["diffusion"])
     if drift := device.drift:
-        own["drift_exponent"] = drift.exponent * (1 + spread(drift.exponent_variation, "drift"))
+        own["drift_exponent"] = drift.exponent * (1 + spread["drift"])
     return own
 
 
-def _steps_and_bounds(device: Device, spread: Spread) -> Own:
-    gain, skew = spread(device.step_variation, "step"), spread(device.asymmetry_variation, "skew")
+def _steps_and_bounds(device: Device, spread: Own) -> Own:
+    gain, skew = spread["step"], spread["asymmetry"]
     gain = jnp.exp(gain) if device.step_distribution == "log_normal" else 1 + gain
     up = device.step * (gain + skew + min(device.asymmetry, 0))
     down = device.step * (gain - skew - max(device.asymmetry, 0))
-    low = device.w_min * (1 + spread(device.w_min_variation, "w_min"))
-    high = device.w_max * (1 + spread(device.w_max_variation, "w_max"))
+    low = device.w_min * (1 + spread["w_min"])
+    high = device.w_max * (1 + spread["w_max"])
     if device.allow_inverted:
         low, high = (jnp.where(low > high, (low + high) / 2, bound) for bound in (low, high))
     else:
@@ -59,8 +65,8 @@ def _steps_and_bounds(device: Device, spread: Spread) -> Own:
         low, high = -jnp.abs(jnp.minimum(low, high)), jnp.abs(jnp.maximum(low, high))
     if isinstance(device, SoftBounds):  # The slope of its step is the step over the bound.
         spans_zero = (low < 0) & (high > 0)
-        low /= jnp.where(spans_zero, jnp.abs(1 + spread(device.slope_down_variation, "down")), 1)
-        high /= jnp.where(spans_zero, jnp.abs(1 + spread(device.slope_up_variation, "up")), 1)
+        low /= jnp.where(spans_zero, jnp.abs(1 + spread["slope_down"]), 1)
+        high /= jnp.where(spans_zero, jnp.abs(1 + spread["slope_up"]), 1)
     if isinstance(device, Ideal):
         low, high = low * jnp.inf, high * jnp.inf
     return {"step_up": up, "step_down": down, "w_min": low, "w_max": high}

@@ -1,20 +1,23 @@
 """Device-to-device variation."""
 
-from collections.abc import Callable
+import zlib
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxanalog import _random
 
-Spread = Callable[[float | None, str], Array]
 
+def spreads(seed: Array, shape: tuple[int, ...], **sizes: float | None) -> dict[str, Array]:
+    """Return normal draws of each size. A name's draws do not depend on the other names.
 
-def spreads(seed: Array, shape: tuple[int, ...]) -> Spread:
-    """Return `spread(size, name)`, which gives each name its own normal draws of that size."""
-
-    def spread(size: float | None, name: str) -> Array:
-        zeros = jnp.zeros(shape, jnp.float32)
-        return size * _random.normal_like(_random.fork(seed, name), zeros) if size else zeros
-
-    return spread
+    One run of the generator serves them all, since each run adds to the compile time.
+    """
+    drawn = dict.fromkeys(sizes, jnp.zeros(shape, jnp.float32))
+    if names := [name for name, size in sizes.items() if size]:
+        streams = np.array([zlib.crc32(name.encode()) for name in names], np.uint32)
+        streams = streams.reshape(-1, *(1 for _ in shape))
+        normals = _random.normal(seed, _random.counters(shape)[None], streams)
+        drawn |= {name: sizes[name] * row for name, row in zip(names, normals, strict=True)}
+    return drawn

@@ -49,8 +49,7 @@ def tiki_taka(
         slow_gain: That of `C`; 1.
         transfer_period: The time between transfers, or 0 for none; 1. In a chain each later link is
             slower by the devices on a line over `lines_per_transfer`, or give a list.
-        transfer_unit: "batches", of which a fraction is allowed; "rows"; or "states", with which a
-            sweep of a tile takes `transfer_period` rows for each state of the fast device.
+        transfer_unit: "batches", of which a fraction is allowed, or "rows".
         transfer_lines: Whether a transfer reads one of the "inputs", or one of the "outputs".
         transfer_rate: The rate of a transfer, or a list with one for each link; 1.
         scale_transfer_rate: Whether the learning rate multiplies that; True.

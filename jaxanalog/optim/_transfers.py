@@ -22,8 +22,8 @@ from jaxanalog.optim._rule import Rule, Stage
 from jaxanalog.optim._segments import FAST, SLOW, Run, Visit, numbered
 
 PerLink = float | tuple[float, ...]
-Unit = Literal["batches", "rows", "states"]
-UNITS = ("batches", "rows", "states")
+Unit = Literal["batches", "rows"]
+UNITS = ("batches", "rows")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -136,17 +136,13 @@ class Transfers(Rule):
             periods = tuple(periods * slower**link for link in range(len(self.stages) - 1))
         by_rows = self.transfer_unit != "batches" or any(period % 1 for period in periods)
 
-        def ticks(period: float, cell: Cell) -> int:
-            if self.transfer_unit == "batches":
-                return math.ceil(round(period * rows, 6) if by_rows else period)
-            if self.transfer_unit == "states" and period:
-                devices = [device for device, _ in cell.members.values()]
-                states = sum((d.w_max - d.w_min) / d.nominal_step for d in devices) / len(devices)
-                return max(int(period * states / size + 0.5), 1)
-            return int(period + 0.5)
-
-        cells = [stage.cell for stage in self.stages.values()]
-        return [min(n, 2**30) for n in map(ticks, periods, cells)], by_rows
+        if self.transfer_unit == "batches":
+            ticks = [
+                math.ceil(round(period * rows, 6) if by_rows else period) for period in periods
+            ]
+        else:
+            ticks = [int(period + 0.5) for period in periods]
+        return [min(count, 2**30) for count in ticks], by_rows
 
     def write(
         self, seed: Array, fixed: Tree, state: Tree, batch: Batch, rate: Array, layout: Layout

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxanalog import _checks, _random
-from jaxanalog._arrays import Tree
+from jaxanalog._arrays import Tree, choose
 from jaxanalog._layout import Layout
 from jaxanalog._lines import INPUTS, Selection
 from jaxanalog._pulses.config import Pulses
@@ -157,7 +157,8 @@ def _write_verify(
         drive = LineWrite(now, _COUNTED, INPUTS, burst, cell.nominal_step, lines.order + loop.count)
         array = cell._send(_random.fork(now, "write"), fixed[name], state[name], drive)
         once = jnp.int32(burst.any())
-        array = cell._finish(_random.fork(now, "end"), fixed[name], array, layout, 0 * once, once)
+        fresh = cell._finish(_random.fork(now, "end"), fixed[name], array, layout, 0 * once, once)
+        array = choose(is_done, array, fresh)  # A refresh would spoil the weights that have passed.
         return _Loop(loop.count + 1, state | {name: array}, burst, is_done)
 
     def run(fixed: Tree, state: Tree) -> Tree:
