@@ -3,13 +3,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
+CHECK = $(BIN)/python tests/reference/check.py tests/reference/adapter.py
 
-# For the benchmark. aihwkit's wheel needs Python 3.12.
+# For the benchmarks. aihwkit's wheel needs Python 3.12.
 DATA ?= /usr/share/datasets/fashion-mnist
 AIHWKIT_PYTHON ?= python3.12
 AIHWKIT_VENV ?= .venv-aihwkit
 
-.PHONY: demo test lint bench validate notebooks
+.PHONY: demo test lint bench validate weight-programming learning-curves notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/jaxanalog run
@@ -27,7 +28,18 @@ bench: $(VENV)/installed $(AIHWKIT_VENV)/installed
 	$(BIN)/python benchmarks/training_step.py --data '$(DATA)' --aihwkit $(AIHWKIT_VENV)/bin/python
 
 validate: $(VENV)/installed-test
+	$(CHECK) --group device
+	$(CHECK) --group update
+	$(CHECK) --group compound
+	$(CHECK) --cases tests/reference/more_cases.jsonl
+	$(BIN)/python tests/contracts.py
 	$(BIN)/python tests/engine_agreement.py
+
+weight-programming: $(VENV)/installed
+	$(BIN)/python examples/weight_programming.py
+
+learning-curves: $(VENV)/installed
+	$(BIN)/python benchmarks/learning_curves.py --data '$(DATA)'
 
 notebooks: $(VENV)/installed-test
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb
