@@ -53,13 +53,16 @@ class Split:
 class Layout:
     """A kernel as a matrix on tiles: its last axis is the columns, the others the rows.
 
-    The columns form `groups` equal blocks, each with inputs and tiles of its own.
+    The columns form `groups` equal blocks, each with inputs and tiles of its own. `shared` counts
+    the rows of the last tile, before and after these, that another parameter has: a kernel and
+    its analog bias share one.
     """
 
     shape: tuple[int, ...]
     groups: int
     inputs: Split
     outputs: Split
+    shared: tuple[int, int] = (0, 0)
 
     @classmethod
     def of(
@@ -83,6 +86,22 @@ class Layout:
     def n_out(self) -> int:
         """The columns of the matrix, over all groups."""
         return self.groups * sum(self.outputs.sizes)
+
+    def without_bias(self, shape: tuple[int, ...]) -> "Layout":
+        """Return the layout of the kernel, of this shape, that has all rows but the last."""
+        *full, last = self.inputs.sizes
+        return Layout(shape, self.groups, Split((*full, last - 1)), self.outputs, (0, 1))
+
+    def of_bias(self) -> "Layout":
+        """Return the layout of the last row."""
+        before = self.inputs.sizes[-1] - 1
+        return Layout((self.n_out,), self.groups, Split((1,)), self.outputs, (before, 0))
+
+    def whole(self) -> "Layout":
+        """Return the layout with the shared rows."""
+        *full, last = self.inputs.sizes
+        inputs = Split((*full, last + sum(self.shared)))
+        return Layout((sum(inputs.sizes), self.n_out), self.groups, inputs, self.outputs)
 
     def to_tiles(self, kernel: Array) -> Array:
         """Return `[input tiles, inputs, groups, output tiles, outputs]`."""

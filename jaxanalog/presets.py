@@ -3,6 +3,9 @@
 The numbers are those of aihwkit 1.2, which fitted them to the papers named here.
 """
 
+from typing import NoReturn as _NoReturn
+
+from jaxanalog import _checks
 from jaxanalog import cells as _cells
 from jaxanalog import devices as _devices
 from jaxanalog._reads.config import IO as _IO
@@ -184,3 +187,7 @@ It holds no negative weight, so train on `pcm_pair`.
 
 pcm_pair = _cells.OneSidedPair(device=pcm, refresh_period=1, refresh_io=training_tile.forward)
 """Two of those for each weight, checked for a refresh after every batch."""
+
+
+def __getattr__(name: str) -> _NoReturn:
+    raise AttributeError(f"{name!r} is not a preset; {_checks.suggest(name, __all__)}")

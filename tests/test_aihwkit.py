@@ -168,3 +168,21 @@ def test_an_unknown_preset_suggests_the_nearest():
         ja.aihwkit.preset("TikiTakaECRAM")
     with refused("inference hardware is not supported"):
         ja.aihwkit.preset(HARDWARE_AWARE)
+
+
+def test_a_misspelt_attribute_of_a_live_object_is_refused():
+    config = live(PRESETS["EcRamPreset"])
+    config.forward.out_nosie = 0.0
+    with refused("did you mean 'out_noise'"):
+        ja.aihwkit.from_config(config)
+
+
+def test_updates_that_aihwkit_takes_past_a_device_are_refused():
+    noisy = [{"class": "SoftBoundsDevice", "write_noise_std": 1.0}] * 2
+    update = {"class": "UpdateParameters", "pulse_type": "NONE_WITH_DEVICE"}
+    for config in (
+        compound("TransferCompound", unit_cell_devices=noisy, transfer_update=update),
+        compound("OneSidedUnitCell", refresh_every=1, refresh_update=update),
+    ):
+        with refused("_update.pulse_type is 'NONE_WITH_DEVICE'"):
+            ja.aihwkit.from_dict(config)

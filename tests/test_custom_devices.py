@@ -76,3 +76,19 @@ def test_a_field_must_be_hashable():
     )
     with refused("use numbers and tuples"):
         table(rows=[1, 2])
+
+
+def test_a_mixins_response_drops_the_parents_shortcut():
+    class Threshold:
+        def response(self, w, own):
+            return jnp.where(w > 0.01, 0.1, 1) * own["step_up"], -own["step_down"]
+
+    assert type("Mixed", (Threshold, ja.devices.ConstantStep), {}).shortcut is None
+    with refused("an ideal device gets no pulses"):
+        type("Mixed", (Threshold, ja.devices.Ideal), {})()
+
+
+@pytest.mark.parametrize("step", [0.0, -0.01, lambda self: 0.01])
+def test_the_nominal_step_is_a_positive_number(step):
+    with refused("Odd.nominal_step is"):
+        type("Odd", (Wearing,), {"nominal_step": step})()

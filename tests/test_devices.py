@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import KEY, assert_close, assert_uncorrelated, keys
+from support import KEY, assert_close, assert_uncorrelated, keys, refused
 
 import jaxanalog as ja
 from jaxanalog.devices import (
@@ -176,3 +176,32 @@ def test_decay_and_diffusion_act_once_in_each_update():
     spread = 0.01 * np.sqrt(sum(0.81**k for k in range(1, 9)))
     assert state.weights.mean() == pytest.approx(0.5 * (1 - 0.9**8), abs=5 * spread / 100)
     assert state.weights.std() == pytest.approx(spread, rel=0.03)
+
+
+def test_a_device_with_no_symmetry_point_keeps_both_signs():
+    device = ja.presets.capacitor.replace(subtract_symmetry_point=True)
+    hidden = ja.probe.hidden(ja.tile.init(KEY, np.zeros((40, 40), "f"), device=device))
+    assert (hidden["w_min"] < hidden["reference"]).all()
+    assert (hidden["reference"] < hidden["w_max"]).all()
+    assert 0.2 < (hidden["reference"] == 0).mean() < 0.6
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: ja.presets.pcm.replace(subtract_symmetry_point=True), "w_min < 0 < w_max"),
+        (lambda: ja.devices.LinearStep(subtract_symmetry_point=True), "needs a slope"),
+        (lambda: ja.devices.PiecewiseStep(table_down=[-1, 0]), "no pulse lowers"),
+        (lambda: ja.devices.ExponentialStep(amplitude_down=1e3), "no down step anywhere"),
+        (lambda: ja.cells.Parallel(devices=[ja.presets.ecram] * 2, gains=[1, -1]), "gains is"),
+        (lambda: ja.optim.tiki_taka(1, ja.presets.ecram, key=KEY, slow_gain=-1), "slow_gain is"),
+    ],
+)
+def test_hardware_that_could_not_learn_is_refused(build, message):
+    with refused(message):
+        build()
+
+
+def test_an_unknown_preset_names_the_nearest():
+    with pytest.raises(AttributeError, match="did you mean 'ecram'"):
+        ja.presets.ecrum  # noqa: B018

@@ -194,3 +194,11 @@ def test_bad_use():
         ja.optim.settle(PARAMS, optax.adam(1).init(PARAMS))
     with refused("params lacks a/kernel"):
         ja.optim.settle({"params": PARAMS}, state)
+
+
+def test_the_state_of_other_devices_is_refused():
+    params = ja.tile.init(None, np.zeros((2, 2), "f"))
+    fine, coarse = (ja.optim.sgd(1, ja.devices.SoftBounds(step=s), key=KEY) for s in (0.01, 0.1))
+    grads = ja.grad(lambda p: ja.tile.mvm(None, p, np.ones(2)).sum())(params)
+    with refused("for other devices"):
+        coarse.update(grads, fine.init(params), params)

@@ -204,3 +204,32 @@ def test_the_state_of_another_algorithm_is_refused():
         ja.optim.ttv2(1, IDEAL, key=KEY).update(
             grads, ja.optim.sgd(1, IDEAL, key=KEY).init(params), params
         )
+
+
+@pytest.mark.parametrize("name", ["tiki_taka", "chopped_ttv2"])
+def test_an_analog_bias_is_transferred_as_its_tiles_last_line(name):
+    x, d = normal(1, 14, 2, 4), normal(2, 14, 2, 3)
+    chopped = {"chop_period": 2, "peak_momentum": None, "threshold_rows": None}
+    tx = getattr(ja.optim, name)(RATE, IDEAL, key=KEY, **chopped if name != "tiki_taka" else {})
+    layer = ja.linen.AnalogDense(3, tile=ja.TileConfig(analog_bias=True))
+    params = jax.tree.map(np.zeros_like, layer.init(KEY, x[0]))
+
+    def step(chip, batch):
+        grads = ja.grad(lambda p: (layer.apply(p, batch[0]) * batch[1]).sum())(chip[0])
+        updates, state = tx.update(grads, chip[1], chip[0])
+        return (optax.apply_updates(chip[0], updates), state), None
+
+    apart = jax.jit(lambda: jax.lax.scan(step, (params, tx.init(params)), (x, d))[0])()[0]["params"]
+    whole = train(tx, np.pad(x, [(0, 0), (0, 0), (0, 1)], constant_values=1), d)[0]["w"][...]
+    assert np.abs(whole[-1]).max() > 0
+    assert_close(np.vstack([apart["kernel"][...], apart["bias"][...]]), whole, 1e-5)
+
+
+def test_a_sequential_cell_moves_on_only_when_a_buffer_writes():
+    cell = ja.cells.Parallel(devices=[IDEAL] * 2, choice="sequential")
+    x = np.zeros((40, 1, 4), "f")
+    x[..., 0] = 1
+    tx = ja.optim.buffered_transfer(RATE, cell, fast_device=IDEAL, key=KEY)
+    hidden = ja.probe.hidden(train(tx, x, -np.ones((40, 1, 2), "f")))
+    for name in ("slow.device0.w", "slow.device1.w"):
+        assert_close(hidden[name][0], np.full(2, 5 * STEP))

@@ -57,6 +57,8 @@ def _one_sided(cell: Section, device: Device) -> cells.Cell:
     mirrored = "plus" if cell["copy_inverted"] else None
     if mirrored and parts(cell, DEVICES)[0].kind not in _MIRRORED_WHOLE:
         cell.refuse("copy_inverted", f"aihwkit fully mirrors only {', '.join(_MIRRORED_WHOLE)}")
+    if mirrored and device.reset_value:
+        cell.refuse("copy_inverted", "aihwkit does not mirror the reset value; leave reset at 0")
     if cell["refresh_every"] <= 0:
         cell.ignore_all()
         return cell.build(cells.OneSidedPair, device=device, mirrored=mirrored)
@@ -69,5 +71,5 @@ def _one_sided(cell: Section, device: Device) -> cells.Cell:
         refresh_high=cell["refresh_upper_thres"],
         refresh_low=cell["refresh_lower_thres"],
         refresh_io=make_io(cell, "refresh_forward"),
-        refresh_pulses=make_pulses(cell, "refresh_update"),
+        refresh_pulses=make_pulses(cell, "refresh_update", is_plain=False),
     )

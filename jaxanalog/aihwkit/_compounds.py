@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxanalog.aihwkit._cells import CELLS, make_cell, parts
 from jaxanalog.aihwkit._devices import DEVICES
-from jaxanalog.aihwkit._periphery import make_io, make_pulses
+from jaxanalog.aihwkit._periphery import is_plain, make_io, make_pulses
 from jaxanalog.aihwkit._section import Section
 from jaxanalog.optim._algorithms import RULES
 from jaxanalog.optim._rule import Rule
@@ -32,6 +32,8 @@ def _transfers(compound: Section) -> Settings:
         return max(period if unit == "batches" else math.floor(period + 0.5), 0)
 
     period, unit = per_link("transfer_every"), "batches" if compound["units_in_mbatch"] else "rows"
+    if more and unit == "rows" and not isinstance(period, tuple) and period % 1:
+        compound.refuse("transfer_every", "in a chain, use whole rows, or transfer_every_vec")
     period = tuple(map(rounded, period)) if isinstance(period, tuple) else rounded(period)
     has_rate = compound["fast_lr"] > 0
     # aihwkit plans the fast array's trains for the mean of all the arrays' steps.
@@ -53,7 +55,7 @@ def _transfers(compound: Section) -> Settings:
         "transfer_io": make_io(
             compound, "transfer_forward", rereads_apply=False, scaling_applies=False
         ),
-        "transfer_pulses": make_pulses(compound, "transfer_update"),
+        "transfer_pulses": make_pulses(compound, "transfer_update", is_plain=is_plain(slow)),
     }
 
 

@@ -9,6 +9,7 @@ from jaxanalog.aihwkit._section import Section
 from jaxanalog.devices import Device
 
 Settings = dict[str, Any]
+_MOST_PAIRS = 10_000
 
 
 def make_device(device: Section) -> Device:
@@ -53,6 +54,10 @@ def _drift(device: Section) -> devices.Drift | None:
     )
 
 
+def _is_shifted(device: Section) -> bool:
+    return device.get("subtract_symmetry_point", False) and device["w_min"] < 0 < device["w_max"]
+
+
 def _shared(device: Section) -> Settings:
     """Return the settings of every pulsed device, but for its step and its range."""
     if device["perfect_bias"]:
@@ -77,8 +82,8 @@ def _shared(device: Section) -> Settings:
         **{name: value for name, (needs, value) in dependent.items() if settings[needs]},
         "allow_inverted": not device["enforce_consistency"],
         "reference_offset": device.get("reference_mean", 0.0),
-        "subtract_symmetry_point": device.get("subtract_symmetry_point", False),
-        "reset_adds_symmetry_point": device.get("subtract_symmetry_point", False),
+        "subtract_symmetry_point": _is_shifted(device),
+        "reset_adds_symmetry_point": _is_shifted(device),
         "reset_value": device["reset"],
         "drift": _drift(device),
     }
@@ -170,6 +175,8 @@ def _exponential(device: Section) -> Device:
 
 def _power(device: Section) -> Device:
     pairs = device.get("n_estimation_steps", 0)
+    if pairs <= 0 and 10 * (device["w_max"] - device["w_min"]) > _MOST_PAIRS * device["dw_min"]:
+        pairs = _MOST_PAIRS  # Below this limit aihwkit's own estimate converges.
     return _make(
         devices.PowerStep,
         device,
@@ -177,7 +184,7 @@ def _power(device: Section) -> Device:
         power_asymmetry=device["pow_up_down"],
         power_variation=device.size("pow_gamma_dtod"),
         power_asymmetry_variation=device.size("pow_up_down_dtod"),
-        symmetry_pairs=pairs if pairs > 0 and device["subtract_symmetry_point"] else None,
+        symmetry_pairs=pairs if pairs > 0 and _is_shifted(device) else None,
     )
 
 

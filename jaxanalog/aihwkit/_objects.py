@@ -49,6 +49,8 @@ def _as_data(value: Any) -> Any:
     is_dataclass = dataclasses.is_dataclass(value) and not isinstance(value, type)
     if _kind(value) is None and not is_dataclass:
         return value
-    names = [field.name for field in dataclasses.fields(value)] if is_dataclass else vars(value)
+    # Attributes that are not fields count too: they are misspelt ones.
+    names = [field.name for field in dataclasses.fields(value)] if is_dataclass else []
+    names += [name for name in vars(value) if name not in getattr(value, "bindings_ignore", ())]
     fields = {name: _as_data(getattr(value, name)) for name in names if not name.startswith("_")}
     return {"class": _kind(value) or type(value).__name__} | fields

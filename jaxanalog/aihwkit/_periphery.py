@@ -6,6 +6,7 @@ from typing import Any
 from jaxanalog._pulses.config import WITHOUT_PULSES, Pulses
 from jaxanalog._reads.config import IO, rereads
 from jaxanalog.aihwkit._section import Section
+from jaxanalog.devices import Device
 from jaxanalog.tile._settings import TileConfig
 
 _SCHEMES = {
@@ -97,12 +98,21 @@ def _converter(io: Section, side: str, ours: str) -> dict[str, Any]:
     return settings
 
 
-def make_pulses(parent: Section, field: str, *, always_managed: bool = False) -> Pulses:
-    """Return the settings of an update."""
+def is_plain(device: Any) -> bool:
+    """Return whether aihwkit keeps nothing but the weights for a device or cell."""
+    return isinstance(device, Device) and not device.write_noise
+
+
+def make_pulses(
+    parent: Section, field: str, *, always_managed: bool = False, is_plain: bool = True
+) -> Pulses:
+    """Return the settings of an update. `is_plain` describes what it writes."""
     update = parent.inner(field, "UpdateParameters")
     scheme = update.option("pulse_type", _SCHEMES)
     update.ignore_all()  # Each field below applies only under some of the others.
     if scheme in WITHOUT_PULSES:
+        if not is_plain:
+            update.refuse("pulse_type", "aihwkit then bypasses this device; use a type with pulses")
         return update.build(Pulses, scheme=scheme, max_length=update["desired_bl"])
     shortens = always_managed or update["update_bl_management"]
     rescales = shortens or update["update_management"]

@@ -7,10 +7,9 @@ from jaxanalog._pulses.config import Pulses
 from jaxanalog.aihwkit._cells import CELLS
 from jaxanalog.aihwkit._compounds import COMPOUNDS, make_rule
 from jaxanalog.aihwkit._devices import DEVICES, make_ideal
-from jaxanalog.aihwkit._periphery import make_pulses, make_tile
+from jaxanalog.aihwkit._periphery import is_plain, make_pulses, make_tile
 from jaxanalog.aihwkit._section import Section
 from jaxanalog.aihwkit._setup import Setup
-from jaxanalog.devices import Device
 from jaxanalog.optim._sgd import Sgd
 
 _CONFIGS = (
@@ -43,12 +42,8 @@ def from_dict(config: Mapping[str, Any]) -> Setup:
         device.ignore_all()
         return Setup(tile, Sgd(device=make_ideal(device)), seed)
     rule = make_rule(device, pulses=pulses, count_pulses=_counts_pulses(section["device"]))
-    is_plain = isinstance(rule.device, Device) and not rule.device.write_noise
-    if pulses.scheme == "none" and not is_mixed and not (is_plain and isinstance(rule, Sgd)):
-        section.inner("update", "UpdateParameters").refuse(
-            "pulse_type",
-            "aihwkit bypasses this device's update, and ja.Pulses(scheme='none') does not",
-        )
+    if "update" in section and not (is_plain(rule.device) and len(rule.stages) == 1):
+        make_pulses(section, "update", is_plain=False)
     return Setup(tile, rule, seed)
 
 

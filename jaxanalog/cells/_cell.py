@@ -63,6 +63,11 @@ class Cell(Config, abc.ABC):
         return state
 
     @property
+    def _is_sequential(self) -> bool:
+        """Whether the devices take turns at being written."""
+        return False
+
+    @property
     def _rows_between_stops(self) -> int | None:
         """The period at which `_finish` must be called within a batch, if it must."""
         return None

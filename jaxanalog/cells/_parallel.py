@@ -94,10 +94,18 @@ class Parallel(_OneWritten):
             return
         if len(self.gains) != count:
             raise ValueError(f"gains is {self.gains}, for {count} devices; give one gain for each")
-        if not any([self.gains[self.first]] if self.choice == "fixed" else self.gains):
+        moves = [
+            g * device.nominal_step for g, device in zip(self.gains, self.devices, strict=True)
+        ]
+        if (moves[self.first] if self.choice == "fixed" else sum(moves)) <= 0:
             raise ValueError(
-                f"gains is {self.gains}, so pulses do nothing; give a written device a gain"
+                f"gains is {self.gains}, so up pulses do not raise the weight; give the written"
+                " devices a positive gain"
             )
+
+    @property
+    def _is_sequential(self) -> bool:
+        return self.choice == "sequential"
 
     @property
     def members(self) -> dict[str, tuple[Device, float]]:

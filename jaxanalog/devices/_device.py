@@ -64,6 +64,7 @@ class Device(Config, abc.ABC):
             device's value less its reference; the response and the bounds apply to the value.
         reference_variation: Device-to-device standard deviation of the reference, in weight units.
         subtract_symmetry_point: Add to the reference the value at which up and down steps cancel.
+            A device that has none between its bounds is left as it is.
         symmetry_pairs: Estimate that value by this many pairs of pulses from 0, not exactly.
         reset_value: The weight that a reset gives, and towards which it decays.
         reset_variation: Its device-to-device standard deviation, in weight units.
@@ -115,7 +116,8 @@ class Device(Config, abc.ABC):
     many pulses at once. Without one, or with hidden states, every pulse is replayed."""
 
     def __init_subclass__(cls) -> None:
-        if "shortcut" not in vars(cls) and {"response", "noise"} & vars(cls).keys():
+        nearest = next(k for k in cls.__mro__ if {"shortcut", "response", "noise"} & vars(k).keys())
+        if "shortcut" not in vars(nearest):
             cls.shortcut = None  # A parent's promise does not cover new equations.
 
     def __post_init__(self) -> None:
@@ -131,8 +133,11 @@ class Device(Config, abc.ABC):
             self._refuse_idle(name, needs, getattr(self, needs) is not None)
         for name in ("symmetry_pairs", "reset_adds_symmetry_point"):
             self._refuse_idle(name, "subtract_symmetry_point", self.subtract_symmetry_point)
+        spans_zero = self.w_min < 0 < self.w_max
+        self._refuse_idle("subtract_symmetry_point", "w_min < 0 < w_max", spans_zero)
         if not type(self).__module__.startswith(f"{__package__}."):
             check_methods(self)
+            _checks.number(f"{type(self).__name__}.nominal_step", self.nominal_step, above=0)
 
     @abc.abstractmethod
     def response(self, w: Array, own: Own) -> tuple[Array, Array]:

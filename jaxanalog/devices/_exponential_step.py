@@ -49,6 +49,17 @@ class ExponentialStep(Device):
         super().__post_init__()
         for name in ("noise_floor", "noise_slope"):
             self._refuse_idle(name, "cycle_noise", self.cycle_noise is not None)
+        for way in ("up", "down"):
+            amplitude, steepness = (getattr(self, f"{k}_{way}") for k in ("amplitude", "steepness"))
+            centre = self.shift + self.stretch * (self.w_max + self.w_min) / (
+                self.w_max - self.w_min
+            )
+            lowest = (1 if way == "up" else -1) * steepness * centre - abs(steepness * self.stretch)
+            if amplitude > 0 and math.log(amplitude) + lowest >= 0:
+                raise ValueError(
+                    f"amplitude_{way} is {amplitude}, which leaves no {way} step anywhere between"
+                    " the bounds; lower it"
+                )
 
     def response(self, w: Array, own: Own) -> tuple[Array, Array]:
         s = self.shift + 2 * self.stretch * w / (own["w_max"] - own["w_min"])

@@ -19,6 +19,11 @@ class Ideal(Device):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if type(self).response is not Ideal.response:
+            raise TypeError(
+                f"{type(self).__name__}.response is defined, but an ideal device gets no pulses;"
+                " subclass ja.devices.Device"
+            )
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             applies = field.name.startswith(_APPLIES) and not field.name.startswith("step_")

@@ -52,6 +52,8 @@ class LinearStep(Device):
         for name in ("slope_up", "slope_down"):
             if getattr(self, name) < 0:
                 self._refuse_idle(name, "allow_growing", self.allow_growing)
+        slopes = self.slope_up, self.slope_down, self.slope_up_variation, self.slope_down_variation
+        self._refuse_idle("subtract_symmetry_point", "a slope", any(slopes))
         is_reversed = self.reverse_up or self.reverse_down
         self._refuse_idle("reverse_margin", "reverse_up or reverse_down", is_reversed)
 

@@ -34,6 +34,11 @@ class PiecewiseStep(Device):
                 f"table_up is {_checks.describe(self.table_up)}, whose middle entry sets the"
                 " nominal step; make that entry positive"
             )
+        if max(self.table_down) <= 0:
+            raise ValueError(
+                f"table_down is {_checks.describe(self.table_down)}, so no pulse lowers the weight;"
+                " give the sizes of the down steps as positive numbers"
+            )
 
     def response(self, w: Array, own: Own) -> tuple[Array, Array]:
         share = jnp.clip((w - own["w_min"]) / (own["w_max"] - own["w_min"]), 0, 1)

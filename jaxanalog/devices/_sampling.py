@@ -33,9 +33,13 @@ def sample(device: Device, key: Array, shape: tuple[int, ...]) -> Own:
         own = _stick(_random.fork(seed, "stuck"), device, own)
     family = device.parameters(jax.random.fold_in(key, 1), shape)
     own |= {name: jnp.asarray(value) for name, value in family.items()}
-    is_shifted, point = device.subtract_symmetry_point, 0
+    is_shifted, point = device.subtract_symmetry_point, jnp.zeros(shape, jnp.float32)
     if is_shifted:
         point = symmetry_point(device, own, device.symmetry_pairs)
+        # A reference at a bound would leave the device with weights of one sign.
+        margin = 1e-6 * (own["w_max"] - own["w_min"])
+        is_inside = (point > own["w_min"] + margin) & (point < own["w_max"] - margin)
+        point = jnp.where(is_inside, point, 0)
     if is_shifted or device.reference_offset or device.reference_variation is not None:
         own["reference"] = device.reference_offset + spread["reference"] + point
     if device.reset_value or device.reset_variation or device.reset_adds_symmetry_point:

@@ -53,7 +53,7 @@ class Agad(Chopping):
     """The rule of `agad`."""
 
     chop_period: int = setting(10, _checks.integer, at_least=2, at_most=2**16)
-    mean_turnover: float = setting(5.0, _checks.number, at_least=0)
+    mean_turnover: float = setting(5.0, _checks.number, above=0)
     buffer_cap: float | None = setting(None, _checks.number, above=0)
     average_readings: bool = setting(False, _checks.flag)
 

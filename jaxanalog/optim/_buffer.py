@@ -35,6 +35,10 @@ class Buffering(Transfers):
         super().__post_init__()
         self._refuse_idle("buffer_momentum", "another buffer_mode", self.buffer_mode != "none")
 
+    @property
+    def _skips_empty_writes(self) -> bool:
+        return True
+
     def extras(self, like: Array) -> Tree:
         links = range(len(self.stages) - 1 if self.buffer_mode != "none" else 0)
         return super().extras(like) | {numbered("buffer", j): jnp.zeros_like(like) for j in links}

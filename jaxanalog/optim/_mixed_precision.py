@@ -142,6 +142,10 @@ class MixedPrecision(Rule):
         self._refuse_idle("input_rounding", "input_levels", bool(self.input_levels))
         self._refuse_idle("error_rounding", "error_levels", bool(self.error_levels))
 
+    @property
+    def _takes_turns(self) -> bool:
+        return bool(self.lines_per_transfer) and self.transfer_lines == "inputs"
+
     def extras(self, like: Array) -> Tree:
         clocks = {name: counter(like) for name in ("since_transfer", "transfers")}
         return clocks | {"buffer": jnp.zeros_like(like)}

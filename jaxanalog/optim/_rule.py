@@ -169,7 +169,7 @@ class Rule(Config, abc.ABC):
         start, change = self.take_change(self._with_counters(start), change)
 
         state = on_tiles(
-            lambda fixed, state: self.write(seed, fixed, state, batch, rate, rows.layout),
+            lambda fixed, state: self._write_shared(seed, fixed, state, batch, rate, rows.layout),
             rows.layout,
             fixed,
             start,
@@ -190,6 +190,27 @@ class Rule(Config, abc.ABC):
             functools.partial(jnp.where, is_valid), self.stored(state), hidden.state
         )
         return jnp.where(is_valid, self.weights(state), jnp.nan), kept, counts
+
+    @property
+    def _takes_turns(self) -> bool:
+        """Whether a line's treatment depends on how many lines its tile has."""
+        return False
+
+    def _write_shared(
+        self, seed: Array, fixed: Tree, state: Tree, batch: Batch, rate: Array, layout: Layout
+    ) -> Tree:
+        """Like `write`. Idle lines stand in for those of the parameter that shares the tile."""
+        if not self._takes_turns or not any(layout.shared):
+            return self.write(seed, fixed, state, batch, rate, layout)
+        whole, size, before = layout.whole(), layout.inputs.shape[1], layout.shared[0]
+        more = (before, whole.inputs.shape[1] - size - before)
+        fixed, state = jax.tree.map(
+            lambda a: jnp.pad(a, [(0, 0), more, *[(0, 0)] * 3], "edge") if a.ndim else a,
+            (fixed, state),
+        )
+        batch = dataclasses.replace(batch, x=jnp.pad(batch.x, [*[(0, 0)] * 4, more]))
+        state = self.write(seed, fixed, state, batch, rate, whole)
+        return jax.tree.map(lambda a: a[:, before : before + size] if a.ndim else a, state)
 
     def take_change(self, state: Tree, change: Array | None) -> tuple[Tree, Array | None]:
         """Return the state, and the part of a change that is to be made exactly."""

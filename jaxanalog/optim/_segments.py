@@ -172,10 +172,19 @@ class Run:
         reading = jnp.where(is_used, reading, 0)
         state, values, write_rate = rule.convey(seed, self.fixed, state, visit, reading)
 
-        turn = self.made(state, link) * count + lines.order
         values, trains = jnp.where(is_used, values, 0), _random.fork(seed, "trains")
-        drive = LineWrite(trains, writer.pulses, axis, values, write_rate, turn)
+        before = state[numbered("written", link)]
+        turn, written = lines.order, ends[-1] * count
+        if rule._skips_empty_writes and writer.cell._is_sequential:
+            # A cell has one clock for all its tiles, which the first one drives.
+            is_written = (values[:1, :, :1, :1] != 0).any(across(axis), keepdims=True)
+            turn = jnp.cumsum(is_written, axis, jnp.int32) - is_written
+            written = is_written.sum(dtype=jnp.int32)
+        drive = LineWrite(trains, writer.pulses, axis, values, write_rate, before + turn)
         own, part = lines.take((self.fixed[target], state[target]))
         part = writer.cell._send(_random.fork(seed, "write"), own, part, drive)
-        new = {target: lines.put(state[target], part), numbered("transfers", link): done + ends[-1]}
-        return state | new
+        return state | {
+            target: lines.put(state[target], part),
+            numbered("transfers", link): done + ends[-1],
+            numbered("written", link): before + written,
+        }

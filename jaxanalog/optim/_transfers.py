@@ -34,7 +34,7 @@ class Transfers(Rule):
     fast_rate: float = setting(1.0, _checks.number, above=0)
     scale_fast_rate: bool = setting(True, _checks.flag)
     fast_gain: PerLink = setting(0.0, _checks.number_or_numbers)
-    slow_gain: float = setting(1.0, _checks.number)
+    slow_gain: float = setting(1.0, _checks.number, above=0)
     transfer_period: PerLink = setting(1.0, _checks.number_or_numbers, at_least=0, at_most=2**24)
     transfer_unit: Unit = setting("batches", _checks.choice, options=UNITS)
     transfer_lines: Literal["inputs", "outputs"] = setting(
@@ -55,8 +55,6 @@ class Transfers(Rule):
                     f"{name} is {value}, but {links} of the arrays are read; give one value for"
                     " each, or a single number"
                 )
-        if self.slow_gain == 0:
-            raise ValueError("slow_gain is 0.0, so no transfer would change the weights; use 1")
         periods = self.transfer_period
         periods = periods if isinstance(periods, tuple) else (periods,)
         if self.transfer_unit == "rows" and any(period % 1 for period in periods):
@@ -84,6 +82,14 @@ class Transfers(Rule):
     def _sweeps_per_cycle(self) -> int:
         """The sweeps after which the algorithm repeats itself."""
         return 1
+
+    @property
+    def _takes_turns(self) -> bool:
+        return True
+
+    @property
+    def _skips_empty_writes(self) -> bool:
+        return False
 
     @property
     def _axis(self) -> int:
@@ -152,6 +158,7 @@ class Transfers(Rule):
         periods, by_rows = self._periods(layout, batch.rows)
         counted = batch.counted
         state, batch = self.rated(state, batch, rate)
+        state = state | {numbered("written", link): jnp.int32(0) for link in range(len(periods))}
         run = Run(self, fixed, layout, rate, periods, state)
         if by_rows:
             state = run.by_rows(seed, state, batch)
@@ -162,8 +169,7 @@ class Transfers(Rule):
         rows = counted.sum(dtype=jnp.int32)
         writes, size = [(rows, jnp.sign(rows))], split_of(layout, self._axis).shape[1]
         for link in range(len(periods)):
-            made = run.made(state, link)
-            writes.append((made * min(self._lines_at_once, size), made))
+            writes.append((state.pop(numbered("written", link)), run.made(state, link)))
             # Whole cycles of the largest tile come off the count before it can overflow.
             name, cycle = numbered("transfers", link), size * self._sweeps_per_cycle
             state[name] -= jnp.where(state[name] > 2**30, 2**29 // cycle * cycle, 0)

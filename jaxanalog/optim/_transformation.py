@@ -97,8 +97,7 @@ def traces_for(rule: Rule, grads: Any, state: PulsedState, params: Any) -> dict[
     )
     if state.rule != rule and _structure(state.rule) != _structure(rule):
         raise ValueError(
-            "state was made for another algorithm, or for devices with other effects; call this"
-            " optimizer's init"
+            "state was made for another algorithm, or for other devices; call this optimizer's init"
         )
     shapes = {path: jax.tree.leaves(h.fixed)[0].shape for path, h in state.hidden.items()}
     return analog_traces(grads, shapes)
@@ -108,7 +107,8 @@ def _structure(rule: Rule) -> Any:
     def start(w: Array) -> tuple[Hidden, Tree]:
         return rule.init(jax.random.key(0), w), rule.no_pulses(w)
 
-    return jax.tree.structure(jax.eval_shape(start, jnp.zeros((1, 1))))
+    cells = [stage.cell for stage in rule.stages.values()]
+    return cells, jax.tree.structure(jax.eval_shape(start, jnp.zeros((1, 1))))
 
 
 def step_seed(state: PulsedState, path: str) -> Array:

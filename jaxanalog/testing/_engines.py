@@ -20,8 +20,14 @@ def engine_errors(device: Device, pulses: float, pattern: str) -> tuple[float, f
 
     Devices start from six places in their range, and get so many pulses each on average. Both
     engines send the same pulses; their cycle noise differs. For each start, the error in the mean
-    is relative to exact replay's RMS change, and the other to its standard deviation.
+    is relative to exact replay's RMS change, and the other to its standard deviation. Near a
+    bound a few devices can make most of the spread, so a miss is measured again on more samples.
     """
+    errors = _errors(device, pulses, pattern, _TRIALS)
+    return errors if max(errors) < TOLERANCE else _errors(device, pulses, pattern, 10 * _TRIALS)
+
+
+def _errors(device: Device, pulses: float, pattern: str, trials: int) -> tuple[float, float]:
     down = {
         "mixed": np.random.default_rng(0).random(_ROWS) < 0.5,
         "mostly up": np.arange(_ROWS) % 5 == 2,
@@ -36,7 +42,7 @@ def engine_errors(device: Device, pulses: float, pattern: str) -> tuple[float, f
 
     def changes(engine: str) -> np.ndarray:
         settings = Pulses().replace(engine=engine)
-        keys = jax.random.split(jax.random.key(1), _TRIALS)
+        keys = jax.random.split(jax.random.key(1), trials)
         new = [tile.update(key, state, x, d, rate, settings).weights for key in keys]
         moved = np.asarray(new, np.float64) - np.asarray(state.weights)
         return moved.reshape(-1, len(starts), _COLUMNS).swapaxes(0, 1).reshape(len(starts), -1)

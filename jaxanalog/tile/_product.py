@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxanalog import _random
-from jaxanalog._layout import Layout, Split
+from jaxanalog._layout import Layout
 from jaxanalog._reads.periphery import read
 from jaxanalog.tile._settings import TileConfig, layout_of, needs_key
 from jaxanalog.traces._outer import outer
@@ -102,10 +102,8 @@ def _backward(tile: TileConfig, precision: lax.PrecisionLike, operands: tuple, d
     )
     d_bias = d_mask = None
     if bias is not None:
-        *full, last = layout.inputs.sizes
-        row = dataclasses.replace(layout, shape=bias.shape, inputs=Split((1,)))
-        d_bias = outer(jnp.ones_like(x[..., :1]), d, None, row, precision)
-        d_x, layout = d_x[..., :-1], dataclasses.replace(layout, inputs=Split((*full, last - 1)))
+        d_bias = outer(jnp.ones_like(x[..., :1]), d, None, layout.of_bias(), precision)
+        d_x, layout = d_x[..., :-1], layout.without_bias(kernel.shape)
     layout = dataclasses.replace(layout, shape=kernel.shape)
     if mask is not None:
         d_mask = kernel * dense(x, d, None, layout, precision)
