@@ -9,9 +9,13 @@ from aihwkit.simulator import presets
 from torch import nn
 
 
-def build(network: str, preset: str) -> nn.Module:
+def build(network: str, preset: str, is_backward_quiet: bool = False) -> nn.Module:
     """Return a network for images `[n, channels, height, width]`, with aihwkit's own weights."""
-    config = getattr(presets, preset)
+
+    def config() -> object:
+        made = getattr(presets, preset)()
+        made.backward.out_noise *= not is_backward_quiet
+        return made
 
     def dense(n_in: int, n_out: int) -> nn.Module:
         return AnalogLinear(n_in, n_out, rpu_config=config())

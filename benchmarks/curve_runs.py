@@ -23,6 +23,9 @@ class Run(NamedTuple):
     batch: int
     rate: float
     steps: int
+    is_backward_quiet: bool = False
+    """Whether both leave out the backward pass's output noise. aihwkit draws it from a fixed table,
+    whose mean is not quite zero, and a convolution's patches add that up."""
 
     @property
     def name(self) -> str:
@@ -34,10 +37,10 @@ RUNS = [
     Run("mlp", "TikiTakaEcRamPreset", 2, 0.05, 6000),
     Run("mlp", "TTv2EcRamPreset", 16, 0.4, 800),
     Run("mlp", "MixedPrecisionReRamSBPreset", 16, 0.2, 1200),
-    Run("lenet", "EcRamPreset", 8, 0.05, 800),
-    Run("lenet", "TikiTakaEcRamPreset", 2, 0.04, 3200),
-    Run("lenet", "TTv2EcRamPreset", 8, 0.15, 480),
-    Run("lenet", "MixedPrecisionEcRamPreset", 8, 0.05, 800),
+    Run("lenet", "EcRamPreset", 8, 0.05, 800, True),
+    Run("lenet", "TikiTakaEcRamPreset", 2, 0.04, 3200, True),
+    Run("lenet", "TTv2EcRamPreset", 8, 0.15, 480, True),
+    Run("lenet", "MixedPrecisionEcRamPreset", 8, 0.05, 800, True),
 ]
 
 

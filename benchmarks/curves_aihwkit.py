@@ -14,7 +14,7 @@ from curve_runs import AIHWKIT_CURVES, RUNS, SEEDS, Run, batches, curve, kernels
 
 def train(run: Run, seed: int, folder: str) -> list[float]:
     """Return the learning curve of one run."""
-    model, initial = build(run.network, run.preset), kernels(run, seed)
+    model, initial = build(run.network, run.preset, run.is_backward_quiet), kernels(run, seed)
     if run.network == "lenet":  # Torch flattens channels first, and Flax last.
         initial[2] = initial[2].reshape(16, 32, -1).swapaxes(0, 1).reshape(512, -1)
     for layer, w in zip(model.analog_layers(), initial, strict=True):

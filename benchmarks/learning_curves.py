@@ -29,10 +29,11 @@ def curves(run: Run, folder: str) -> np.ndarray:
         ja.aihwkit.preset(run.preset),
         config_file.load(CONFIGS / f"{run.network}.toml").model,
     )
+    tile = setup.tile.replace({"backward.out_noise": None} if run.is_backward_quiet else {})
 
     def start(key: jax.Array, initial: list[np.ndarray]) -> tuple[Network, nnx.Optimizer]:
         noise, chip = jax.random.split(key)
-        model = Network(shape, (28, 28, 1), 10, setup.tile, rngs=nnx.Rngs(noise))
+        model = Network(shape, (28, 28, 1), 10, tile, rngs=nnx.Rngs(noise))
         for layer, w in zip([*model.convs, *model.denses], initial, strict=True):
             layer.kernel[...] = w
         optimizer = nnx.Optimizer(model, setup.optimizer(run.rate, key=chip), wrt=nnx.Param)

@@ -71,22 +71,29 @@ def errors(name: str, offset: float, key: jax.Array) -> jax.Array:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--output", default="weight_programming.png", help="the figure's file")
-    parser.add_argument("--seeds", type=int, default=4, help="the runs that a curve averages")
+    parser.add_argument("--seeds", type=int, default=16, help="the runs that a curve averages")
     options = parser.parse_args()
-    if options.seeds < 1:
-        parser.error(f"--seeds is {options.seeds}; use at least 1")
+    if options.seeds < 2:
+        parser.error(f"--seeds is {options.seeds}; use at least 2")
 
     figure, misses = Figure(figsize=(11, 3.6), layout="constrained"), 0
     panels = figure.subplots(1, len(OFFSETS), sharey=True)
-    print("| Algorithm | Reference offset | Late error | aihwkit |\n" + "| --- " * 4 + "|")
+    print(
+        "| Algorithm | Reference offset | Late error | Its spread | aihwkit |\n"
+        + "| --- " * 5
+        + "|"
+    )
     for name, expected in AIHWKIT.items():
         for i, (panel, offset) in enumerate(zip(panels, OFFSETS, strict=True)):
             if i < len(expected):  # SGD has no fast array, so one curve serves for all.
                 keys = map(jax.random.key, range(options.seeds))
-                curve = np.mean([errors(name, offset, key) for key in keys], 0)
-                late = curve[LATE:].mean()
+                runs = np.array([errors(name, offset, key) for key in keys])
+                curve, late = runs.mean(0), runs[:, LATE:].mean()
+                spread = runs[:, LATE:].mean(1).std(ddof=1)
                 misses += not abs(late / expected[i] - 1) <= TOLERANCE
-                print(f"| {name} | {offset} | {late:.3f} | {expected[i]} |", flush=True)
+                print(
+                    f"| {name} | {offset} | {late:.3f} | {spread:.3f} | {expected[i]} |", flush=True
+                )
             panel.semilogy(np.arange(50, STEPS, 100), curve.reshape(-1, 100).mean(1), label=name)
             panel.set(title=f"Reference offset {offset}", xlabel="Step")
     panels[0].set(ylabel="RMS weight error")
