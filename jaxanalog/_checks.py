@@ -1,6 +1,7 @@
 """Checks of single values. Each error is one line: the field, its value and the remedy."""
 
 import difflib
+import inspect
 import math
 import numbers
 from collections.abc import Callable, Iterable, Sequence
@@ -128,6 +129,26 @@ def instance(name: str, value: Any, *, kind: type, example: str) -> Any:
     if not isinstance(value, kind):
         raise TypeError(f"{name} is {describe(value)}; use {example}")
     return value
+
+
+def function(name: str, value: Any, *, arguments: Sequence[str]) -> Callable[..., Any]:
+    """Return `value` if it can be called with these arguments."""
+    try:
+        inspect.signature(value).bind(*arguments)
+    except ValueError:  # Some built-in functions do not say what they take.
+        pass
+    except TypeError:
+        raise TypeError(
+            f"{name} is {describe(value)}; use a function of ({', '.join(arguments)})"
+        ) from None
+    return value
+
+
+def result(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
+    """Return what a user's function gave, if it has this shape."""
+    if getattr(value, "shape", None) != shape:
+        raise ValueError(f"{name} returns {describe(value)}; return an array of shape {shape}")
+    return jax.numpy.asarray(value)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -19,6 +19,12 @@ def setting(default: Any, check: Callable[..., Any], **limits: Any) -> Any:
     return dataclasses.field(default=default, metadata={"check": run})
 
 
+def continuous(default: float | None, **limits: float) -> Any:
+    """Declare a number that does not shape the compiled program, and so can be traced."""
+    metadata = setting(default, _checks.number, **limits).metadata
+    return dataclasses.field(default=default, metadata={**metadata, "limits": limits})
+
+
 def required(check: Callable[..., Any], **limits: Any) -> Any:
     """Declare a field like `setting`, with no default."""
 

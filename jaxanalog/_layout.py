@@ -43,6 +43,10 @@ class Split:
             a = jnp.take(a, source, axis, mode="fill", fill_value=0)
         return a.reshape(*a.shape[:axis], *self.shape, *a.shape[axis + 1 :])
 
+    def repeat(self, a: Array, axis: int) -> Array:
+        """Turn an axis of tiles into one of their lines."""
+        return jnp.take(a, np.repeat(np.arange(len(self.sizes)), self.sizes), axis, mode="clip")
+
     def undo(self, a: Array, axis: int) -> Array:
         """Turn `[tiles, lines]` at `axis` back into one axis."""
         a = lax.collapse(a, axis, axis + 2)
@@ -111,6 +115,22 @@ class Layout:
     def from_tiles(self, tiles: Array) -> Array:
         """Undo `to_tiles`."""
         return self.outputs.undo(self.inputs.undo(tiles, 0), 2).reshape(self.shape)
+
+    @property
+    def used(self) -> Array:
+        """Which places of `to_tiles` hold a weight, broadcasting against it."""
+        rows, columns = jnp.asarray(self.inputs.used), jnp.asarray(self.outputs.used)
+        return rows[:, :, None, None, None] & columns[None, None, None]
+
+    def spread(self, columns: Array) -> Array:
+        """Make `[input tiles, n_out]` broadcast against `to_tiles`, with 1 in the unused places."""
+        tiled = self.outputs.apply(self.by_group(columns), 2)[:, None]
+        return jnp.where(self.outputs.used[None, None, None], tiled, 1)
+
+    def gather(self, tiled: Array) -> Array:
+        """Undo `spread`. Each tile may give one value for all its columns."""
+        shape = (len(self.inputs.sizes), 1, self.groups, *self.outputs.shape)
+        return lax.collapse(self.outputs.undo(jnp.broadcast_to(tiled, shape)[:, 0], 2), 1)
 
     def by_group(self, columns: Array) -> Array:
         """Turn a last axis of all columns into `[groups, columns]`."""

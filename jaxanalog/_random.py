@@ -73,6 +73,22 @@ def fork(seed: Array, *labels: str | ArrayLike) -> Array:
     return jnp.stack([a, b])
 
 
+def as_key(seed: Array) -> Array:
+    """Return a seed as a key, for users' functions."""
+    return jax.random.wrap_key_data(seed, impl="threefry2x32")
+
+
+def to_floats(words: Array) -> Array:
+    """Return 32-bit words as pairs of floats, which `jax.grad` accepts in its arguments."""
+    return jnp.float32(jnp.concatenate([words >> 16, words & 0xFFFF], -1))
+
+
+def from_floats(floats: Array) -> Array:
+    """Undo `to_floats`."""
+    high, low = jnp.split(jnp.uint32(floats), 2, -1)
+    return high << 16 | low
+
+
 def normal_like(seed: Array, like: Array) -> Array:
     """Return a standard normal draw for each element of an array."""
     return normal(seed, counters(like.shape), 0)

@@ -8,8 +8,11 @@ from typing import NoReturn as _NoReturn
 from jaxanalog import _checks
 from jaxanalog import cells as _cells
 from jaxanalog import devices as _devices
+from jaxanalog import memories as _memories
+from jaxanalog._crossbar.config import TileConfig as _TileConfig
+from jaxanalog._crossbar.ranges import InputRange as _InputRange
+from jaxanalog._crossbar.scales import WeightScaling as _WeightScaling
 from jaxanalog._reads.config import IO as _IO
-from jaxanalog.tile._settings import TileConfig as _TileConfig
 
 __all__ = [
     "capacitor",
@@ -17,7 +20,9 @@ __all__ = [
     "ecram_mo",
     "gokmen_vlasov",
     "idealized",
+    "inference_tile",
     "pcm",
+    "pcm_memory",
     "pcm_pair",
     "reram_array_hfo2",
     "reram_array_om",
@@ -37,6 +42,31 @@ training_tile = _TileConfig(
     max_outputs=512,
 )
 """The periphery of aihwkit's training presets, which never repeat a backward read."""
+
+inference_tile = _TileConfig(
+    forward=_IO(
+        dac_bits=8,
+        dac_bound=1.0,
+        adc_bits=8,
+        adc_bound=10.0,
+        out_noise=0.04,
+        read_noise=0.0175,
+        read_noise_kind="pcm",
+        ir_drop=1.0,
+    ),
+    max_inputs=512,
+    weight_scaling=_WeightScaling(),
+    out_scale="column",
+    input_range=_InputRange(initial=3.0, learned=True, warm_up=100),
+    block_clipped_errors=True,
+)
+"""The standard tile of Rasch et al., Nat. Commun. 14, 5282 (2023), with a perfect backward pass.
+
+Like aihwkit's hardware-aware preset it has no weight noise: add `weight_noise=` for training.
+"""
+
+pcm_memory = _memories.PCM()
+"""Phase-change memory in single pairs, with global drift compensation: that paper's memory."""
 
 gokmen_vlasov = _devices.ConstantStep(
     step=0.0016,

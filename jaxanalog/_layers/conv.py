@@ -130,7 +130,7 @@ def _patches(x: Array, window: Window) -> Array:
 
 def conv(key: Array | None, inputs: ArrayLike, weights: Weights, window: Window) -> Array:
     """Apply a convolution to `[..., *size, features]`."""
-    x, kernel, rank = jnp.asarray(inputs), weights.kernel, len(window.size)
+    x, kernel, rank = jnp.asarray(inputs), weights.crossbar.kernel, len(window.size)
     check_features(x.shape, kernel.shape[-2] * window.groups, rank)
     if weights.mask is not None:
         mask = jnp.asarray(weights.mask)
@@ -139,5 +139,5 @@ def conv(key: Array | None, inputs: ArrayLike, weights: Weights, window: Window)
         weights = weights._replace(mask=mask)
     batch = x.shape[: -rank - 1]
     patches = _patches(x.reshape(math.prod(batch), *x.shape[-rank - 1 :]), window)
-    y = weights.apply(key, lax.collapse(patches, 0, rank + 1))
+    y = weights.apply(key, lax.collapse(patches, 0, rank + 1), len(patches))
     return y.reshape(*batch, *patches.shape[1:-2], y.shape[-1])

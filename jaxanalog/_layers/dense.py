@@ -8,38 +8,46 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxanalog._crossbar.state import Crossbar
 from jaxanalog.tile._product import product
-from jaxanalog.tile._settings import TileConfig
 
 
 class Weights(NamedTuple):
-    """A layer's parameters, and how they are read."""
+    """A layer's parameters, and how they are read.
 
-    kernel: Array
+    Attributes:
+        crossbar: What lies on the tiles.
+        bias: The bias, whether it is analog or not.
+        noise_key: The key of the weight noise, if it is on.
+        on_rows: Called with the rows before they are read. It returns the crossbar to read.
+    """
+
+    crossbar: Crossbar
     bias: Array | None
-    tile: TileConfig
     dtype: Any
     promote_dtype: Callable[..., Any]
     precision: lax.PrecisionLike
+    noise_key: Array | None
+    on_rows: Callable[[Crossbar, Array], Crossbar] | None
     mask: Array | None = None
     out_dtype: Any = None
 
-    def apply(self, key: Array | None, rows: Array) -> Array:
-        """Return `[rows, n_out]` for `[rows, groups, n_in]`."""
+    def apply(self, key: Array | None, rows: Array, samples: int) -> Array:
+        """Return `[rows, n_out]` for `[rows, groups, n_in]`, which come from so many samples."""
         # The types are those of the Flax twin, but the tiles hold the parameters unrounded.
-        rows, kernel, bias = self.promote_dtype((rows, self.kernel, self.bias), dtype=self.dtype)
-        on_tiles = self.bias if self.tile.analog_bias else None
+        operands = (rows, self.crossbar.kernel, self.bias)
+        rows, kernel, bias = self.promote_dtype(operands, dtype=self.dtype)
         y = product(
             key,
             rows,
-            self.kernel,
-            self.tile,
-            bias=on_tiles,
+            self.on_rows(self.crossbar, rows) if self.on_rows else self.crossbar,
+            noise_key=self.noise_key,
+            samples=samples,
             mask=self.mask,
             precision=self.precision,
         )
         y = y.astype(self.out_dtype or jnp.result_type(rows, kernel))
-        return y if bias is None or self.tile.analog_bias else y + bias[None]
+        return y if bias is None or self.crossbar.mounting.has_bias else y + bias[None]
 
 
 def check_features(shape: tuple[int, ...], features: int | None, spatial_axes: int = 0) -> None:
@@ -52,6 +60,8 @@ def check_features(shape: tuple[int, ...], features: int | None, spatial_axes: i
 def dense(key: Array | None, inputs: ArrayLike, weights: Weights) -> Array:
     """Apply a dense layer to the last axis."""
     x = jnp.asarray(inputs)
-    check_features(x.shape, len(weights.kernel))
-    y = weights.apply(key, x.reshape(math.prod(x.shape[:-1]), 1, x.shape[-1]))
+    check_features(x.shape, len(weights.crossbar.kernel))
+    y = weights.apply(
+        key, x.reshape(math.prod(x.shape[:-1]), 1, x.shape[-1]), len(x) if x.ndim > 1 else 1
+    )
     return y.reshape(*x.shape[:-1], y.shape[-1])

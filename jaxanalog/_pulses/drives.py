@@ -46,11 +46,23 @@ class Batch:
 
     @classmethod
     def of(
-        cls, seed: Array, x: Array, d: Array, real: Array, layout: Layout, pulses: Pulses
+        cls,
+        seed: Array,
+        x: Array,
+        d: Array,
+        real: Array,
+        layout: Layout,
+        pulses: Pulses,
+        scale: Array | None = None,
     ) -> "Batch":
-        """Lay `x[rows, groups, n_in]` and `d[rows, n_out]` on tiles. Real rows get a rate of 1."""
+        """Lay `x[rows, groups, n_in]` and `d[rows, n_out]` on tiles. Real rows get a rate of 1.
+
+        Errors are divided by the weight scales, `[input tiles, n_out]`, if there are any.
+        """
         x = layout.inputs.apply(x, 2).transpose(2, 1, 0, 3)[:, :, None]
         d = layout.outputs.apply(layout.by_group(d), 2).transpose(1, 2, 0, 3)[None]
+        if scale is not None:
+            d /= layout.spread(scale).transpose(0, 2, 3, 1, 4)
         rate, turn = jnp.float32(real)[None, None, None], jnp.cumsum(real, dtype=jnp.int32) - real
         slots = 1 if pulses.length_management else pulses.max_length  # Most managed rows need one.
         x_max, d_max = (jnp.float32(abs_max(a, -1)) for a in (x, d))

@@ -10,7 +10,7 @@ import jax
 from tqdm import tqdm
 
 import jaxanalog
-from jaxanalog._runner import config_file, data, report
+from jaxanalog._runner import config_file, data, deployment, report
 from jaxanalog._runner.experiment import Experiment
 from jaxanalog._runner.training import Comparison
 
@@ -25,9 +25,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=jaxanalog.__version__)
     run = parser.add_subparsers(dest="command", required=True).add_parser(
         "run",
-        help="train a network in memory, beside its digital twin",
-        description="Train a network in memory, beside its digital twin. The metrics, the resolved"
-        " config and a plot go into a new folder in ./runs.",
+        help="train a network beside its digital twin, and test both on chips",
+        description="Train a network on analog tiles, beside its digital twin. With a memory,"
+        " program both into chips, and test those as they drift. The metrics, the resolved config"
+        " and the plots go into a new folder in ./runs.",
     )
     run.add_argument(
         "config",
@@ -91,10 +92,20 @@ def _run(experiment: Experiment) -> None:
             for row in comparison.epochs(bar.update):
                 metrics.append(row)
                 report.write_metrics(folder / "metrics.csv", metrics)
-                bar.set_postfix_str(f"analog {row['analog_test_accuracy']:.1%}", refresh=False)
+                bar.set_postfix_str(_accuracies(row), refresh=False)
     finally:  # A run that stops early keeps the epochs that it finished.
         if metrics:
             report.plot(folder / "curves.png", metrics)
-    analog, digital = (metrics[-1][f"{name}_test_accuracy"] for name in ("analog", "digital"))
-    print(f"Test accuracy: analog {analog:.1%}, digital twin {digital:.1%}")
+    print(f"Test accuracy: {_accuracies(metrics[-1])}", flush=True)
+    if experiment.memory:
+        networks = {name: learner.model for name, learner in comparison.learners.items()}
+        table = deployment.deploy(experiment, dataset, networks)
+        table.to_csv(folder / "drift.csv")
+        report.plot_drift(folder / "drift.png", table)
+        print(f"Test accuracy on chips, with 95 % intervals for the mean:\n{table}")
     print(f"Results are in {folder}")
+
+
+def _accuracies(row: dict[str, float]) -> str:
+    names = {"analog_test_accuracy": "analog", "digital_test_accuracy": "digital twin"}
+    return ", ".join(f"{name} {row[key]:.1%}" for key, name in names.items() if key in row)

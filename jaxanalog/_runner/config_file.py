@@ -35,7 +35,7 @@ def load(path: Path | None, overrides: Sequence[str] = ()) -> Experiment:
     # A new start replaces the file's whole table, whose fields would otherwise hide it.
     restarted = [name.rpartition(".")[0] for name in given if name.endswith(_STARTS)]
     if _AIHWKIT in given:
-        restarted += ["tile", "algorithm", *_WRITING]
+        restarted += ["tile", "algorithm", "hardware_aware", *_WRITING]
     prefixes = tuple(f"{table}." for table in restarted)
     kept = {k: v for k, v in stored.items() if not k.startswith(prefixes) and k not in given}
     return _build(tables.nested(kept | given))
@@ -96,10 +96,15 @@ def _build(settings: dict[str, Any]) -> Experiment:
     if _AIHWKIT in settings:
         name = _checks.choice(_AIHWKIT, settings.pop(_AIHWKIT), options=aihwkit.preset_names())
         setup = aihwkit.preset(name)
-        start = start.replace(tile=setup.tile, algorithm=setup._rule)
+        if setup.memory is None:
+            start = start.replace(tile=setup.tile, algorithm=setup._rule)
+        else:
+            own = {"tile": setup.tile, "memory": setup.memory, "training.method": "hardware_aware"}
+            is_aware = flat(settings).get("training.method", "hardware_aware") == "hardware_aware"
+            start = start.replace(own | ({"hardware_aware": setup._rule} if is_aware else {}))
     writing = {
         name: tables.build(f"{name}.", getattr(start.algorithm, name), settings.pop(name, {}))
         for name in _WRITING
     }
     rule = tables.build("algorithm.", start.algorithm, settings.pop("algorithm", {}), **writing)
-    return tables.build("", start.replace(algorithm=rule), settings)
+    return tables.build("", start, settings, algorithm=rule)

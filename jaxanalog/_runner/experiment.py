@@ -5,10 +5,14 @@ from typing import Any
 
 from jaxanalog import TileConfig, _checks, presets
 from jaxanalog._config import Config, setting
+from jaxanalog._models import calibration
+from jaxanalog.memories._memory import Memory, check_memory, check_seconds
+from jaxanalog.optim._hardware_aware import Constraints
 from jaxanalog.optim._rule import Rule
 from jaxanalog.optim._sgd import Sgd
 
 ACTIVATIONS = ("relu", "sigmoid", "tanh")
+METHODS = ("in_memory", "hardware_aware", "digital")
 
 
 def _sizes(default: tuple[int, ...]) -> Any:
@@ -43,6 +47,23 @@ class Training(Config):
     epochs: int = setting(20, _checks.integer, at_least=1)
     batch_size: int = setting(16, _checks.integer, at_least=1)
     learning_rate: float = setting(0.1, _checks.number, above=0)
+    method: str = setting("in_memory", _checks.choice, options=METHODS)
+    optimizer: str = setting("sgd", _checks.choice, options=("sgd", "adam"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._refuse_idle("optimizer", "another method", self.method != "in_memory")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Deployment(Config):
+    """The chips that the trained networks are tested on."""
+
+    chips: int = setting(10, _checks.integer, at_least=1)
+    seconds: tuple[float, ...] = setting(
+        (1.0, 3600.0, 86_400.0, 31_536_000.0), _checks.several, each=_checks.number, at_least=0
+    )
+    calibration: str = setting("quantile", _checks.choice, options=calibration.METHODS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -55,3 +76,30 @@ class Experiment(Config):
     training: Training = Training()
     tile: TileConfig = presets.training_tile
     algorithm: Rule = Sgd(device=presets.gokmen_vlasov)
+    hardware_aware: Constraints = Constraints()
+    memory: Memory | None = setting(None, check_memory)
+    deployment: Deployment = Deployment()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        method, ranges = self.training.method, self.tile.input_range or self.tile.adc_range
+        needs = {
+            "algorithm": ("training.method='in_memory'", method == "in_memory"),
+            "hardware_aware": ("training.method='hardware_aware'", method == "hardware_aware"),
+            "deployment": ("a memory, such as memory.preset='pcm_memory'", self.memory),
+        }
+        for name, (need, is_met) in needs.items():
+            if not is_met and getattr(self, name) != getattr(Experiment, name):
+                tables = "algorithm, device or pulses" if name == "algorithm" else name
+                raise ValueError(f"{tables} is set, which needs {need}; set that, or leave it out")
+        if method == "digital" and not self.memory:
+            raise ValueError(
+                "training.method is 'digital', which is tested on chips; set memory.preset, such as"
+                " 'pcm_memory'"
+            )
+        if self.deployment.calibration != Deployment.calibration and not ranges:
+            raise ValueError(
+                "deployment.calibration needs tile.input_range or tile.adc_range; set one"
+            )
+        for time in self.deployment.seconds if self.memory else ():
+            check_seconds(self.memory, time, "deployment.seconds")  # type: ignore[arg-type]

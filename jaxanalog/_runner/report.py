@@ -9,7 +9,10 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from jaxanalog import SweepTable
+
 Metrics = Sequence[dict[str, float]]
+_STYLES = {"analog": ("#D55E00", "o-"), "digital": ("#0072B2", "s--")}
 
 
 def new_folder(parent: Path) -> Path:
@@ -35,13 +38,13 @@ def write_metrics(path: Path, metrics: Metrics) -> None:
 
 
 def plot(path: Path, metrics: Metrics) -> None:
-    """Draw the learning curves of both networks."""
+    """Draw the learning curves of the networks."""
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     panels = (
         ("train_loss", "Training loss (nats)", 1),
         ("test_accuracy", "Test accuracy (%)", 100),
     )
-    styles = {"analog": ("#D55E00", "o-"), "digital": ("#0072B2", "s--")}
+    styles = {name: style for name, style in _STYLES.items() if f"{name}_train_loss" in metrics[0]}
     epochs = [row["epoch"] for row in metrics]
     for axes, (metric, label, factor) in zip(figure.subplots(1, 2), panels, strict=True):
         for name, (color, style) in styles.items():
@@ -51,4 +54,21 @@ def plot(path: Path, metrics: Metrics) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
         axes.grid(alpha=0.3)
         axes.legend()
+    figure.savefig(path, dpi=150)
+
+
+def plot_drift(path: Path, table: SweepTable) -> None:
+    """Draw each network's accuracy on the chips against time, with the interval of its mean."""
+    figure = Figure(figsize=(5.5, 3.8), layout="constrained")
+    axes, order = figure.subplots(), table["seconds"].argsort()
+    for name in dict.fromkeys(table["network"]):
+        rows, (color, style) = order[table["network"][order] == name], _STYLES[name]
+        mean, low, high = (100 * table[column][rows] for column in ("mean", "low", "high"))
+        axes.plot(table["seconds"][rows], mean, style, color=color, label=f"{name} training")
+        axes.fill_between(table["seconds"][rows], low, high, color=color, alpha=0.25, linewidth=0)
+    axes.set_xscale("log" if table["seconds"].min() > 0 else "symlog")
+    axes.set(xlabel="Time since programming (s)", ylabel="Test accuracy (%)")
+    axes.set_title(f"Mean of {table['chips'][0]} chips, with its 95 % interval", fontsize=10)
+    axes.grid(alpha=0.3)
+    axes.legend()
     figure.savefig(path, dpi=150)

@@ -4,10 +4,21 @@ import dataclasses
 import pkgutil
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-from jaxanalog import TileConfig, _checks, cells, devices, presets
+from jaxanalog import (
+    InputRange,
+    TileConfig,
+    WeightNoise,
+    WeightScaling,
+    _checks,
+    cells,
+    devices,
+    memories,
+    presets,
+)
 from jaxanalog._config import Config
+from jaxanalog.memories import _mappings
 from jaxanalog.optim._algorithms import RULES, name_of
 from jaxanalog.optim._rule import Rule
 
@@ -15,6 +26,15 @@ NONE = "none"
 
 _HOLDERS = (devices.Device, cells.Cell)
 _ONE_DEVICE, _DEVICE_LISTS = ("device", "fast_device", "reference"), ("devices", "middle_devices")
+_PARTS = {
+    "drift": devices.Drift,
+    "drift_table": memories.DriftTable,
+    "input_range": InputRange,
+    "remap": WeightScaling,
+    "weight_noise": WeightNoise,
+    "weight_scaling": WeightScaling,
+}
+"""Fields that can hold a config, though they need not."""
 
 
 def _presets(kind: Any) -> dict[str, Any]:
@@ -22,13 +42,31 @@ def _presets(kind: Any) -> dict[str, Any]:
     return {name: value for name, value in named.items() if isinstance(value, kind)}
 
 
+class _Family(NamedTuple):
+    """Classes among which a table's "kind" chooses."""
+
+    noun: str
+    bases: tuple[type, ...]
+    modules: tuple[Any, ...]
+
+    @property
+    def kinds(self) -> dict[str, type]:
+        named = {name: getattr(module, name) for module in self.modules for name in module.__all__}
+        return {k: v for k, v in named.items() if issubclass(v, self.bases) and v not in self.bases}
+
+
 _TILES = {"ideal": TileConfig(), **_presets(TileConfig)}
-_KINDS = {
-    name: kind
-    for module in (devices, cells)
-    for name in module.__all__
-    if issubclass(kind := getattr(module, name), _HOLDERS) and kind not in _HOLDERS
+_FAMILIES = {
+    "device": _Family("device", _HOLDERS, (devices, cells)),
+    "memory": _Family("memory", (memories.Memory,), (memories,)),
+    "mapping": _Family("mapping", (_mappings.Mapping,), (memories,)),
 }
+
+
+def _family(value: Any) -> _Family | None:
+    if isinstance(value, _Family):
+        return value
+    return next((f for f in _FAMILIES.values() if isinstance(value, f.bases)), None)
 
 
 def flat(tables: Mapping[str, Any]) -> dict[str, Any]:
@@ -62,16 +100,19 @@ def dump(value: Any) -> Any:
     if isinstance(value, tuple):
         return list(map(dump, value))
     if not isinstance(value, Config):
-        return NONE if value is None else value
+        return _import_name(value) if callable(value) else NONE if value is None else value
     start, kind = {}, type(value)
     if isinstance(value, TileConfig):
         start = {"preset": "ideal"}
     elif isinstance(value, Rule):
         start = {"name": name_of(value)}
-    elif isinstance(value, _HOLDERS):
-        is_ours = kind in _KINDS.values()
-        start = {"kind": kind.__name__ if is_ours else f"{kind.__module__}:{kind.__qualname__}"}
+    elif family := _family(value):
+        start = {"kind": kind.__name__ if kind in family.kinds.values() else _import_name(kind)}
     return start | {name: dump(field) for name, field in _fields(value).items()}
+
+
+def _import_name(value: Any) -> str:
+    return f"{value.__module__}:{value.__qualname__}"
 
 
 def _fields(config: Config) -> dict[str, Any]:
@@ -79,10 +120,14 @@ def _fields(config: Config) -> dict[str, Any]:
 
 
 def build(path: str, start: Any, table: Any, **given: Any) -> Any:
-    """Return `start` as a table changes it. `path` is the table's name, with a dot after it."""
+    """Return `start` as a table changes it. `path` is the table's name, with a dot after it.
+
+    `start` is a config, a class whose defaults count, or a family from which the table chooses.
+    """
     if not isinstance(table, dict):
-        known = flat(dump(start)) if start is not None else {"preset": None}
-        example = "preset" if "kind" in known else next(iter(known))
+        known = flat(dump(start)) if isinstance(start, Config) else {}
+        example = next(iter(known or getattr(start, "__dataclass_fields__", ["preset"])))
+        example = "preset" if example == "kind" and path != "memory.mapping." else example
         raise ValueError(
             f"{path[:-1]} is a table, but got {table!r}; set a field, such as {path}{example}"
         )
@@ -111,27 +156,37 @@ def _start(path: str, start: Any, table: dict[str, Any]) -> tuple[Any, dict[str,
         return chosen("name", RULES), {}
     if isinstance(start, TileConfig) and "preset" in table:
         start = chosen("preset", _TILES)
-    if start is None or isinstance(start, _HOLDERS):
+    if family := _family(start):
         if "preset" in table and "kind" in table:
             raise ValueError(f"{path}preset and {path}kind are both given; keep one")
         if "kind" in table:
-            is_foreign = isinstance(table["kind"], str) and ":" in table["kind"]
-            return _import(path, table.pop("kind")) if is_foreign else chosen("kind", _KINDS), {}
-        if "preset" in table:
-            start = chosen("preset", _presets(_HOLDERS))
-        if start is None:
-            raise ValueError(f"{path[:-1]} names no device; set {path}preset or {path}kind")
-    return type(start), _fields(start)
+            is_foreign = family.noun == "device" and _is_import(table["kind"])
+            return _device(path, table.pop("kind")) if is_foreign else chosen(
+                "kind", family.kinds
+            ), {}
+        if "preset" in table and _presets(family.bases):
+            start = chosen("preset", _presets(family.bases))
+        if start is family:
+            raise ValueError(f"{path[:-1]} names no {family.noun}; set {path}preset or {path}kind")
+    return (start, {}) if isinstance(start, type) else (type(start), _fields(start))
 
 
-def _import(path: str, name: str) -> type:
+def _is_import(value: Any) -> bool:
+    return isinstance(value, str) and ":" in value
+
+
+def _import(path: str, name: str) -> Any:
     try:
-        kind = pkgutil.resolve_name(name)
+        return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(
-            f"{path}kind is {name!r}, which cannot be imported ({error}); write module:Class, with"
-            " the module installed or on PYTHONPATH"
+            f"{path} is {name!r}, which cannot be imported ({error}); write module:Name, with the"
+            " module installed or on PYTHONPATH"
         ) from None
+
+
+def _device(path: str, name: str) -> type:
+    kind = _import(f"{path}kind", name)
     if not isinstance(kind, type) or not issubclass(kind, devices.Device):
         raise ValueError(f"{path}kind is {name!r}; name a subclass of ja.devices.Device")
     return kind
@@ -139,18 +194,24 @@ def _import(path: str, name: str) -> type:
 
 def _value(path: str, name: str, old: Any, new: Any, others: dict[str, Any], default: Any) -> Any:
     # Some choices, and a folder, can be called "none".
-    is_text = isinstance(default, str) or name == "folder"
+    is_text = (isinstance(default, str) and name != "compensation") or name == "folder"
     is_optional = default is None or not isinstance(old, Config)
     if isinstance(new, str) and new.lower() == NONE and is_optional and not is_text:
         return None
     if name in _DEVICE_LISTS and isinstance(new, list):
         tables = [{"preset": item} if isinstance(item, str) else item for item in new]
-        return tuple(build(f"{path}[{i}].", None, table) for i, table in enumerate(tables))
+        return tuple(
+            build(f"{path}[{i}].", _FAMILIES["device"], table) for i, table in enumerate(tables)
+        )
     if name in _ONE_DEVICE:
         starts = [start for start in (old, others.get("device")) if isinstance(start, _HOLDERS)]
-        return build(f"{path}.", starts[0] if starts else None, new)
-    if name == "drift" or isinstance(old, Config):
-        return build(f"{path}.", old or devices.Drift(), new)
+        return build(f"{path}.", starts[0] if starts else _FAMILIES["device"], new)
+    if _is_import(new) and name != "folder":
+        return _import(path, new)
+    if isinstance(old, Config) and not (name == "remap" and isinstance(new, bool)):
+        return build(f"{path}.", old, new)
+    if name in _FAMILIES or (name in _PARTS and not (name == "remap" and isinstance(new, bool))):
+        return build(f"{path}.", (_FAMILIES | _PARTS)[name], new)
     return tuple(new) if isinstance(new, list) else new
 
 

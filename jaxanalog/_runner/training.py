@@ -1,4 +1,4 @@
-"""Training a network in memory beside its digital twin."""
+"""Training a network on tiles beside its digital twin."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,8 +15,9 @@ from jaxanalog._runner.data import Dataset, Examples
 from jaxanalog._runner.experiment import Experiment
 from jaxanalog._runner.network import Network
 from jaxanalog.optim import _algorithms
+from jaxanalog.optim._hardware_aware import constrained
 
-_TEST_BATCH = 500
+TEST_BATCH = 500
 
 
 def train_step(model: Network, optimizer: nnx.Optimizer, images: Array, labels: Array) -> Array:
@@ -31,6 +32,7 @@ def train_step(model: Network, optimizer: nnx.Optimizer, images: Array, labels: 
 
 
 def _predict(model: Network, optimizer: nnx.Optimizer, images: Array) -> Array:
+    model.eval()
     logits = model(images)
     return jnp.where(jnp.isfinite(logits).all(-1), logits.argmax(-1), -1)
 
@@ -58,27 +60,45 @@ class Learner:
 
         return call
 
+    @property
+    def model(self) -> Network:
+        """The model as it is now."""
+        return jax.tree.unflatten(self._structure, self._arrays)[0]
+
     def accuracy(self, examples: Examples) -> float:
         """Return the share of examples that are classified right, or NaN if an output is."""
         n = len(examples.labels)
-        size = min(n, _TEST_BATCH)
+        size = min(n, TEST_BATCH)
         batches = (np.arange(start, start + size) % n for start in range(0, n, size))
         guesses = np.concatenate([self._predict(examples.images[batch]) for batch in batches])[:n]
         return float(np.mean(guesses == examples.labels)) if guesses.min() >= 0 else np.nan
 
 
+def _keys(experiment: Experiment) -> Array:
+    """Return the keys of the weights, the read noise and the pulses."""
+    return jax.random.split(jax.random.key(experiment.seed), 3)
+
+
+def network(experiment: Experiment, data: Dataset, analog: bool, **options: Any) -> Network:
+    """Return the experiment's model, or its digital twin."""
+    weights, noise, _ = _keys(experiment)
+    tile, rngs = experiment.tile if analog else None, nnx.Rngs(params=weights, noise=noise)
+    image_shape = data.train.images.shape[1:]
+    return Network(experiment.model, image_shape, data.classes, tile, rngs=rngs, **options)
+
+
 def build(
     experiment: Experiment, data: Dataset, analog: bool, **options: Any
 ) -> tuple[Network, nnx.Optimizer]:
-    """Return the experiment's model and optimizer, or those of its digital twin."""
-    weights, noise, pulses = jax.random.split(jax.random.key(experiment.seed), 3)
-    rngs = nnx.Rngs(params=weights, noise=noise)
-    tile, rate = experiment.tile if analog else None, experiment.training.learning_rate
-    image_shape = data.train.images.shape[1:]
-    model = Network(experiment.model, image_shape, data.classes, tile, rngs=rngs, **options)
-    if not analog:
-        return model, nnx.Optimizer(model, optax.sgd(rate), wrt=nnx.Param)
-    tx = _algorithms.optimizer(experiment.algorithm, rate, key=pulses)
+    """Return that model with its optimizer."""
+    model, training = network(experiment, data, analog, **options), experiment.training
+    if not analog or training.method == "hardware_aware":
+        tx = getattr(optax, training.optimizer)(training.learning_rate)
+        tx = constrained(tx, experiment.hardware_aware) if analog else tx
+        return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+    tx = _algorithms.optimizer(
+        experiment.algorithm, training.learning_rate, key=_keys(experiment)[2]
+    )
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
     return ja.optim.settle(model, optimizer.opt_state), optimizer
 
@@ -92,9 +112,9 @@ class Comparison:
         if size > available:
             raise ValueError(f"training.batch_size is {size}; use at most the {available} images")
         self.steps_per_epoch = available // size
-        self._learners = {
-            name: Learner(*build(experiment, data, name == "analog"))
-            for name in ("analog", "digital")
+        names = ["digital"] if experiment.training.method == "digital" else ["analog", "digital"]
+        self.learners = {
+            name: Learner(*build(experiment, data, name == "analog")) for name in names
         }
 
     def epochs(self, on_step: Callable[[], object]) -> Iterator[dict[str, float]]:
@@ -103,14 +123,14 @@ class Comparison:
         rng = np.random.default_rng(self._experiment.seed)
         for epoch in range(1, training.epochs + 1):
             order = rng.permutation(len(labels))[: self.steps_per_epoch * training.batch_size]
-            losses: dict[str, list[float]] = {name: [] for name in self._learners}
+            losses: dict[str, list[float]] = {name: [] for name in self.learners}
             for batch in order.reshape(self.steps_per_epoch, -1):
-                for name, learner in self._learners.items():
+                for name, learner in self.learners.items():
                     loss = float(learner.step(images[batch], labels[batch]))
                     losses[name].append(_finite(loss, f"the {name} loss", epoch))
                 on_step()
             metrics: dict[str, float] = {"epoch": epoch}
-            for name, learner in self._learners.items():
+            for name, learner in self.learners.items():
                 accuracy = _finite(learner.accuracy(self._data.test), f"the {name} output", epoch)
                 metrics[f"{name}_train_loss"] = float(np.mean(losses[name]))
                 metrics[f"{name}_test_accuracy"] = accuracy

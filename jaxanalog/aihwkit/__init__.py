@@ -1,4 +1,4 @@
-"""Training configs of aihwkit 1.2, translated. aihwkit itself is never imported.
+"""The configs of aihwkit 1.2, translated. aihwkit itself is never imported.
 
 >>> import jax, jaxanalog as ja
 >>> setup = ja.aihwkit.preset("TTv2EcRamPreset")

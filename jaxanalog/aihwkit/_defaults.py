@@ -1,4 +1,4 @@
-"""The fields of aihwkit 1.2's training classes, and their defaults."""
+"""The fields of aihwkit 1.2's classes, and their defaults."""
 
 from typing import Any
 
@@ -21,6 +21,15 @@ def _on(names: str) -> Fields:
     return dict.fromkeys(names.split(), True)
 
 
+def _unset(names: str) -> Fields:
+    return dict.fromkeys(names.split())
+
+
+_NOISE_SCALES = dict.fromkeys(["prog_noise_scale", "read_noise_scale", "drift_scale"], 1.0)
+_POWER_LAW = (
+    _unset("prog_coeff g_converter g_max") | _NOISE_SCALES | {"t_read": 2.5e-7, "t_0": 20.0}
+)
+_PCM = _POWER_LAW | _unset("prog_coeff_g_max_reference")
 _SIMPLE_DRIFT = {"nu": 0.0, "t_0": 1.0, "reset_tol": 1e-7}
 _IDEAL = {"construction_seed": 0, "diffusion": 0.0, "lifetime": 0.0, "reset_std": 0.01}
 _PULSED = {
@@ -93,6 +102,55 @@ DEFAULTS: dict[str, Fields] = {
         "max_input_size": 512,
         "max_output_size": 512,
     },
+    "InferenceRPUConfig": {
+        "pre_post": _nested("PrePostProcessingParameter"),
+        "mapping": _nested("MappingParameter"),
+        "forward": _nested("IOParameters"),
+        "backward": _nested("IOParameters", is_perfect=True),
+        "noise_model": _nested("PCMLikeNoiseModel"),
+        "drift_compensation": _nested("GlobalDriftCompensation"),
+        "clip": _nested("WeightClipParameter"),
+        "remap": _nested("WeightRemapParameter"),
+        "modifier": _nested("WeightModifierParameter"),
+    },
+    "WeightClipParameter": {"fixed_value": -1.0, "sigma": 2.5, "type": "NONE"},
+    "WeightRemapParameter": {
+        **_zero("max_scale_range max_scale_ref"),
+        "remapped_wmax": 1.0,
+        "type": "NONE",
+    },
+    "WeightModifierParameter": {
+        **_zero("std_dev res pdrop pcm_zero_thres pcm_t_inference"),
+        **_zero("pcm_prob_at_reset pcm_prob_at_gmax pcm_prob_at_random"),
+        **_off("per_batch_sample sto_round enable_during_test copy_last_column"),
+        "dorefa_clip": 0.6,
+        "rel_to_actual_wmax": True,
+        "assumed_wmax": 1.0,
+        "coeffs": [0.0105392, 0.0768, -0.046925],
+        "type": "NONE",
+        "g_max": 25.0,
+        "pcm_t0": 20.0,
+    },
+    "PCMLikeNoiseModel": _PCM,
+    "CustomDriftPCMLikeNoiseModel": _PCM | _unset("custom_drift_model"),
+    "HermesNoiseModel": _PCM | {"num_devices": 2, "t_read": 5.12e-7, "t_0": None},
+    "StateIndependentNoiseModel": _POWER_LAW | {"drift_nu_mean": 0.1, "drift_nu_std": 0.05},
+    "ReRamWan2022NoiseModel": {
+        **_unset("coeff_dic g_converter g_max coeff_g_max_reference"),
+        "noise_scale": 1.0,
+    },
+    "ReRamCMONoiseModel": {
+        **_unset("coeff_dict g_max g_min decay_dict read_dict"),
+        **_NOISE_SCALES,
+        "acceptance_range": 0.02,
+    },
+    "SinglePairConductanceConverter": _unset("g_max g_min"),
+    "DualPairConductanceConverter": _unset("g_max g_min f_lst"),
+    "NPairConductanceConverter": _unset("g_max g_min f_lst"),
+    "CustomPairConductanceConverter": _unset("g_max g_min f_lst g_lst") | _on("invertibility_test"),
+    "GlobalDriftCompensation": {},
+    "GlobalDriftCompensationWithExactReference": {},
+    "PerColumnDriftCompensation": {},
     "PrePostProcessingParameter": {"input_range": _nested("InputRangeParameter")},
     "InputRangeParameter": {
         **_off("enable manage_output_clipping"),

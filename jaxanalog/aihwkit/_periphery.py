@@ -1,4 +1,4 @@
-"""Translating the periphery, the mapping onto tiles, and the pulse trains."""
+"""Translating the periphery and the pulse trains."""
 
 import math
 from typing import Any
@@ -7,7 +7,6 @@ from jaxanalog._pulses.config import WITHOUT_PULSES, Pulses
 from jaxanalog._reads.config import IO, rereads
 from jaxanalog.aihwkit._section import Section
 from jaxanalog.devices import Device
-from jaxanalog.tile._settings import TileConfig
 
 _SCHEMES = {
     # The two stochastic kinds differ only in how aihwkit stores the same pulses.
@@ -18,29 +17,22 @@ _SCHEMES = {
     "NONE_WITH_DEVICE": "none",
     "NONE": "floating_point",
 }
-
-
-def make_tile(config: Section) -> TileConfig:
-    """Return the tile of a whole config."""
-    pre_post = config.inner("pre_post", "PrePostProcessingParameter")
-    input_range = pre_post.inner("input_range", "InputRangeParameter")
-    input_range.ignore_all(but=["enable"])
-    input_range.build(dict)
-    mapping = config.inner("mapping", "MappingParameter")
-    mapping.ignore(
-        "weight_scaling_columnwise", "weight_scaling_lr_compensation", "out_scaling_columnwise"
-    )
-    reads = {}
-    if "forward" in config:
-        reads["forward"] = make_io(config, "forward")
-        reads["backward"] = make_io(config, "backward", rereads_apply=False)
-    return mapping.build(
-        TileConfig,
-        max_inputs=mapping.size("max_input_size"),
-        max_outputs=mapping.size("max_output_size"),
-        analog_bias=not mapping["digital_bias"],
-        **reads,
-    )
+_SCALINGS = {
+    "NONE": None,
+    "ABS_MAX": "abs_max",
+    "MAX": "max",
+    "AVERAGE_ABS_MAX": "mean_abs_max",
+    "CONSTANT": "constant",
+    "ABS_MAX_NP_SUM": "worst_case",
+}
+_MANAGEMENTS = {"NONE": None, "ITERATIVE": "iterative", "ITERATIVE_WORST_CASE": "worst_case"}
+_PASSES = {
+    "ONE_PASS": None,
+    "IDEAL": None,
+    "POS_NEG_SEPARATE": "analog",
+    "POS_NEG_SEPARATE_DIGITAL_SUM": "digital",
+}
+_READ_NOISES = {"NONE": None, "ADDITIVE_CONSTANT": "additive", "PCM_READ": "pcm"}
 
 
 def make_io(
@@ -48,31 +40,77 @@ def make_io(
 ) -> IO:
     """Return one direction of reading. aihwkit switches the management off for some reads."""
     io = parent.inner(field, "IOParameters")
-    if io["is_perfect"] or io.option("mv_type", {"ONE_PASS": False, "IDEAL": True}):
-        io.ignore_all(but=["out_scale"])
-        return io.build(IO)
-    io.ignore("ir_drop_g_ratio", "v_offset_w_min")
-    if not io.option("w_noise_type", {"NONE": False} if io["w_noise"] else {io["w_noise_type"]: 0}):
-        io.ignore("w_noise")
-    settings = _converter(io, "inp", "dac") | _converter(io, "out", "adc")
-    settings |= {"in_noise": io.size("inp_noise"), "out_noise": io.size("out_noise")}
-    if scaling_applies and io.option("noise_management", {"NONE": False, "ABS_MAX": True}):
-        settings["input_scaling"] = "abs_max"
-    else:
-        io.ignore("noise_management", "nm_thres")
-    may_reread = rereads_apply and "adc_bound" in settings
-    if not (may_reread and io.option("bound_management", {"NONE": False, "ITERATIVE": True})):
-        io.ignore("bound_management", "max_bm_factor", "max_bm_res", "bm_test_negative_bound")
+    io.ignore_all()  # Each field below applies only under some of the others.
+    settings = {"out_gain": None if io["out_scale"] == 1 else io["out_scale"]}
+    if io["is_perfect"] or io["mv_type"] == "IDEAL":
         return io.build(IO, **settings)
+    settings |= _converter(io, "inp", "dac") | _converter(io, "out", "adc") | _analog(io)
+    scaling = io.option("noise_management", _SCALINGS) if scaling_applies else None
+    management = None
+    if rereads_apply and "adc_bound" in settings:
+        management = io.option("bound_management", _MANAGEMENTS)
+    if management == "worst_case" and scaling in (None, "worst_case"):
+        management = "iterative"  # aihwkit then has no new scale to try.
 
     # The input is halved again while the factor so far is within both limits.
     steps = _steps(io, "inp") if "dac_bound" in settings else None
     limit = min(io["max_bm_factor"], io["max_bm_res"] * (steps or math.inf) / 2)
-    count = min(int(math.log2(limit)) + 1, 30) if limit >= 1 else 0
-    if not count:
-        return io.build(IO, **settings)
-    result = io.build(IO, bound_management="iterative", **settings)
-    return result if rereads(result) == count else result.replace(max_rereads=count)
+    management = management if limit >= 1 else None
+    if management:
+        settings |= {
+            "bound_management": management,
+            "reread_negative": io["bm_test_negative_bound"],
+        }
+    largest = io["nm_thres"] if io["nm_thres"] > 0 else None
+    if scaling == "constant":
+        largest = largest or 1.0
+        scaling = None if largest == 1 and management != "worst_case" else scaling
+    if scaling:
+        settings |= {
+            "input_scaling": scaling,
+            "max_input": None if scaling == "mean_abs_max" else largest,
+        }
+    if "worst_case" in (scaling, management) and steps and io["max_bm_res"] > 0:
+        settings["min_input_steps"] = 1 / io["max_bm_res"]
+    result = io.build(IO, **settings)
+    count = management and min(int(math.log2(limit)) + 1 + (management == "worst_case"), 30)
+    return result if rereads(result) == (count or 0) else result.replace(max_rereads=count)
+
+
+def _analog(io: Section) -> dict[str, Any]:
+    """Return the effects between the converters."""
+    if io["out_asymmetry"] < 0:
+        io.refuse("out_asymmetry", "aihwkit ignores a negative one; set tile.forward's afterwards")
+    settings: dict[str, Any] = {ours: io.size(theirs) for theirs, ours in _SIZES.items()}
+    settings["two_pass"], kind = (
+        io.option("mv_type", _PASSES),
+        io.option("w_noise_type", _READ_NOISES),
+    )
+    if kind and io["w_noise"]:
+        settings |= {"read_noise": io["w_noise"], "read_noise_kind": kind}
+    dependent = {  # Ours, what it needs, and its value.
+        "out_noise_variation": (["out_noise"], io.size("out_noise_std")),
+        "out_nonlinearity_variation": (["out_nonlinearity"], io.size("out_nonlinearity_std")),
+        "slope_calibration": (
+            ["out_nonlinearity", "series_resistance"],
+            io.size("slope_calibration"),
+        ),
+        "wire_conductance": (["ir_drop"], io["ir_drop_g_ratio"]),
+        "reference_weight": (["offset_variation", "series_resistance"], 0.0 - io["v_offset_w_min"]),
+        "polarity_variation": (["two_pass"], io.size("w_read_asymmetry_dtod")),
+    }
+    return settings | {
+        name: value for name, (needs, value) in dependent.items() if any(map(settings.get, needs))
+    }
+
+
+_SIZES = {
+    "inp_noise": "in_noise",
+    "inp_asymmetry": "in_asymmetry",
+    "v_offset_std": "offset_variation",
+    "r_series": "series_resistance",
+    **{name: name for name in ("out_noise", "out_asymmetry", "out_nonlinearity", "ir_drop")},
+}
 
 
 def _steps(io: Section, side: str) -> int | None:
@@ -86,9 +124,7 @@ def _steps(io: Section, side: str) -> int | None:
 
 
 def _converter(io: Section, side: str, ours: str) -> dict[str, Any]:
-    io.ignore(f"{side}_sto_round")
     if io[f"{side}_bound"] <= 0:  # The step is a share of the bound, so it is off too.
-        io.ignore(f"{side}_res")
         return {}
     settings = {f"{ours}_bound": io[f"{side}_bound"]}
     if steps := _steps(io, side):

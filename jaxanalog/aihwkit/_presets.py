@@ -9,9 +9,9 @@ from jaxanalog._pulses.config import Pulses
 from jaxanalog.aihwkit._setup import Setup
 from jaxanalog.cells import Parallel
 from jaxanalog.optim._algorithms import RULES
+from jaxanalog.optim._hardware_aware import Constraints
 from jaxanalog.optim._rule import Rule
 
-_HARDWARE_AWARE = "StandardHWATrainingPreset"
 _DEVICES: dict[str, Any] = {
     "ReRamES": presets.reram_es,
     "ReRamSB": presets.reram_sb,
@@ -64,10 +64,12 @@ def _rules() -> Iterator[tuple[str, Rule]]:
 
 @functools.cache
 def _presets() -> dict[str, Setup]:
-    return {
+    in_memory = {
         f"{name}Preset": Setup(presets.training_tile, rule.replace(_EXCEPTIONS.get(name)))
         for name, rule in _rules()
     }
+    standard = Setup(presets.inference_tile, Constraints(max_weight=1), memory=presets.pcm_memory)
+    return in_memory | {"StandardHWATrainingPreset": standard}
 
 
 def preset_names() -> list[str]:
@@ -76,9 +78,5 @@ def preset_names() -> list[str]:
 
 
 def preset(name: str) -> Setup:
-    """Return one of aihwkit 1.2's in-memory training presets, such as "TikiTakaEcRamPreset"."""
-    if isinstance(name, str) and name == _HARDWARE_AWARE:
-        raise ValueError(
-            f"name is {name!r}, whose inference hardware is not supported; use a training preset"
-        )
+    """Return one of aihwkit 1.2's presets, such as "TikiTakaEcRamPreset"."""
     return _presets()[_checks.choice("name", name, options=preset_names())]

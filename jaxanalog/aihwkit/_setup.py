@@ -6,11 +6,13 @@ from typing import Any
 import jax
 import optax
 
+from jaxanalog._crossbar.config import TileConfig
 from jaxanalog.cells import Cell
 from jaxanalog.devices import Device
+from jaxanalog.memories import Memory
 from jaxanalog.optim._algorithms import name_of, optimizer, settings_of
-from jaxanalog.optim._rule import Rule
-from jaxanalog.tile._settings import TileConfig
+from jaxanalog.optim._hardware_aware import Constraints, constrained
+from jaxanalog.optim._rule import Rule, check_rate
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -24,19 +26,19 @@ class Setup:
     """
 
     tile: TileConfig
-    _rule: Rule
+    _rule: Rule | Constraints
     device_seed: int | None = None
-    memory: None = None
+    memory: Memory | None = None
 
     @property
-    def device(self) -> Device | Cell:
-        """The device or cell that holds the weights."""
-        return self._rule.device
+    def device(self) -> Device | Cell | None:
+        """The device or cell that is pulsed. An inference config has None."""
+        return self._rule.device if isinstance(self._rule, Rule) else None
 
     @property
     def algorithm(self) -> str:
         """The name of the function in `ja.optim`."""
-        return name_of(self._rule)
+        return name_of(self._rule) if isinstance(self._rule, Rule) else "hardware_aware"
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -44,13 +46,24 @@ class Setup:
         return settings_of(self._rule)
 
     def optimizer(
-        self, learning_rate: optax.ScalarOrSchedule, *, key: jax.Array, **options: Any
+        self, learning_rate: optax.ScalarOrSchedule, *, key: jax.Array | None = None, **options: Any
     ) -> optax.GradientTransformationExtraArgs:
-        """Return the optimizer. `options`, such as `digital=` or a setting, go to its function."""
+        """Return the optimizer. `options`, such as `digital=` or a setting, go to its function.
+
+        That of an inference config draws nothing, so it needs no `key`. It is around plain SGD; for
+        another, use `ja.optim.hardware_aware(inner, **setup.settings)`.
+        """
+        if isinstance(self._rule, Constraints):
+            rate = (
+                learning_rate
+                if callable(learning_rate)
+                else check_rate("learning_rate", learning_rate)
+            )
+            return constrained(optax.sgd(rate), self._rule.replace(options))
         if self.device_seed is not None:
             options = {"device_key": jax.random.key(self.device_seed)} | options
         return optimizer(self._rule, learning_rate, key=key, **options)
 
     def __repr__(self) -> str:
-        names = ("tile", "algorithm", "device", "settings", "device_seed")
+        names = ("tile", "algorithm", "device", "settings", "device_seed", "memory")
         return f"Setup({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"

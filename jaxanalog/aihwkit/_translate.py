@@ -7,9 +7,11 @@ from jaxanalog._pulses.config import Pulses
 from jaxanalog.aihwkit._cells import CELLS
 from jaxanalog.aihwkit._compounds import COMPOUNDS, make_rule
 from jaxanalog.aihwkit._devices import DEVICES, make_ideal
-from jaxanalog.aihwkit._periphery import is_plain, make_pulses, make_tile
+from jaxanalog.aihwkit._inference import make_inference
+from jaxanalog.aihwkit._periphery import is_plain, make_pulses
 from jaxanalog.aihwkit._section import Section
 from jaxanalog.aihwkit._setup import Setup
+from jaxanalog.aihwkit._tiles import make_tile
 from jaxanalog.optim._sgd import Sgd
 
 _CONFIGS = (
@@ -17,6 +19,7 @@ _CONFIGS = (
     "UnitCellRPUConfig",
     "DigitalRankUpdateRPUConfig",
     "FloatingPointRPUConfig",
+    "InferenceRPUConfig",
 )
 
 
@@ -32,6 +35,8 @@ def from_dict(config: Mapping[str, Any]) -> Setup:
     0.01
     """
     section = Section("", config, _CONFIGS)
+    if section.kind == "InferenceRPUConfig":
+        return make_inference(section, make_tile(section))
     device = section.inner("device", *DEVICES, *CELLS, *COMPOUNDS)
     tile, is_mixed = make_tile(section), device.kind == "MixedPrecisionCompound"
     pulses = Pulses()

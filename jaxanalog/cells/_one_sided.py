@@ -14,7 +14,7 @@ from jaxanalog._lines import INPUTS, Selection
 from jaxanalog._pulses.config import Pulses, check_pulses
 from jaxanalog._pulses.drives import Drive, Gate, LineWrite
 from jaxanalog._pulses.engine import send
-from jaxanalog._reads.config import IO, check_io
+from jaxanalog._reads.config import IO, VARIATIONS, check_io
 from jaxanalog._reads.lines import read_lines
 from jaxanalog.cells._cell import Cell, counter
 from jaxanalog.devices import _physics
@@ -63,6 +63,12 @@ class OneSidedPair(Cell):
         if self.device.w_max == 0 or (self.mirrored and self.device.w_min == 0):
             name = "w_max" if self.device.w_max == 0 else "w_min"
             raise ValueError(f"device.{name} is 0.0, so the pair cannot move that way; widen it")
+        for name in VARIATIONS:
+            if value := getattr(self.refresh_io, name):
+                raise ValueError(
+                    f"refresh_io.{name} is {value}, but a cell keeps no fixed variations of its"
+                    " periphery; leave it out"
+                )
         for name in ("unit", "high", "low", "io", "pulses"):
             self._refuse_idle(f"refresh_{name}", "refresh_period", self.refresh_period is not None)
 

@@ -9,75 +9,10 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxanalog import _checks
+from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._layers.conv import Window, conv
-from jaxanalog._layers.dense import Weights, dense
-from jaxanalog.tile._settings import TileConfig, check_tile, needs_key
-
-_STREAM = "noise"
-
-
-class AnalogParam(nnx.Param):
-    """A `nnx.Param` that lives on tiles. It holds a plain array."""
-
-    is_analog = True
-
-
-class _OnTiles(nnx.Module):
-    """What the analog layers add to their Flax twins."""
-
-    kernel: Any
-    bias: Any
-    dtype: Any
-    promote_dtype: Any
-    precision: Any
-    preferred_element_type: Any
-
-    def _put_on_tiles(self, tile: TileConfig, rngs: nnx.Rngs) -> None:
-        self.tile = check_tile("tile", tile)
-        self.kernel = _marked(self.kernel)
-        if tile.analog_bias and self.bias is not None:
-            self.bias = _marked(self.bias)
-        self.rngs = nnx.data(_own_stream(rngs) if needs_key(tile) else None)
-
-    def _operands(self, rngs: nnx.Rngs | None) -> tuple[Array | None, Weights]:
-        key = None
-        if needs_key(check_tile("tile", self.tile)):
-            key = _stream(rngs)() if rngs is not None or self.rngs is None else self.rngs()
-        weights = Weights(
-            self.kernel[...],
-            None if self.bias is None else self.bias[...],
-            self.tile,
-            self.dtype,
-            self.promote_dtype,
-            self.precision,
-            getattr(self, "mask", None),
-            self.preferred_element_type,
-        )
-        return key, weights
-
-
-def _marked(param: nnx.Param) -> nnx.Variable:
-    return AnalogParam.from_metadata(param.get_value(), param.get_metadata())
-
-
-def _stream(rngs: nnx.Rngs | None) -> nnx.RngStream:
-    for name in (_STREAM, "default"):
-        if isinstance(rngs, nnx.Rngs) and name in rngs:
-            return rngs[name]
-    raise ValueError(
-        f"a noisy tile needs the RNG stream {_STREAM!r} or a default one;"
-        f" pass rngs=nnx.Rngs(0) or nnx.Rngs(params=0, {_STREAM}=1)"
-    )
-
-
-def _own_stream(rngs: nnx.Rngs) -> nnx.RngStream:
-    stream = _stream(rngs)
-    if stream is not rngs.params:
-        return nnx.RngStream(stream(), tag=_STREAM)
-    # Drawing a key would give later layers other initial weights than in the digital twin.
-    # The count is new for each layer, since its kernel has just drawn from the stream.
-    aside = jax.random.fold_in(stream.key[...], 2**32 - 1)
-    return nnx.RngStream(jax.random.fold_in(aside, stream.count[...]), tag=_STREAM)
+from jaxanalog._layers.dense import dense
+from jaxanalog.nnx._on_tiles import OnTiles
 
 
 def _check_arguments(in_features: int, out_features: int, hook: str, kwargs: dict) -> None:
@@ -91,7 +26,7 @@ def _placed(y: Array, sharding: Any) -> Array:
     return y if sharding is None else jax.sharding.reshard(y, sharding)
 
 
-class AnalogLinear(_OnTiles, nnx.Linear):
+class AnalogLinear(OnTiles, nnx.Linear):
     """`nnx.Linear` on tiles. It takes the same arguments, but for `dot_general`.
 
     Args:
@@ -125,7 +60,7 @@ class AnalogLinear(_OnTiles, nnx.Linear):
         return _placed(dense(key, inputs, weights), out_sharding)
 
 
-class AnalogConv(_OnTiles, nnx.Conv):
+class AnalogConv(OnTiles, nnx.Conv):
     """`nnx.Conv` on tiles. It takes the same arguments, but for `conv_general_dilated`.
 
     Each patch is one read, and each feature group has tiles of its own.

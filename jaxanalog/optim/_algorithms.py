@@ -6,6 +6,7 @@ from typing import Any
 
 import optax
 
+from jaxanalog._config import Config
 from jaxanalog.optim._agad import Agad, agad
 from jaxanalog.optim._buffered_transfer import BufferedTransfer, buffered_transfer
 from jaxanalog.optim._chopped_ttv2 import ChoppedTTv2, chopped_ttv2
@@ -35,7 +36,7 @@ def name_of(rule: Rule) -> str:
     return _FUNCTIONS[type(rule)].__name__
 
 
-def settings_of(rule: Rule) -> dict[str, Any]:
+def settings_of(rule: Config) -> dict[str, Any]:
     """Return the settings of a rule that differ from its function's defaults."""
     return {
         field.name: getattr(rule, field.name)

@@ -18,6 +18,7 @@ def labels(tree: Any, label: Callable[[str], str] | None = None) -> Any:
     """Return one label for each parameter, for `optax.partition`, without entering traces.
 
     By default a label is "analog" or "digital", so `optax.partition({...}, ja.optim.labels)` works.
+    A weight scale goes with its kernel.
 
     Args:
         tree: Parameters or gradients.
@@ -27,7 +28,8 @@ def labels(tree: Any, label: Callable[[str], str] | None = None) -> Any:
     def name(path: str, parameter: Any) -> str:
         if label is not None:
             return label(path)
-        return "analog" if is_analog(parameter) or is_trace(content(parameter)) else "digital"
+        is_marked = is_analog(parameter) or is_trace(content(parameter))
+        return "analog" if is_marked or path.split("/")[-1] == "weight_scale" else "digital"
 
     return map_parameters(name, tree)
 

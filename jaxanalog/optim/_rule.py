@@ -83,7 +83,17 @@ class Rule(Config, abc.ABC):
             name: stage.cell._sample(jax.random.fold_in(key, i), w.shape)
             for i, (name, stage) in enumerate(reversed(self.stages.items()))
         }
-        return Hidden(fixed, self._start(jax.random.fold_in(key, len(fixed)), fixed, w))
+        state = self._start(jax.random.fold_in(key, len(fixed)), fixed, w)
+        if self._has_varied_reads:  # Like a counter, this seed lacks only the last axis.
+            state["periphery"] = jax.random.bits(
+                jax.random.fold_in(key, 2**16), w.shape[:-1], "uint32"
+            )
+        return Hidden(fixed, state)
+
+    @property
+    def _has_varied_reads(self) -> bool:
+        """Whether the algorithm reads through a periphery that has fixed variations."""
+        return False
 
     @functools.partial(jax.jit, static_argnums=0)
     def _start(self, key: Array, fixed: Tree, w: Array) -> Tree:
@@ -152,16 +162,24 @@ class Rule(Config, abc.ABC):
 
     @functools.partial(jax.jit, static_argnums=0)
     def update(
-        self, seed: Array, hidden: Hidden, w: Array, rows: Rows, rate: Array, change: Array | None
+        self,
+        seed: Array,
+        hidden: Hidden,
+        w: Array,
+        rows: Rows,
+        rate: Array,
+        change: Array | None,
+        scale: Array | None = None,
     ) -> tuple[Array, Tree, Tree]:
         """Write one batch, and an exact `change` if there is one.
 
-        Return the kernel, the state to store, and the pulse counts. If any input is not finite, or
-        the rate is negative, the kernel is NaN and the state is unchanged.
+        `w` and `change` are in device units, and `scale` takes the rows to those. Return the
+        kernel, the state to store, and the pulse counts. If any input is not finite, or the rate is
+        negative, the kernel is NaN and the state is unchanged.
         """
         fixed, start = self.restore(hidden, w)
         batch = Batch.of(
-            _random.fork(seed, "rows"), rows.x, rows.d, rows.real, rows.layout, self.pulses
+            _random.fork(seed, "rows"), rows.x, rows.d, rows.real, rows.layout, self.pulses, scale
         )
         checked = [batch.x_max, batch.d_max, rate] + ([] if change is None else [change])
         is_valid = jnp.stack([jnp.isfinite(a).all() for a in checked]).all() & (rate >= 0)

@@ -167,7 +167,8 @@ class Run:
             spread(done // sizes, axis),
         )
         held = reader.cell._weights(state[source])
-        reading = read_lines(_random.fork(seed, "read"), held, lines, rule.transfer_io, layout)
+        own = jnp.full(2, state["periphery"]) if "periphery" in state else None
+        reading = read_lines(_random.fork(seed, "read"), held, lines, rule.transfer_io, layout, own)
         is_used = spread(split_of(layout, across(axis)).used, across(axis)) & lines.due
         reading = jnp.where(is_used, reading, 0)
         state, values, write_rate = rule.convey(seed, self.fixed, state, visit, reading)

@@ -11,6 +11,7 @@ import optax
 from jax import Array
 
 from jaxanalog._arrays import Tree
+from jaxanalog.optim._mounts import Mount, Scales
 from jaxanalog.optim._rule import Hidden, Rule
 from jaxanalog.traces._paths import content, is_variable, map_parameters, parameters, with_content
 
@@ -27,6 +28,7 @@ class PulsedState:
         pulses: The pulse counts of the last update, if they were asked for.
         digital: The state of the digital optimizers.
         rule: The algorithm and its settings. Static.
+        scaled: The layers that have weight scales. Static.
     """
 
     count: Array
@@ -35,6 +37,7 @@ class PulsedState:
     pulses: dict[str, Tree]
     digital: optax.OptState
     rule: Rule = dataclasses.field(metadata={"static": True})
+    scaled: tuple[Mount, ...] = dataclasses.field(metadata={"static": True})
 
 
 def is_pulsed(node: Any) -> bool:
@@ -56,6 +59,11 @@ def owners(params: Any, opt_state: Any) -> dict[str, PulsedState]:
     return found
 
 
+def scales_of(params: Any, found: dict[str, PulsedState]) -> Scales:
+    """Return the weight scales of the parameters that these states own."""
+    return Scales(tuple({mount: 0 for state in found.values() for mount in state.scaled}), params)
+
+
 def with_weights(params: Any, weights: dict[str, Array]) -> Any:
     """Return `params`, or a copy of an NNX model, with other arrays at these paths."""
     stored = parameters(params)
@@ -75,18 +83,21 @@ def settle(params: Any, opt_state: Any) -> Any:
     """Return `params` as the optimizer's devices hold them.
 
     They are then within bounds, stuck where stuck, and carry the write noise of being set. `init`
-    cannot change parameters, so without this the first update does it, but for that noise.
+    cannot change parameters, so without this the first update does it, but for that noise. Weight
+    scales are stored too.
 
     Args:
         params: What the optimizer was initialised with, or the NNX model itself. It is unchanged.
         opt_state: The state of a pulsed optimizer, or of a chain or partition that has some.
     """
-    stored = parameters(params)
+    stored, found = parameters(params), owners(params, opt_state)
+    scales = scales_of(params, found)
     weights = {
-        path: settled(state.rule, state.hidden[path], content(stored[path]))
-        for path, state in owners(params, opt_state).items()
+        path: unit * settled(state.rule, state.hidden[path], content(stored[path]) / unit)
+        for path, state in found.items()
+        for unit in [scales.unit(path)]
     }
-    return with_weights(params, weights)
+    return with_weights(params, weights | scales.stored)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -15,7 +15,7 @@ from jaxanalog._layout import Layout
 from jaxanalog._lines import AXES, across, split_of
 from jaxanalog._pulses.config import Pulses, check_pulses
 from jaxanalog._pulses.drives import Batch
-from jaxanalog._reads.config import IO, check_io
+from jaxanalog._reads.config import IO, check_io, is_varied
 from jaxanalog.cells._cell import Cell, as_cell, check_cell, counter
 from jaxanalog.devices._device import Device
 from jaxanalog.optim._rule import Rule, Stage
@@ -86,6 +86,10 @@ class Transfers(Rule):
     @property
     def _takes_turns(self) -> bool:
         return True
+
+    @property
+    def _has_varied_reads(self) -> bool:
+        return is_varied(self.transfer_io)
 
     @property
     def _skips_empty_writes(self) -> bool:

@@ -13,6 +13,7 @@ from jax import Array
 from jaxanalog import _checks, _random
 from jaxanalog._arrays import Tree
 from jaxanalog.optim._leaves import all_updates, analog_traces, analog_weights, digital_part
+from jaxanalog.optim._mounts import Scales, scaled_mounts
 from jaxanalog.optim._rule import Hidden, Rule, check_dtype, check_rate
 from jaxanalog.optim._state import PulsedState
 from jaxanalog.traces._paths import content, parameters
@@ -75,15 +76,18 @@ def starter(rule: Rule, key: Array, device_key: Array | None) -> Callable[[Any],
     device_key = key if device_key is None else _checks.key("device_key", device_key)
 
     def start(params: Any) -> PulsedState:
+        scales = Scales(scaled := scaled_mounts(params), params)
         weights, chip = analog_weights(params), jax.random.fold_in(device_key, 0)
         # A parameter is numbered by its path, so that its devices ignore all other parameters.
         hidden = {
-            path: rule.init(jax.random.fold_in(chip, zlib.crc32(path.encode())), w)
+            path: rule.init(
+                jax.random.fold_in(chip, zlib.crc32(path.encode())), w / scales.unit(path)
+            )
             for path, w in weights.items()
         }
         counts = {path: rule.no_pulses(w) for path, w in weights.items() if rule.count_pulses}
         seed = _random.seeds(jax.random.fold_in(key, 1))
-        return PulsedState(jnp.int32(0), seed, hidden, counts, None, rule)
+        return PulsedState(jnp.int32(0), seed, hidden, counts, None, rule, scaled)
 
     return start
 
@@ -136,14 +140,17 @@ def write_all(
 ) -> tuple[dict[str, Array], PulsedState]:
     """Write each parameter's rows and exact change. Return how its weights moved, and the state."""
 
-    def layer(seed: Array, rows: Rows, hidden: Hidden, w: Array, change: Array | None) -> tuple:
-        return rule.update(seed, hidden, w, rows, jnp.asarray(rate, w.dtype), change)
+    def layer(seed: Array, rows: Rows, hidden: Hidden, w: Array, *more: Array | None) -> tuple:
+        return rule.update(seed, hidden, w, rows, jnp.asarray(rate, w.dtype), *more)
 
-    weights, changes, hidden, counts = parameters(params), {}, {}, {}
+    weights, scales, hidden, counts = parameters(params), Scales(state.scaled, params), {}, {}
+    changes = {path: scale - content(weights[path]) for path, scale in scales.stored.items()}
     for path, (rows, change) in writes.items():
-        w, old = content(weights[path]), state.hidden[path]
-        check_dtype(path, w.dtype)
-        new, kept, counts[path] = per_layer(layer, step_seed(state, path), rows, old, w, change)
-        changes[path], hidden[path] = new - w, Hidden(old.fixed, kept)
+        check_dtype(path, content(weights[path]).dtype)
+        unit, old = scales.unit(path), state.hidden[path]
+        w, change = content(weights[path]) / unit, None if change is None else change / unit
+        arrays = (old, w, change, scales.columns.get(path))
+        new, kept, counts[path] = per_layer(layer, step_seed(state, path), rows, *arrays)
+        changes[path], hidden[path] = (new - w) * unit, Hidden(old.fixed, kept)
     count, counts = optax.safe_increment(state.count), counts if rule.count_pulses else {}
-    return changes, PulsedState(count, state.key, hidden, counts, state.digital, rule)
+    return changes, dataclasses.replace(state, count=count, hidden=hidden, pulses=counts, rule=rule)

@@ -12,21 +12,21 @@ from jaxanalog import _checks
 from jaxanalog._arrays import Tree
 from jaxanalog.optim._rule import Hidden, Rule
 from jaxanalog.optim._sgd import Sgd
-from jaxanalog.optim._state import is_pulsed, owners, with_weights
-from jaxanalog.tile._functions import TileState
+from jaxanalog.optim._state import is_pulsed, owners, scales_of, with_weights
+from jaxanalog.tile._state import TileState, with_stored_scale, written
 from jaxanalog.traces._paths import content, parameters
-from jaxanalog.traces._weight import AnalogWeight
 
 Chip = Any
 
 
 class Kernel(NamedTuple):
-    """One analog parameter, and the devices behind it."""
+    """One analog parameter, and its devices. `w` is in device units, worth `unit` each."""
 
     path: str
     rule: Rule
     hidden: Hidden
     w: Array
+    unit: Array | int
     pulses: Tree | None = None
 
     def restored(self) -> tuple[Tree, Tree]:
@@ -47,12 +47,17 @@ def kernels(chip: Chip, path: str | None = None) -> list[Kernel]:
                 "chip is a tile with no device; pass device= to ja.tile.init, or the pair"
                 " (params, opt_state) if an optimizer owns the devices"
             )
-        found = {"kernel": Kernel("kernel", Sgd(device=chip.device), chip.hidden, chip.weights)}
+        rule, unit = Sgd(device=chip.device), with_stored_scale(chip)[1]
+        found = {"kernel": Kernel("kernel", rule, chip.hidden, chip.weights / unit, unit)}
     elif isinstance(chip, tuple) and len(chip) == 2:
-        stored = parameters(chip[0])
+        stored, states = parameters(chip[0]), owners(*chip)
+        scales = scales_of(chip[0], states)
         found = {
-            p: Kernel(p, state.rule, state.hidden[p], content(stored[p]), state.pulses.get(p))
-            for p, state in owners(*chip).items()
+            p: Kernel(
+                p, state.rule, state.hidden[p], content(stored[p]) / unit, unit, state.pulses.get(p)
+            )
+            for p, state in states.items()
+            for unit in [scales.unit(p)]
         }
     else:
         raise TypeError(
@@ -75,7 +80,7 @@ def with_kernels(chip: Chip, *changed: Kernel) -> Chip:
     """Return the chip with some kernels replaced."""
     if isinstance(chip, TileState):
         (kernel,) = changed
-        return dataclasses.replace(chip, kernel=AnalogWeight(kernel.w), hidden=kernel.hidden)
+        return written(with_stored_scale(chip)[0], kernel.w * kernel.unit, kernel.hidden)
 
     def replaced(node: Any) -> Any:
         if not is_pulsed(node):
@@ -89,7 +94,8 @@ def with_kernels(chip: Chip, *changed: Kernel) -> Chip:
         }
         return dataclasses.replace(node, hidden=node.hidden | new)
 
-    params = with_weights(chip[0], {kernel.path: kernel.w for kernel in changed})
+    weights = {kernel.path: kernel.w * kernel.unit for kernel in changed}
+    params = with_weights(chip[0], weights | scales_of(chip[0], owners(*chip)).stored)
     return params, jax.tree.map(replaced, chip[1], is_leaf=is_pulsed)
 
 

@@ -19,7 +19,7 @@ def set_weights(key: Array, chip: Chip, weights: ArrayLike, path: str | None = N
     Fast arrays and buffers are cleared. To keep those, and get no noise, just change the parameter.
     """
     kernel = kernel_at(chip, path)
-    w = shaped("weights", weights, kernel.w)
+    w = shaped("weights", weights, kernel.w) / kernel.unit
     state = _assign(kernel.rule, _random.seeds(key), *kernel.restored(), w)
     return with_kernels(chip, kernel.holding(state))
 

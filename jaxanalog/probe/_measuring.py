@@ -1,8 +1,7 @@
 """Reading weights through the periphery, and writing them in a closed loop."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,16 +10,21 @@ from jax.typing import ArrayLike
 
 from jaxanalog import _checks, _random
 from jaxanalog._arrays import Tree, choose
+from jaxanalog._crossbar.chip import held
+from jaxanalog._crossbar.config import TileConfig, check_tile, layout_of
+from jaxanalog._crossbar.scales import by_weight
+from jaxanalog._crossbar.state import Mounting
 from jaxanalog._layout import Layout
 from jaxanalog._lines import INPUTS, Selection
 from jaxanalog._pulses.config import Pulses
 from jaxanalog._pulses.drives import LineWrite
-from jaxanalog._reads.config import IO
+from jaxanalog._reads.config import IO, is_varied
 from jaxanalog._reads.lines import read_lines
+from jaxanalog.optim._mounts import mounting_of
 from jaxanalog.optim._rule import Rule, on_tiles
 from jaxanalog.probe._chip import Chip, kernel_at, shaped, with_kernels
-from jaxanalog.tile._functions import TileState
-from jaxanalog.tile._settings import TileConfig, check_tile, layout_of
+from jaxanalog.tile._state import TileState, crossbar_of
+from jaxanalog.traces._paths import content, parameters
 
 _LONGEST_BURST = 256
 _COUNTED = Pulses(scheme="implicit", max_length=_LONGEST_BURST)
@@ -40,40 +44,51 @@ def read_weights(
         key: The source of the read noise.
         chip: The chip, or a `TileState` without a device.
         path: The kernel.
-        tile: The periphery. By default it is the layer's own, which Linen's parameters do not hold.
+        tile: The periphery. By default it is the layer's own.
         repeats: The number of reads to average.
     """
-    if isinstance(chip, TileState) and path is None:
-        path, w = "kernel", chip.weights
-    else:
-        path, _, _, w, _ = kernel_at(chip, path)
-    io, layout = _periphery(chip, path, tile, w)
     repeats = _checks.integer("repeats", repeats, at_least=1)
-    return layout.from_tiles(_measure(_random.seeds(key), layout.to_tiles(w), io, layout, repeats))
+    if isinstance(chip, TileState) and path is None:
+        path, crossbar = "kernel", crossbar_of(chip)
+        (w, factor), layout = held(crossbar), crossbar.mounting.layout
+        w, unit = layout.from_tiles(w), 1 if factor is None else by_weight(factor, layout)
+    else:
+        path, _, _, w, unit, _ = kernel_at(chip, path)
+    io, layout, periphery = _periphery(chip, path, tile, w)
+    reading = _measure(_random.seeds(key), layout.to_tiles(w), periphery, io, layout, repeats)
+    return layout.from_tiles(reading) * unit
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _measure(seed: Array, w: Array, io: IO, layout: Layout, repeats: int) -> Array:
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def _measure(
+    seed: Array, w: Array, periphery: Array | None, io: IO, layout: Layout, repeats: int
+) -> Array:
     def add(number: Array, total: Array) -> Array:
         lines = Selection.all(layout, INPUTS)
-        return total + read_lines(_random.fork(seed, number), w, lines, io, layout)
+        return total + read_lines(_random.fork(seed, number), w, lines, io, layout, periphery)
 
     return lax.fori_loop(0, repeats, add, jnp.zeros_like(w)) / repeats
 
 
-def _periphery(chip: Chip, path: str, tile: TileConfig | None, w: Array) -> tuple[IO, Layout]:
-    layer: Any = chip if isinstance(chip, TileState) else chip[0]
-    for step in path.split("/")[:-1]:
-        if isinstance(layer, Mapping):
-            layer = next(value for name, value in layer.items() if str(name) == step)
-        elif isinstance(layer, Sequence) and step.isdigit():
-            layer = layer[int(step)]
-        else:
-            layer = getattr(layer, step, None)
-    if tile is None:
-        tile = layer.config if isinstance(layer, TileState) else getattr(layer, "tile", None)
-    tile = check_tile("tile", tile)
-    return tile.forward, layout_of(tile, w.shape, getattr(layer, "feature_group_count", 1))
+def _periphery(
+    chip: Chip, path: str, tile: TileConfig | None, w: Array
+) -> tuple[IO, Layout, Array | None]:
+    """Return how a kernel is read, and the seed of the fixed variations if it needs one."""
+    params = chip if isinstance(chip, TileState) else chip[0]
+    stored = parameters(params)
+    mounting = mounting_of(stored[path]) or Mounting(tile, w.shape)  # type: ignore[arg-type]
+    tile = check_tile("tile", mounting.tile if tile is None else tile)
+    io, periphery = IO() if tile.bypass else tile.forward, None
+    if is_varied(io):
+        prefix = path.removesuffix(path.split("/")[-1])
+        found = [stored.get(prefix + name) for name in ("periphery", "_own/periphery")]
+        if (seed := content(found)) is None:
+            raise ValueError(
+                f"the periphery of {path} has fixed variations, which params does not hold; pass"
+                " the NNX model itself, or a tile= without them"
+            )
+        periphery = _random.fork(_random.from_floats(seed), "forward")
+    return io, layout_of(tile, w.shape, mounting.groups), periphery
 
 
 class _Loop(NamedTuple):
@@ -117,26 +132,31 @@ def write_verify(
         The chip, and which weights passed.
     """
     kernel = kernel_at(chip, path)
+    io, layout, periphery = _periphery(chip, kernel.path, tile, kernel.w)
+    tolerance = _checks.number("tolerance", tolerance, above=0)
     state, is_done = _write_verify(
         _random.seeds(key),
         *kernel.restored(),
-        shaped("target", target, kernel.w),
-        _checks.number("tolerance", tolerance, above=0),
+        shaped("target", target, kernel.w) / kernel.unit,
+        jnp.full_like(kernel.w, tolerance) / kernel.unit,
+        periphery,
         _checks.integer("max_rounds", max_rounds, at_least=1, at_most=2**30),
         kernel.rule,
-        *_periphery(chip, kernel.path, tile, kernel.w),
+        io,
+        layout,
         _checks.integer("repeats", repeats, at_least=1),
     )
     return with_kernels(chip, kernel.holding(state)), is_done
 
 
-@functools.partial(jax.jit, static_argnums=(6, 7, 8, 9))
+@functools.partial(jax.jit, static_argnums=(7, 8, 9, 10))
 def _write_verify(
     seed: Array,
     fixed: Tree,
     state: Tree,
     target: Array,
-    tolerance: float,
+    tolerance: Array,
+    periphery: Array | None,
     max_rounds: int,
     rule: Rule,
     io: IO,
@@ -148,8 +168,9 @@ def _write_verify(
 
     def one_round(fixed: Tree, loop: _Loop) -> _Loop:
         now, state = _random.fork(seed, loop.count), loop.state
-        error = goal - _measure(_random.fork(now, "read"), rule.weights(state), io, layout, repeats)
-        is_done = loop.is_done | (jnp.abs(error) <= tolerance)
+        w = rule.weights(state)
+        error = goal - _measure(_random.fork(now, "read"), w, periphery, io, layout, repeats)
+        is_done = loop.is_done | (jnp.abs(error) <= layout.to_tiles(tolerance))
         wanted = error / (gain * cell.nominal_step)
         size = jnp.abs(loop.burst) * jnp.where(wanted * loop.burst > 0, 2, 0.25)
         size = jnp.clip(jnp.floor(jnp.minimum(size, jnp.abs(wanted))), 1, _LONGEST_BURST)

@@ -11,6 +11,8 @@
 True
 """
 
-from jaxanalog.tile._functions import TileState, backward, forward, init, mvm, update
+from jaxanalog.tile._crossbars import drift, program
+from jaxanalog.tile._functions import backward, forward, init, mvm, update
+from jaxanalog.tile._state import TileState
 
-__all__ = ["TileState", "backward", "forward", "init", "mvm", "update"]
+__all__ = ["TileState", "backward", "drift", "forward", "init", "mvm", "program", "update"]

@@ -1,66 +1,26 @@
 """A crossbar as pure functions over explicit state."""
 
-import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxanalog import _checks, _random
+from jaxanalog._crossbar import passes
+from jaxanalog._crossbar.config import TileConfig, check_tile, is_perturbed
+from jaxanalog._crossbar.state import Crossbar, Mounting
 from jaxanalog._pulses.config import Pulses
-from jaxanalog._reads.periphery import read
 from jaxanalog.cells._cell import Cell
 from jaxanalog.devices._device import Device
 from jaxanalog.optim._rule import Hidden, by_name, check_dtype, check_rate
 from jaxanalog.optim._sgd import Sgd
 from jaxanalog.optim._state import settled
-from jaxanalog.tile._product import product, read_seeds, working_dtype
-from jaxanalog.tile._settings import TileConfig, check_tile, layout_of
+from jaxanalog.tile._product import call_seeds, prepared, product, working_dtype
+from jaxanalog.tile._state import TileState, crossbar_of, holding, with_stored_scale, written
 from jaxanalog.traces._rows import Rows
 from jaxanalog.traces._weight import AnalogWeight
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class TileState:
-    """A weight matrix on one or more tiles.
-
-    Attributes:
-        kernel: The weights, marked as analog.
-        hidden: The devices, or None if there are none. `ja.probe` reads and sets them.
-        config: How the weights are read. Static.
-        device: The kind of device or cell that `update` writes. Static.
-    """
-
-    kernel: AnalogWeight
-    hidden: Hidden | None
-    config: TileConfig = dataclasses.field(metadata={"static": True})
-    device: Device | Cell | None = dataclasses.field(metadata={"static": True})
-
-    @property
-    def weights(self) -> Array:
-        """The weights, `[n_in, n_out]`."""
-        return self.kernel.value
-
-    def with_weights(self, weights: ArrayLike) -> "TileState":
-        """Return the same devices holding other weights, as far as their bounds allow."""
-        w = jnp.asarray(weights, self.weights.dtype)
-        if w.shape != self.weights.shape:
-            raise ValueError(f"weights has shape {w.shape}; use the tile's, {self.weights.shape}")
-        if self.device is None or self.hidden is None:
-            return dataclasses.replace(self, kernel=AnalogWeight(w))
-        w, state = _adopt(Sgd(device=self.device), self.hidden, w)
-        hidden = Hidden(self.hidden.fixed, state)
-        return dataclasses.replace(self, kernel=AnalogWeight(w), hidden=hidden)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _adopt(rule: Sgd, hidden: Hidden, w: Array) -> tuple[Array, dict[str, Any]]:
-    _, state = rule.restore(hidden, w)
-    return rule.weights(state), rule.stored(state)
 
 
 def init(
@@ -73,7 +33,7 @@ def init(
 
     With a `device`, `key` draws the devices, and the weights get their bounds and write noise.
     Leave it out for a tile that is only read, or that `ja.optim` trains: an optimizer owns its
-    devices.
+    devices. `key` also draws the periphery's fixed variations, if it has any.
     """
     if check_tile("config", config).analog_bias:
         raise ValueError(
@@ -84,46 +44,65 @@ def init(
         raise ValueError(f"weights is {_checks.describe(weights)}; use an array [n_in, n_out]")
     w = jnp.asarray(weights)
     w = w.astype(working_dtype(w))
+    mounting = Mounting(config, w.shape)
+    own = {name: mounting.initial(name, lambda: _aside(key)) for name in mounting.starts}
+    state = holding(
+        TileState(AnalogWeight(w), None, config, device), Crossbar(w, None, own, mounting)
+    )
     if device is None:
-        return TileState(AnalogWeight(w), None, config, None)
-    rule = Sgd(device=device)
-    hidden = rule.init(_checks.key("key", key), w)
-    return TileState(AnalogWeight(settled(rule, hidden, w)), hidden, config, device)
+        return state
+    rule, (state, unit) = Sgd(device=device), with_stored_scale(state)
+    hidden = rule.init(_checks.key("key", key), w / unit)
+    return written(state, settled(rule, hidden, w / unit) * unit, hidden)
 
 
-def mvm(key: Array | None, state: TileState, x: ArrayLike) -> Array:
+def _aside(key: Array | None) -> Array:
+    return jax.random.fold_in(_checks.key("key", key), 2**32 - 1)
+
+
+def mvm(key: Array | None, state: TileState, x: ArrayLike, *, training: bool = False) -> Array:
     """Return the analog `x @ w` for `x[..., n_in]`, differentiably.
 
     Its value is `forward(key, state, x)`. The gradient of `x` is `backward(key, state, d)`, and
-    that of the weights is the exact `x.T @ d`, or a `Trace` under `ja.grad`.
+    that of the weights is the exact `x.T @ d`, or a `Trace` under `ja.grad`. `training` switches
+    the weight noise on.
     """
-    x = _operand("x", x, state, axis=0)
-    y = product(key, x.reshape(-1, 1, x.shape[-1]), state.weights, state.config)
+    x, crossbar = _operand("x", x, state, axis=0), crossbar_of(state)
+    noise = {"noise_key": _noise_key(key, crossbar, training), "samples": _samples(x)}
+    y = product(key, x.reshape(-1, 1, x.shape[-1]), crossbar, **noise)  # type: ignore[arg-type]
     return y.reshape(*x.shape[:-1], y.shape[-1])
 
 
-def forward(key: Array | None, state: TileState, x: ArrayLike) -> Array:
+def forward(key: Array | None, state: TileState, x: ArrayLike, *, training: bool = False) -> Array:
     """Return the analog `x @ w` for `x[..., n_in]`, through the forward periphery."""
-    return mvm(key, state, x)
+    return mvm(key, state, x, training=training)
 
 
-def backward(key: Array | None, state: TileState, d: ArrayLike) -> Array:
+def backward(key: Array | None, state: TileState, d: ArrayLike, *, training: bool = False) -> Array:
     """Return the analog `d @ w.T` for `d[..., n_out]`, through the backward periphery.
 
-    Its noise is independent of the forward pass's, even for the same key.
+    For the same key, it has the forward pass's weight noise, and read noise of its own.
     """
-    d = _operand("d", d, state, axis=1)
-    dtype = working_dtype(d, state.weights)
-    z = read(
-        read_seeds(key, state.config)[1],
-        d.reshape(-1, 1, d.shape[-1]).astype(dtype),
-        state.weights.astype(dtype),
-        io=state.config.backward,
-        layout=layout_of(state.config, state.weights.shape),
-        transposed=True,
-        precision=lax.Precision.HIGHEST,
+    d, crossbar = _operand("d", d, state, axis=1), crossbar_of(state)
+    noise_key = _noise_key(key, crossbar, training)
+    call, crossbar, rows = prepared(
+        crossbar, d.reshape(-1, d.shape[-1]), noise_key is not None, _samples(d)
     )
+    rows = rows if crossbar.out_scale is None else rows * crossbar.out_scale[None]
+    z = passes.backward(call, call_seeds(key, noise_key, state.config), crossbar, None, rows, None)
     return z.reshape(*d.shape[:-1], z.shape[-1])
+
+
+def _samples(rows: Array) -> int:
+    return len(rows) if rows.ndim > 1 else 1
+
+
+def _noise_key(key: Array | None, crossbar: Crossbar, training: bool) -> Array | None:
+    if "chip" in crossbar.own:
+        if training:
+            raise ValueError("training is True on a programmed tile; train the one before program")
+        return None
+    return _checks.key("key", key) if is_perturbed(crossbar.acting, training) else None
 
 
 def update(
@@ -149,20 +128,26 @@ def update(
         raise ValueError("the tile has no device to write; pass device= to ja.tile.init")
     if x.shape[:-1] != d.shape[:-1]:
         raise ValueError(f"x has shape {x.shape} and d {d.shape}; give them the same leading axes")
-    w, rule = state.weights, Sgd(device=state.device, pulses=pulses, count_pulses=count_pulses)
-    check_dtype("the kernel", w.dtype)
+    if state.memory is not None:
+        raise ValueError("the tile is programmed; update the one that was passed to program")
+    check_dtype("the kernel", state.weights.dtype)
+    rule = Sgd(device=state.device, pulses=pulses, count_pulses=count_pulses)
+    state, unit = with_stored_scale(state)
+    w = state.weights / unit
     x, d = x.reshape(-1, 1, x.shape[-1]), d.reshape(-1, d.shape[-1])
-    w, kept, counts = rule.update(
+    crossbar, hidden = crossbar_of(state), state.hidden
+    d = d if crossbar.out_scale is None else d * crossbar.out_scale[None]
+    held, kept, counts = rule.update(
         _random.seeds(key, 3)[2],  # The reads take the first two.
-        state.hidden,
+        hidden,
         w,
-        Rows.of(x, d, None, layout_of(state.config, w.shape)),
+        Rows.of(passes.clipped_inputs(crossbar, x), d, None, crossbar.mounting.layout),
         jnp.asarray(check_rate("learning_rate", learning_rate), w.dtype),
         None,
+        state.weight_scale,
     )
-    new = dataclasses.replace(
-        state, kernel=AnalogWeight(w), hidden=Hidden(state.hidden.fixed, kept)
-    )
+    w = held if state.weight_scale is None else state.weights + (held - w) * unit
+    new = written(state, w, Hidden(hidden.fixed, kept))  # type: ignore[union-attr]
     return (new, by_name(counts)) if count_pulses else new
 
 

@@ -1,7 +1,7 @@
 """The differentiable analog product, which every layer goes through."""
 
-import dataclasses
 import functools
+from typing import Any
 
 import chex
 import jax
@@ -9,18 +9,20 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxanalog import _random
-from jaxanalog._layout import Layout
-from jaxanalog._reads.periphery import read
-from jaxanalog.tile._settings import TileConfig, layout_of, needs_key
+from jaxanalog._crossbar import chip, passes, ranges
+from jaxanalog._crossbar.config import TileConfig, needs_key
+from jaxanalog._crossbar.passes import Call, Seeds
+from jaxanalog._crossbar.state import Crossbar
 from jaxanalog.traces._outer import outer
 from jaxanalog.traces._rows import dense
 
 
-def read_seeds(key: Array | None, tile: TileConfig) -> Array:
-    """Return a seed for the forward pass and one for the backward pass."""
-    if key is None and not needs_key(tile):
-        return jnp.zeros((2, 2), jnp.uint32)
-    return _random.seeds(key, 2)  # type: ignore[arg-type]
+def call_seeds(key: Array | None, noise_key: Array | None, tile: TileConfig) -> Seeds:
+    """Return the seeds of both passes. The two keys may be the same."""
+    is_quiet = key is None and not needs_key(tile)
+    forward, backward = jnp.zeros((2, 2), jnp.uint32) if is_quiet else _random.seeds(key, 2)  # type: ignore[arg-type]
+    weights = forward if noise_key is None else _random.seeds(noise_key)
+    return Seeds(forward, backward, _random.fork(weights, "weight noise"))
 
 
 def working_dtype(*arrays: Array) -> jnp.dtype:
@@ -31,83 +33,105 @@ def working_dtype(*arrays: Array) -> jnp.dtype:
     return dtype
 
 
+def prepared(
+    crossbar: Crossbar,
+    rows: Array,
+    is_noisy: bool,
+    samples: int,
+    precision: lax.PrecisionLike = None,
+) -> tuple[Call, Crossbar, Array]:
+    """Return what is static about a call, and its operands in the working type."""
+    if "chip" in crossbar.own:
+        crossbar = chip.frozen(crossbar)
+    dtype, noise = working_dtype(rows, crossbar.kernel), crossbar.mounting.tile.weight_noise
+    operands = jax.tree.map(lambda a: jnp.asarray(a, dtype), (crossbar.kernel, crossbar.bias, rows))
+    draws = (samples if noise.per_sample else 1) if noise and is_noisy else 0
+    call = Call(lax.Precision.HIGHEST if precision is None else precision, draws)
+    own = {name: value for name, value in crossbar.own.items() if name != "observer"}
+    return call, Crossbar(operands[0], operands[1], own, crossbar.mounting), operands[2]
+
+
 def product(
     key: Array | None,
     x: Array,
-    kernel: Array,
-    tile: TileConfig,
+    crossbar: Crossbar,
     *,
-    bias: Array | None = None,
+    noise_key: Array | None = None,
+    samples: int = 1,
     mask: Array | None = None,
     precision: lax.PrecisionLike = None,
 ) -> Array:
     """Return the analog product of rows and a kernel, with an analog backward pass.
 
     Args:
-        key: The key for both passes. A tile without noise needs none.
+        key: The key of both passes' reads. A tile without noise needs none.
         x: Inputs, `[rows, groups, n_in]`.
-        kernel: Weights, whose last axis is the outputs of all groups and whose others are `n_in`.
-        tile: The periphery and the size of the tiles.
-        bias: An analog bias, `[n_out]`.
-        mask: A factor on the kernel, of its shape.
+        crossbar: Its kernel's last axis is the outputs of all groups, and the others are `n_in`.
+        noise_key: The key of the weight noise, or None for none.
+        samples: The equal parts of the rows that weight noise can tell apart.
+        mask: A factor on the kernel as it is read, of its shape.
         precision: That of the matrix products. None means the highest, never TF32.
 
     Returns:
         Outputs, `[rows, n_out]`, in the working type.
     """
     chex.assert_rank(x, 3)
-    dtype = working_dtype(x, kernel)
-    x, kernel, bias, mask = jax.tree.map(lambda a: jnp.asarray(a, dtype), (x, kernel, bias, mask))
-    precision = lax.Precision.HIGHEST if precision is None else precision
-    return _product(tile, precision, read_seeds(key, tile), x, kernel, bias, mask)
+    observer, tile = crossbar.own.get("observer"), crossbar.acting
+    call, crossbar, x = prepared(crossbar, x, noise_key is not None, samples, precision)
+    mask = None if mask is None else jnp.asarray(mask, x.dtype)
+    if observer is not None:
+        observer(crossbar, mask, x)
+        crossbar = crossbar.mounted(tile=tile)
+    rest = Crossbar(None, None, crossbar.own, crossbar.mounting).holding(input_range=None)  # type: ignore[arg-type]
+    learned = crossbar.kernel, crossbar.bias, crossbar.own.get("input_range"), mask
+    y = _product(call, call_seeds(key, noise_key, tile), lax.stop_gradient(rest), x, *learned)
+    out_scale = crossbar.out_scale
+    return y if out_scale is None else y * out_scale[None].astype(y.dtype)
 
 
-def _array(
-    tile: TileConfig, groups: int, kernel: Array, bias: Array | None, mask: Array | None
-) -> tuple[Array, Layout]:
-    """Return the matrix that lies on the tiles, and how."""
-    w = (kernel if mask is None else kernel * mask).reshape(-1, kernel.shape[-1])
-    if bias is not None:
-        w = jnp.concatenate([w, bias[None]])
-    return w, layout_of(tile, w.shape, groups)
+def _joined(rest: Crossbar, kernel: Array, bias: Array | None, limit: Array | None) -> Crossbar:
+    return Crossbar(kernel, bias, rest.own, rest.mounting).holding(input_range=limit)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _product(
-    tile: TileConfig,
-    precision: lax.PrecisionLike,
-    seeds: Array,
+    call: Call,
+    seeds: Seeds,
+    rest: Crossbar,
     x: Array,
     kernel: Array,
     bias: Array | None,
+    limit: Array | None,
     mask: Array | None,
 ) -> Array:
-    w, layout = _array(tile, x.shape[1], kernel, bias, mask)
+    return _forward(call, seeds, rest, x, kernel, bias, limit, mask)[0]
+
+
+def _forward(call: Call, *operands: Any) -> tuple:
+    seeds, rest, x, *learned, mask = operands
+    y, clipped = passes.forward(call, seeds, _joined(rest, *learned), mask, x)  # type: ignore[arg-type]
+    return y, (operands, clipped)
+
+
+def _backward(call: Call, residuals: tuple, d: Array) -> tuple:
+    (seeds, rest, x, kernel, bias, stored, mask), clipped = residuals
+    crossbar, mounting = _joined(rest, kernel, bias, stored), rest.mounting
+    d_x = passes.backward(call, seeds, crossbar, mask, d, clipped)
+    layout, limit = mounting.kernel_layout, passes.limits(crossbar)
+    d_bias = d_range = d_mask = None
+    if limit is not None:
+        if mounting.is_parameter("input_range"):
+            share = 0 if clipped is None else passes.clipped_share(clipped, layout)
+            d_range = ranges.gradient(crossbar.tile.input_range, limit, x, d_x, share, layout)  # type: ignore[arg-type]
+            d_range = jnp.where(stored < 0, -d_range, d_range).astype(stored.dtype)
+        x = passes.clipped_inputs(crossbar, x)
     if bias is not None:
-        x = jnp.pad(x, ((0, 0), (0, 0), (0, 1)), constant_values=1)
-    y = read(seeds[0], x, w, io=tile.forward, layout=layout, transposed=False, precision=precision)
-    return lax.collapse(y, 1)
-
-
-def _forward(tile: TileConfig, precision: lax.PrecisionLike, *operands: Array) -> tuple:
-    return _product(tile, precision, *operands), operands
-
-
-def _backward(tile: TileConfig, precision: lax.PrecisionLike, operands: tuple, d: Array) -> tuple:
-    seeds, x, kernel, bias, mask = operands
-    w, layout = _array(tile, x.shape[1], kernel, bias, mask)
-    errors = layout.by_group(d)
-    d_x = read(
-        seeds[1], errors, w, io=tile.backward, layout=layout, transposed=True, precision=precision
-    )
-    d_bias = d_mask = None
-    if bias is not None:
-        d_bias = outer(jnp.ones_like(x[..., :1]), d, None, layout.of_bias(), precision)
-        d_x, layout = d_x[..., :-1], layout.without_bias(kernel.shape)
-    layout = dataclasses.replace(layout, shape=kernel.shape)
+        d_bias = outer(
+            jnp.ones_like(x[..., :1]), d, None, mounting.layout.of_bias(), call.precision
+        )
     if mask is not None:
-        d_mask = kernel * dense(x, d, None, layout, precision)
-    return None, d_x, outer(x, d, mask, layout, precision), d_bias, d_mask
+        d_mask = kernel * dense(x, d, None, layout, call.precision)
+    return None, None, d_x, outer(x, d, mask, layout, call.precision), d_bias, d_range, d_mask
 
 
 _product.defvjp(_forward, _backward)

@@ -152,5 +152,10 @@ def _gradient(flows: Iterator[Flow], indirect: Indirect, path: str, parameter: A
 
     if box is None:
         return jax.tree.map(convert, parameter)
-    (leaf,) = jax.tree.leaves(parameter)
+    leaf, *more = jax.tree.leaves(parameter)
+    if more:
+        raise ValueError(
+            f"{name} is programmed or overridden; differentiate the plain variables, and call"
+            " override inside the loss"
+        )
     return convert(leaf) if is_float(leaf) else parameter

@@ -13,10 +13,14 @@ import numpy as np
 class AnalogWeight:
     """A pytree around one array, which marks it as analog.
 
-    `ja.tile` and the Linen layers store their weights so. `weight[...]` is the array.
+    `ja.tile` and the Linen layers store their weights so. `weight[...]` is the array. The other
+    fields are private: what the layer knows about its tiles, and what has been done to them since.
     """
 
     value: Any
+    _held: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
+    _mounting: Any = dataclasses.field(default=None, repr=False, metadata={"static": True})
+    _is_configured: bool = dataclasses.field(default=False, repr=False, metadata={"static": True})
 
     is_analog = True
 

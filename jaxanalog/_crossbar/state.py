@@ -1,0 +1,233 @@
+"""What a layer keeps about its tiles, in one form for every framework."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxanalog import _random
+from jaxanalog._arrays import Tree
+from jaxanalog._crossbar import ranges, scales
+from jaxanalog._crossbar.config import TileConfig
+from jaxanalog._layout import Layout
+from jaxanalog._overrides import overridden
+from jaxanalog._reads.config import is_varied
+from jaxanalog.memories._memory import Memory
+
+OWN = ("weight_scale", "out_scale", "input_range", "range_count", "adc_range", "periphery")
+"""The arrays that a tile's config can ask for."""
+TRANSIENT = ("chip", "values", "observer")
+"""What operations add: the programming, overrides of fields, and a calibration's hook."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Mounting:
+    """The static facts of a kernel on tiles.
+
+    Attributes:
+        tile: Their config.
+        shape: The kernel's, without the axes of stacked layers.
+        groups: Its feature groups.
+        has_bias: Whether an analog bias is the last row.
+        memory: What it has been programmed into, if it has.
+    """
+
+    tile: TileConfig
+    shape: tuple[int, ...]
+    groups: int = 1
+    has_bias: bool = False
+    memory: Memory | None = None
+
+    def __repr__(self) -> str:
+        return f"Mounting({self.shape}{', programmed' if self.memory else ''})"
+
+    @property
+    def unprogrammed(self) -> "Mounting":
+        """The same facts, without the memory."""
+        return dataclasses.replace(self, memory=None)
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        """How the matrix lies on the tiles, with its bias."""
+        shape = (math.prod(self.shape[:-1]) + self.has_bias, self.shape[-1])
+        return Layout.of(shape, self.groups, self.tile.max_inputs, self.tile.max_outputs)
+
+    @property
+    def kernel_layout(self) -> Layout:
+        """How the kernel alone does."""
+        if self.has_bias:
+            return self.layout.without_bias(self.shape)
+        return dataclasses.replace(self.layout, shape=self.shape)
+
+    @property
+    def starts(self) -> dict[str, tuple[tuple[int, ...], float]]:
+        """The shape and the first value of each array that the config asks for."""
+        tile, layout = self.tile, self.layout
+        found: dict[str, tuple[tuple[int, ...], float]] = {}
+        columns = (len(layout.inputs.sizes), layout.n_out)
+        if scaling := tile.weight_scaling:
+            found["weight_scale"] = (columns, scaling.initial or 0.0)
+        if tile.out_scale:
+            tiles = self.groups * len(layout.outputs.sizes)
+            found["out_scale"] = ((layout.n_out if tile.out_scale == "column" else tiles,), 1.0)
+        if limits := tile.input_range:
+            found["input_range"] = ((self.groups * columns[0],), limits.initial)
+            if limits.warm_up:
+                found["range_count"] = (found["input_range"][0], 0.0)
+        if tile.adc_range:
+            found["adc_range"] = (columns, 1.0)
+        if is_varied(tile.forward) or is_varied(tile.backward):
+            found["periphery"] = ((4,), 0.0)
+        return found
+
+    def initial(self, name: str, key: Callable[[], Array]) -> Array:
+        """Return the first value of one of them. `key` is called if it is drawn."""
+        if name == "periphery":
+            return _random.to_floats(_random.seeds(key()))
+        return jnp.full(*self.starts[name], jnp.float32)
+
+    def is_parameter(self, name: str) -> bool:
+        """Return whether optimizers see one of them."""
+        is_learned = bool(self.tile.input_range and self.tile.input_range.learned)
+        return name in ("weight_scale", "out_scale") or (name == "input_range" and is_learned)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Crossbar:
+    """A kernel with all that its tiles keep. Arrays start with the axes of any stacked layers.
+
+    Attributes:
+        kernel: The weights.
+        bias: An analog bias, or None.
+        own: The entries of `OWN` and `TRANSIENT` that there are.
+        mounting: Static.
+    """
+
+    kernel: Array
+    bias: Array | None
+    own: Tree
+    mounting: Mounting = dataclasses.field(metadata={"static": True})
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        """The axes of stacked layers."""
+        return self.kernel.shape[: self.kernel.ndim - len(self.mounting.shape)]
+
+    def holding(self, **own: Any) -> "Crossbar":
+        """Return it with entries set, or removed where they are None."""
+        kept = {name: value for name, value in (self.own | own).items() if value is not None}
+        return dataclasses.replace(self, own=kept)
+
+    def mounted(self, **facts: Any) -> "Crossbar":
+        """Return it with other static facts."""
+        return dataclasses.replace(self, mounting=dataclasses.replace(self.mounting, **facts))
+
+    def with_values(self, values: Mapping[str, Array]) -> "Crossbar":
+        """Return it with more overrides of continuous fields."""
+        new = {path: jnp.full(self.stack, value, jnp.float32) for path, value in values.items()}
+        return self.holding(values=self.own.get("values", {}) | new or None)
+
+    @property
+    def acting(self) -> TileConfig:
+        """The config that a call follows. A calibration looks at the digital network."""
+        tile = self.mounting.tile
+        return tile.replace(bypass=True) if "observer" in self.own else tile
+
+    def over_stack(self, function: Callable[..., Any], *more: Any) -> Any:
+        """Return `function(crossbar, *more)`, mapped over the stacked layers."""
+        for _ in self.stack:
+            function = jax.vmap(function)
+        return function(self, *more)
+
+    def each(self, function: Callable[..., Any], seed: Array) -> Any:
+        """Likewise `function(seed, crossbar)`, with a seed for each layer."""
+        numbers = _random.counters(self.stack)
+        return self.over_stack(lambda one, n: function(_random.fork(seed, n), one), numbers)
+
+    # The rest is for one layer, with no stack.
+
+    @property
+    def tile(self) -> TileConfig:
+        """The config with its overrides, which may be traced."""
+        return overridden(self.mounting.tile, self.own.get("values", {}))
+
+    @property
+    def memory(self) -> Memory:
+        """Likewise."""
+        assert self.mounting.memory is not None
+        return overridden(self.mounting.memory, self.own.get("values", {}), "memory.")
+
+    @property
+    def matrix(self) -> Array:
+        """The kernel as a matrix of at least float32, with the bias as its last row."""
+        w = self.kernel.reshape(-1, self.kernel.shape[-1])
+        w = w if self.bias is None else jnp.concatenate([w, self.bias[None].astype(w.dtype)])
+        return w.astype(jnp.promote_types(w.dtype, jnp.float32))
+
+    def with_matrix(self, w: Array) -> "Crossbar":
+        """Undo `matrix`."""
+        has_bias, mounting = self.bias is not None, self.mounting
+        kernel = (w[:-1] if has_bias else w).reshape(mounting.shape).astype(self.kernel.dtype)
+        return Crossbar(
+            kernel, w[-1].astype(kernel.dtype) if has_bias else None, self.own, mounting
+        )
+
+    def folded(self) -> tuple[Array, Array | None]:
+        """Return the kernel and the bias times the learned output scales."""
+        new = self.with_matrix(self.matrix * self.out_scale[None])  # type: ignore[index]
+        return new.kernel, new.bias
+
+    def warmed(self, rows: Array) -> Tree:
+        """Return the input ranges and their counts after a call in training."""
+        config, layout = self.mounting.tile.input_range, self.mounting.kernel_layout
+        new = ranges.warmed(config, self.own["input_range"], self.own["range_count"], rows, layout)  # type: ignore[arg-type]
+        return dict(zip(("input_range", "range_count"), new, strict=True))
+
+    @property
+    def scale(self) -> Array | None:
+        """The weight scales in force, `[input tiles, n_out]`."""
+        if not (scaling := self.tile.weight_scaling):
+            return None
+        stored, w = lax.stop_gradient((self.own["weight_scale"], self.matrix))
+        return scales.current(scaling, stored, w, self.mounting.layout)
+
+    @property
+    def device_weights(self) -> Array:
+        """The weights that the devices are meant to hold, by tile."""
+        layout, scale = self.mounting.layout, self.scale
+        w = layout.to_tiles(self.matrix)
+        return w if scale is None else w / layout.spread(scale)
+
+    @property
+    def out_scale(self) -> Array | None:
+        """The learned factor on each output, `[n_out]`."""
+        values, layout = self.own.get("out_scale"), self.mounting.layout
+        if values is None or self.mounting.tile.out_scale == "column":
+            return values
+        return layout.gather(values.reshape(1, 1, layout.groups, -1, 1))[0]
+
+    def periphery(self, direction: str) -> Array | None:
+        """Return the seed of one direction's fixed variations."""
+        stored = self.own.get("periphery")
+        return None if stored is None else _random.fork(_random.from_floats(stored), direction)
+
+    @property
+    def adc_range(self) -> Array | None:
+        """The forward ADCs' shares of their bound, as `Wiring` takes them."""
+        if "adc_range" not in self.own:
+            return None
+        return self.mounting.layout.spread(self.own["adc_range"]).transpose(2, 0, 3, 1, 4)
+
+    def check(self, remedy: str) -> None:
+        """Refuse arrays that are missing, or were made for other tiles."""
+        for name, (shape, _) in self.mounting.starts.items():
+            found = getattr(self.own.get(name), "shape", None)
+            if found != (*self.stack, *shape) and (found is not None or name != "range_count"):
+                state = "is missing" if found is None else f"has shape {found}, not {shape}"
+                raise ValueError(f"{name} {state}, for this tile config; {remedy}")

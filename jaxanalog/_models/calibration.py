@@ -1,0 +1,159 @@
+"""Setting input ranges and ADC ranges from data.
+
+Each layer gets a hook that sends what it sees to the host. That reaches layers inside any scan, map
+or branch, whose own state could not be changed.
+"""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxanalog import _checks
+from jaxanalog._crossbar import passes
+from jaxanalog._crossbar.state import Crossbar
+from jaxanalog._models.magnitudes import Magnitudes
+from jaxanalog._models.programming import Crossbars, named
+
+METHODS = ("max", "quantile", "std")
+Run = Callable[[Crossbars], None]
+
+
+def as_batches(batches: Any) -> list[tuple]:
+    """Return each batch as the arguments of a call. An array, or a dict of them, is one."""
+    if hasattr(batches, "shape") or isinstance(batches, Mapping):
+        batches = [batches]
+    example = "an array, or an iterable of arrays or of tuples of arguments"
+    _checks.instance("batches", batches, kind=Iterable, example=example)  # type: ignore[arg-type]
+    found = [batch if isinstance(batch, tuple) else (batch,) for batch in batches]
+    found = [batch for batch in found if all(np.size(a) for a in jax.tree.leaves(batch))]
+    if not found:
+        raise ValueError("batches is empty, or has been used up; give at least one batch of inputs")
+    return found
+
+
+def _sets(name: str, crossbar: Crossbar) -> np.ndarray:
+    """Return the number of the range that each observed line has."""
+    layout = crossbar.mounting.layout
+    tiles = len(layout.inputs.sizes)
+    if name == "input_range":
+        rows = np.repeat(np.arange(tiles), crossbar.mounting.kernel_layout.inputs.sizes)
+        return (np.arange(layout.groups)[:, None] * tiles + rows).ravel()
+    if crossbar.mounting.tile.adc_range == "column":
+        return np.arange(tiles * layout.n_out)
+    sizes = layout.outputs.sizes * (layout.groups * tiles)
+    return np.repeat(np.arange(len(sizes)), sizes)
+
+
+def _observe(
+    record: Callable[..., None],
+    name: str,
+    number: Array,
+    crossbar: Crossbar,
+    mask: Array | None,
+    x: Array,
+) -> None:
+    values = x if name == "input_range" else passes.adc_inputs(crossbar, mask, x)
+    is_real = jnp.resize((x != 0).any((1, 2)), (len(values),))  # Rows of zeros are padding.
+    jax.debug.callback(record, number, jax.lax.collapse(values, 1), is_real)
+
+
+def _calibrated(crossbars: Crossbars, run: Run, name: str, **settings: Any) -> Crossbars:
+    found: dict[str, list[Magnitudes]] = {}
+    lock, hooked = threading.Lock(), {}
+
+    def record(path: str, sets: np.ndarray, number: Any, values: Any, is_real: Any) -> None:
+        with lock:
+            found[path][int(number)].add(np.asarray(values)[np.asarray(is_real)], sets)
+
+    for path, crossbar in crossbars.items():
+        numbers = jnp.arange(math.prod(crossbar.stack), dtype=jnp.float32).reshape(crossbar.stack)
+        hook: Callable[..., None] = _ignore
+        if name in crossbar.own:
+            sets = _sets(name, crossbar)
+            count = crossbar.mounting.starts[name][0][0] if name == "input_range" else sets[-1] + 1
+            found[path] = [Magnitudes(count, **settings) for _ in range(numbers.size)]
+            hook = functools.partial(_observe, functools.partial(record, path, sets), name)
+        hooked[path] = crossbar.holding(observer=jax.tree_util.Partial(_Hook(hook), numbers))
+    run(hooked)
+    jax.effects_barrier()
+
+    if all(layer.is_empty for layers in found.values() for layer in layers):
+        raise ValueError("batches gave no analog layer an input other than 0; use real data")
+    changed = dict(crossbars)
+    for path, layers in found.items():
+        if not all(layer.is_finite for layer in layers):
+            raise ValueError(f"batches gave {named(path)} values that are not finite; remove those")
+        changed[path] = _with_ranges(name, crossbars[path], np.stack([a.result() for a in layers]))
+    return changed
+
+
+class _Hook:
+    """A function that is equal only to itself, so that no compiled program reuses an old one."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+
+    def __call__(self, *arguments: Any) -> None:
+        self._function(*arguments)
+
+
+def _ignore(*arguments: Any) -> None:
+    """The hook of a layer that has nothing to calibrate. It too is read digitally."""
+
+
+def _with_ranges(name: str, crossbar: Crossbar, ranges: np.ndarray) -> Crossbar:
+    """Store ranges. One that saw nothing but zeros stays as it is."""
+    old, tile = crossbar.own[name], crossbar.mounting.tile
+    if name == "adc_range":
+        ranges = ranges[:, _sets(name, crossbar)] / tile.forward.adc_bound
+    new = jnp.asarray(ranges.reshape(old.shape), old.dtype)
+    own = {name: jnp.where(new > 0, new, old)}
+    if name == "input_range" and tile.input_range and tile.input_range.warm_up:
+        count = crossbar.own.get("range_count", jnp.zeros(old.shape, jnp.float32))
+        own["range_count"] = jnp.where(new > 0, tile.input_range.warm_up, count)
+    return crossbar.holding(**own)
+
+
+def calibrate(
+    crossbars: Crossbars,
+    run: Run,
+    methods: dict[str, str | None],
+    quantile: float | None,
+    sigmas: float | None,
+) -> Crossbars:
+    """Set the input ranges, and then the ADC ranges. `run` sends the data through crossbars."""
+    fields = {"inputs": "input_range", "adc": "adc_range"}
+    present = {name for crossbar in crossbars.values() for name in crossbar.own}
+    chosen = {}
+    for argument, method in methods.items():
+        name = fields[argument]
+        if method == "auto":
+            method = "quantile" if name in present else None
+        if method is not None:
+            chosen[name] = _checks.choice(argument, method, options=METHODS)
+            if name not in present:
+                raise ValueError(f"{argument} is {method!r}, but no layer has one; set tile.{name}")
+    if not chosen:
+        raise ValueError(
+            "there is no range to calibrate; give the tile input_range=ja.InputRange(), or"
+            " adc_range='column'"
+        )
+    for name, value, method in (("quantile", quantile, "quantile"), ("sigmas", sigmas, "std")):
+        if value is not None and method not in chosen.values():
+            raise ValueError(f"{name} is {value}, which needs inputs={method!r} or adc={method!r}")
+    settings = {
+        "quantile": _checks.number(
+            "quantile", 0.99995 if quantile is None else quantile, above=0, at_most=1
+        ),
+        "sigmas": _checks.number("sigmas", 3 if sigmas is None else sigmas, above=0),
+    }
+    for name, method in chosen.items():
+        crossbars = _calibrated(crossbars, run, name, method=method, **settings)
+    return crossbars

@@ -1,0 +1,56 @@
+"""Programming crossbars, and letting them drift."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jax import Array
+
+from jaxanalog import _checks, _random
+from jaxanalog._crossbar import chip
+from jaxanalog._crossbar.state import Crossbar
+from jaxanalog.memories._memory import Memory, check_memory, check_seconds
+
+Crossbars = dict[str, Crossbar]
+
+
+def named(path: str) -> str:
+    """Return what a message calls the layer at a path."""
+    return path or "the layer"
+
+
+def program(
+    crossbars: Crossbars, memory: Memory, key: Array, values: Mapping[str, Array] | None = None
+) -> Crossbars:
+    """Program each crossbar anew. `values` override fields of the memory."""
+    memory, seed = check_memory("memory", memory), _random.seeds(key)
+
+    def one(path: str, crossbar: Crossbar) -> Crossbar:
+        crossbar = crossbar.holding(chip=None).mounted(memory=memory).with_values(values or {})
+        return crossbar.holding(chip=chip.program(_random.fork(seed, "program", path), crossbar))
+
+    return {path: one(path, crossbar) for path, crossbar in crossbars.items()}
+
+
+def check_programmed(crossbars: Crossbars, remedy: str) -> None:
+    """Refuse a crossbar that is not programmed, or whose weights have been set since."""
+    for path, crossbar in crossbars.items():
+        if "chip" not in crossbar.own:
+            raise ValueError(f"{named(path)} is not programmed; {remedy}")
+        is_current = crossbar.over_stack(chip.is_current)
+        if not _checks.is_traced(is_current) and not is_current.all():
+            raise ValueError(f"{named(path)} has new weights since it was programmed; {remedy}")
+
+
+def drift(crossbars: Crossbars, seconds: Any, key: Array, memory: Memory | None) -> Crossbars:
+    """Bring each crossbar to a time after its programming, which a memory makes anew."""
+    if memory is not None:
+        check_seconds(check_memory("memory", memory), seconds)
+        crossbars = program(crossbars, memory, key)
+    check_programmed(crossbars, "call program first, or pass memory=ja.presets.pcm_memory")
+    seed = _random.seeds(key)
+
+    def one(path: str, crossbar: Crossbar) -> Crossbar:
+        time = check_seconds(crossbar.mounting.memory, seconds)  # type: ignore[arg-type]
+        return crossbar.holding(chip=chip.drift(_random.fork(seed, "drift", path), crossbar, time))
+
+    return {path: one(path, crossbar) for path, crossbar in crossbars.items()}

@@ -1,0 +1,129 @@
+"""Changing the config of crossbars that exist."""
+
+import dataclasses
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxanalog import _checks, _overrides, _random
+from jaxanalog._crossbar.config import TileConfig
+from jaxanalog._crossbar.state import Crossbar
+from jaxanalog._models.programming import Crossbars, named
+
+_EXAMPLE = "a dict by dotted path, such as {'forward.out_noise': 0.1}"
+
+
+def layer_key(key: Array | None, path: str, purpose: str) -> Array:
+    """Return a key of one layer's own."""
+    if key is None:
+        raise ValueError(f"key is None, but {named(path)} now needs {purpose}; pass key=")
+    return jax.random.fold_in(_checks.key("key", key), zlib.crc32(f"{path}:{purpose}".encode()))
+
+
+def _periphery(key: Array | None, path: str, crossbar: Crossbar) -> Array:
+    seeds = _random.seeds(layer_key(key, path, "fixed variations"), *crossbar.stack)
+    return _random.to_floats(seeds)
+
+
+def redraw(crossbars: Crossbars, key: Array) -> Crossbars:
+    """Give each crossbar the fixed variations of another periphery."""
+    return {
+        path: c.holding(periphery=_periphery(key, path, c)) if "periphery" in c.own else c
+        for path, c in crossbars.items()
+    }
+
+
+def override(crossbars: Crossbars, values: Mapping[str, Any]) -> Crossbars:
+    """Override continuous fields, in each crossbar that has their effects. Return those."""
+    _checks.instance("values", values, kind=Mapping, example=_EXAMPLE)
+    changed: Crossbars = {}
+    for name, value in values.items():
+        errors = []
+        for path, crossbar in crossbars.items():
+            try:
+                number = _overrides.checked(crossbar.mounting.tile, name, value)
+            except ValueError as error:
+                errors.append(error)
+            else:
+                changed[path] = changed.get(path, crossbar).with_values({name: number})
+        if len(errors) == len(crossbars):
+            raise errors[0]
+    return changed
+
+
+def configure(
+    crossbars: Crossbars, changes: Mapping[str, Any] | TileConfig, key: Array | None
+) -> Crossbars:
+    """Change each crossbar's config, and fit what it keeps to the new one."""
+    if not isinstance(changes, TileConfig):
+        _checks.instance("changes", changes, kind=Mapping, example=f"a TileConfig, or {_EXAMPLE}")
+
+    def one(path: str, old: Crossbar) -> Crossbar:
+        if isinstance(changes, TileConfig):
+            return _refitted(path, old, changes, (), key)
+        return _refitted(path, old, old.mounting.tile.replace(changes), tuple(changes), key)
+
+    return {path: one(path, crossbar) for path, crossbar in crossbars.items()}
+
+
+def _refitted(
+    path: str, old: Crossbar, tile: TileConfig, given: tuple[str, ...], key: Array | None
+) -> Crossbar:
+    was, new = old.mounting.tile, old.mounted(tile=tile).holding(values=None)
+    if tile.analog_bias != was.analog_bias:
+        raise ValueError(
+            f"analog_bias is {tile.analog_bias}, which changes what kind of parameter the bias is;"
+            " build the model with it"
+        )
+    is_moved = new.mounting.layout != old.mounting.layout
+    is_rescaled = is_moved or tile.weight_scaling != was.weight_scaling
+    is_rescaled |= any(name.startswith("weight_scaling") for name in given)
+    is_folded = "out_scale" in old.own and (is_moved or tile.out_scale != was.out_scale)
+    if "chip" in old.own and (is_rescaled or is_folded):
+        raise ValueError(
+            f"{named(path)} is programmed, and this change moves its weights to other devices;"
+            " configure the model before it is programmed"
+        )
+    if is_folded:
+        kernel, bias = old.over_stack(Crossbar.folded)
+        new = dataclasses.replace(new, kernel=kernel, bias=bias)
+
+    kept = {name: value for name, value in old.own.items() if name in new.mounting.starts}
+    is_restarted = "input_range.initial" in given or (
+        tile.input_range and was.input_range and tile.input_range.initial != was.input_range.initial
+    )
+    for names, is_void in [
+        (["weight_scale"], is_rescaled),
+        (["out_scale"], is_folded),
+        (["input_range", "range_count"], is_restarted),
+    ]:
+        kept = {name: value for name, value in kept.items() if not (is_void and name in names)}
+    if is_moved:
+        for name in kept.keys() & {"input_range", "range_count"}:
+            kept[name] = _resplit(kept[name], old, new)
+        _drop_adc_range(path, kept)
+    for name, (shape, value) in new.mounting.starts.items():
+        if name not in kept:
+            start = _periphery(key, path, new) if name == "periphery" else value
+            kept[name] = jnp.full((*new.stack, *shape), start, jnp.float32)
+    return dataclasses.replace(new, own=kept).holding(chip=old.own.get("chip"))
+
+
+def _resplit(values: Array, old: Crossbar, new: Crossbar) -> Array:
+    """Give each new input tile the largest value among the old ones that it overlaps."""
+    values = values.reshape(*old.stack, old.mounting.groups, -1)
+    lines = old.mounting.layout.inputs.repeat(jnp.abs(values), -1)
+    return new.mounting.layout.inputs.apply(lines, lines.ndim - 1).max(-1).reshape(*old.stack, -1)
+
+
+def _drop_adc_range(path: str, own: dict[str, Any]) -> None:
+    shares = own.pop("adc_range", None)
+    if shares is not None and (_checks.is_traced(shares) or (shares != 1).any()):
+        raise ValueError(
+            f"adc_range of {named(path)} was calibrated for tiles of another size; configure the"
+            " model first, and calibrate it after"
+        )

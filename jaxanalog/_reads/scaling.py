@@ -1,0 +1,49 @@
+"""The digital scaling of each row, before its DAC."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxanalog._arrays import abs_max
+from jaxanalog._quantize import straight_through
+from jaxanalog._reads.config import IO, adc, dac, most_reduction
+
+
+def scaled(x: Array, io: IO) -> tuple[Array, Array | float]:
+    """Return rows `[..., rows, lines]` as the DAC gets them, and the factor that undoes that."""
+    if not io.input_scaling:
+        return x, 1.0
+    peak, bound = _peak(lax.stop_gradient(x), io), dac(io).bound
+    unit = x / jnp.where(peak == 0, 1, peak)
+    # XLA may divide by way of a reciprocal, which misses 1 by a bit. Once halved, the largest input
+    # lies exactly between two DAC levels, so that bit would decide between them.
+    exact = jnp.where(jnp.abs(x) - peak == 0, jnp.sign(x), unit)
+    return straight_through(unit, exact) * bound, peak / bound
+
+
+def _peak(x: Array, io: IO) -> Array:
+    """Return the magnitude that goes to the DAC's bound."""
+    if io.input_scaling == "constant":
+        return _capped(jnp.full((*x.shape[:-1], 1), jnp.inf, x.dtype), io)
+    if io.input_scaling == "worst_case":
+        return worst_case(x, io) * dac(io).bound
+    peak = abs_max(jnp.maximum(x, 0) if io.input_scaling == "max" else x, -1)[..., None]
+    if io.input_scaling == "mean_abs_max":  # A row that is zero or not finite keeps to itself.
+        counts = jnp.isfinite(peak) & (peak > 0)
+        mean = jnp.mean(peak, -2, keepdims=True, where=counts)
+        peak = jnp.where(counts, mean, peak)
+    return _capped(peak, io)
+
+
+def _capped(peak: Array, io: IO) -> Array:
+    return peak if io.max_input is None else jnp.minimum(peak, io.max_input)
+
+
+def worst_case(x: Array, io: IO) -> Array:
+    """Return the scale at which all inputs of one sign, on large weights, just fit the ADC."""
+    bound = dac(io).bound
+    least = _capped(abs_max(x, -1)[..., None], io) / (1 if bound is None else bound)
+    sums = (jnp.maximum(part, 0).sum(-1, keepdims=True) for part in (x, -x))
+    wanted = jnp.maximum(*sums) * io.assumed_max_weight / adc(io).bound
+    if dac(io).steps:
+        wanted = jnp.minimum(wanted, least * most_reduction(io))
+    return jnp.maximum(least, wanted)

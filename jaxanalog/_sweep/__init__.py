@@ -1,0 +1,1 @@
+"""A metric over chips, times and settings."""

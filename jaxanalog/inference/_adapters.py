@@ -1,0 +1,31 @@
+"""Which framework a model belongs to. Flax is imported only for its own models."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from jaxanalog.tile import _crossbars
+from jaxanalog.tile._state import TileState
+
+
+def is_nnx(model: Any) -> bool:
+    """Return whether a model is an NNX module."""
+    return "flax.nnx" in sys.modules and isinstance(model, sys.modules["flax.nnx"].Module)
+
+
+def adapter_of(model: Any) -> Any:
+    """Return the module that has `crossbars(model)` and `with_crossbars(model, crossbars)`."""
+    if isinstance(model, TileState):
+        return _crossbars
+    if is_nnx(model):
+        from jaxanalog.nnx import _crossbars as modules
+
+        return modules
+    if isinstance(model, Mapping):
+        from jaxanalog.linen import _crossbars as variables
+
+        return variables
+    raise TypeError(
+        f"model is a {type(model).__name__}; use an NNX module, a TileState, or in Linen the"
+        " variables"
+    )

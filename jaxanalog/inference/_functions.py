@@ -1,0 +1,125 @@
+"""Operations on a model of any framework."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxanalog import _checks, tile
+from jaxanalog._crossbar.config import TileConfig
+from jaxanalog._models import calibration, settings
+from jaxanalog._models.conductances import exported, imported
+from jaxanalog._models.programming import Crossbars
+from jaxanalog.inference._adapters import adapter_of, is_nnx
+
+M = TypeVar("M")
+
+
+def configure(model: M, changes: Mapping[str, Any] | TileConfig, *, key: Array | None = None) -> M:
+    """Return the model on other tiles: a whole config, or changes by dotted path.
+
+    Weights and ranges are kept, and overrides are dropped. Stored weight scales are dropped if the
+    scaling or the tiles' size changes. Linen's variables then overrule their module's `tile`. `key`
+    is needed if a layer gets noise or fixed variations that it had no source for.
+    """
+    adapter = adapter_of(model)
+    changed = adapter.with_crossbars(
+        model, settings.configure(adapter.crossbars(model), changes, key)
+    )
+    return adapter.with_streams(changed, key, only_missing=True) if is_nnx(model) else changed
+
+
+def override(model: M, values: Mapping[str, ArrayLike]) -> M:
+    """Give continuous fields, such as "weight_noise.strength", values that may be traced.
+
+    They change without compiling again. Layers that lack the effect are passed over. An NNX module
+    is changed in place, and returned. For Linen or a tile, call this inside the loss.
+    """
+    adapter = adapter_of(model)
+    changed = settings.override(adapter.crossbars(model), values)
+    if is_nnx(model):
+        return adapter.set_values(model, changed)
+    return adapter.with_crossbars(model, changed)
+
+
+def redraw(model: M, *, key: Array) -> M:
+    """Return the model on another copy of its periphery: with other fixed variations.
+
+    NNX layers get new streams of read noise too.
+    """
+    adapter, key = adapter_of(model), _checks.key("key", key)
+    changed = adapter.with_crossbars(model, settings.redraw(adapter.crossbars(model), key))
+    return adapter.with_streams(changed, key) if is_nnx(model) else changed
+
+
+def calibrate(
+    model: M,
+    batches: Any,
+    *,
+    inputs: str | None = "auto",
+    adc: str | None = "auto",
+    quantile: float | None = None,
+    sigmas: float | None = None,
+    apply: Callable[..., Any] | None = None,
+) -> M:
+    """Return the model with its input ranges and its ADC ranges set from data.
+
+    Each layer sees the activations of the digital network, less any rows of zeros. An ADC's range
+    is that of its inputs before the output noise. A range that sees only zeros is left alone.
+
+    Args:
+        model: An NNX module is run as in evaluation.
+        batches: An array, or an iterable of arrays or of tuples of arguments.
+        inputs: The largest magnitude ("max"), a "quantile" of the magnitudes, or the mean over the
+            batches of some standard deviations ("std"). None leaves the input ranges alone. The
+            default is "quantile", if there are any.
+        adc: The same for the ADC ranges.
+        quantile: By default 0.99995. It is found to within about 1 %.
+        sigmas: By default 3.
+        apply: `f(model, *batch)`, if calling the model is not enough. In Linen, `module.apply`.
+    """
+    adapter, data = adapter_of(model), calibration.as_batches(batches)
+    if apply is None and isinstance(model, Mapping):
+        raise ValueError("apply is None, but variables cannot be called; pass apply=module.apply")
+
+    def call(model: Any, *batch: Any) -> None:
+        if is_nnx(model):
+            model.eval()
+        if apply is not None:
+            apply(model, *batch)
+        elif is_nnx(model):
+            model(*batch)
+        else:
+            tile.forward(None, model, *batch)
+
+    def run(hooked: Crossbars) -> None:
+        observed, compiled = adapter.with_crossbars(model, hooked), jax.jit(call)
+        for batch in data:
+            compiled(observed, *batch)
+
+    methods = {"inputs": inputs, "adc": adc}
+    changed = calibration.calibrate(adapter.crossbars(model), run, methods, quantile, sigmas)
+    return adapter.with_crossbars(model, changed)
+
+
+def conductances(model: Any) -> dict[str, np.ndarray]:
+    """Return what a programmed model's devices hold now, in microsiemens.
+
+    Each tile has an entry such as "denses/0/tile_1_0", for its layer, its place among the inputs
+    and its place among the outputs. That is `[devices, inputs, outputs]`, after the axes of any
+    stacked layers. A pair's devices are plus and minus, and an analog bias is the last input.
+    """
+    return exported(adapter_of(model).crossbars(model))
+
+
+def with_conductances(model: M, conductances: Mapping[str, ArrayLike]) -> M:
+    """Return a programmed model with the conductances of some tiles replaced by measured ones.
+
+    If it has not drifted, they count as the result of programming, and can drift from there. If it
+    has, they count as a later measurement, and the drift compensation is worked out from them.
+    """
+    adapter = adapter_of(model)
+    return adapter.with_crossbars(model, imported(adapter.crossbars(model), conductances))

@@ -1,0 +1,96 @@
+"""The crossbars in Linen's variables.
+
+A kernel's box knows its tiles and holds what `TRANSIENT` names, so that both go wherever the
+parameters go, as into `nn.scan`. The other arrays lie beside it, or in the collection "analog".
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from flax.core import FrozenDict, freeze
+
+from jaxanalog._crossbar.state import OWN, TRANSIENT, Crossbar
+from jaxanalog._models.programming import Crossbars
+from jaxanalog.traces._paths import content, with_content
+from jaxanalog.traces._weight import AnalogWeight
+
+COLLECTION = "analog"
+REMEDY = (
+    f"pass all of init's variables, with the collection {COLLECTION!r}, and name that in the"
+    " variable_axes or variable_broadcast of nn.scan, nn.vmap or nn.RNN"
+)
+
+
+def _layers(tree: Mapping, path: tuple = ()) -> Iterator[tuple[tuple, Mapping]]:
+    if getattr(tree.get("kernel"), "_mounting", None) is not None:
+        yield path, tree
+    for name, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _layers(value, (*path, name))
+
+
+def _at(tree: Any, path: tuple) -> Any:
+    for name in path:
+        tree = tree.get(name, {})
+    return tree
+
+
+def crossbars(variables: Mapping[str, Any]) -> Crossbars:
+    """Return the crossbars by their layers' paths."""
+    if not isinstance(variables, Mapping) or "params" not in variables:
+        raise ValueError("variables has no 'params'; pass what init returns, or {'params': params}")
+    found = {}
+    for path, params in _layers(variables["params"]):
+        box, held = params["kernel"], {**_at(variables, (COLLECTION, *path)), **params}
+        own = {name: content(held[name]) for name in box._mounting.starts if name in held}
+        bias = content(params["bias"]) if box._mounting.has_bias else None
+        found["/".join(path)] = Crossbar(box[...], bias, own | (box._held or {}), box._mounting)
+        found["/".join(path)].check(REMEDY)
+    if not found:
+        raise ValueError(
+            "variables has no analog kernel; use ja.linen's layers, and load other weights into"
+            " their variables with flax.serialization.from_state_dict"
+        )
+    return found
+
+
+def with_crossbars(variables: Any, changed: Crossbars) -> Any:
+    """Return new variables with other crossbars."""
+    result = _copied(variables)
+    for path, params in _layers(result["params"]):
+        if (crossbar := changed.get("/".join(path))) is not None:
+            others = result.setdefault(COLLECTION, {})
+            for name in path:
+                others = others.setdefault(name, {})
+            _hold(params, others, crossbar)  # type: ignore[arg-type]
+    result[COLLECTION] = _pruned(result.get(COLLECTION, {}))
+    result = {name: tree for name, tree in result.items() if name != COLLECTION or tree}
+    return freeze(result) if isinstance(variables, FrozenDict) else result
+
+
+def _hold(params: dict, others: dict, crossbar: Crossbar) -> None:
+    box, mounting = params["kernel"], crossbar.mounting
+    params["kernel"] = AnalogWeight(
+        with_content(box.value, crossbar.kernel),
+        {name: crossbar.own[name] for name in TRANSIENT if name in crossbar.own} or None,
+        mounting,
+        box._is_configured or mounting.tile != box._mounting.tile,
+    )
+    if mounting.has_bias:
+        bias = with_content(params["bias"], crossbar.bias)
+        params["bias"] = dataclasses.replace(bias, _mounting=mounting.unprogrammed)
+    for name in OWN:
+        params.pop(name, None)
+        others.pop(name, None)
+        if name in crossbar.own:
+            (params if mounting.is_parameter(name) else others)[name] = crossbar.own[name]
+
+
+def _copied(tree: Any) -> Any:
+    return {k: _copied(v) for k, v in tree.items()} if isinstance(tree, Mapping) else tree
+
+
+def _pruned(tree: dict) -> dict:
+    pruned = {k: _pruned(v) if isinstance(v, dict) else v for k, v in tree.items()}
+    return {k: v for k, v in pruned.items() if not isinstance(v, dict) or v}

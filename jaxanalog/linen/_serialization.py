@@ -1,0 +1,49 @@
+"""How `flax.serialization` stores the analog boxes and the state of the optimizers."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from flax.serialization import from_state_dict, register_serialization_state, to_state_dict
+
+from jaxanalog.optim._hardware_aware import HardwareAwareState
+from jaxanalog.optim._state import PulsedState
+from jaxanalog.traces._weight import AnalogWeight
+
+
+def _save_weight(weight: AnalogWeight) -> Any:
+    """The mark is not stored, so that analog and digital models read each other's files."""
+    chip = (weight._held or {}).get("chip")
+    value = to_state_dict(weight.value)
+    return value if chip is None else {"value": value, "chip": to_state_dict(chip)}
+
+
+def _load_weight(weight: AnalogWeight, stored: Any) -> AnalogWeight:
+    held, mounting = dict(weight._held or {}), weight._mounting
+    if isinstance(stored, Mapping) and "chip" in stored:
+        if "chip" not in held:
+            raise ValueError(
+                "the stored variables are programmed; program the target into the same memory,"
+                " and load them into that"
+            )
+        held["chip"], stored = from_state_dict(held["chip"], stored["chip"]), stored["value"]
+    elif held.pop("chip", None) is not None:
+        mounting = mounting.unprogrammed
+    value = from_state_dict(weight.value, stored)
+    return dataclasses.replace(weight, value=value, _held=held or None, _mounting=mounting)
+
+
+def _arrays(state: Any) -> dict[str, Any]:
+    fields = dataclasses.fields(state)
+    return {f.name: getattr(state, f.name) for f in fields if not f.metadata.get("static")}
+
+
+def register() -> None:
+    """Tell Flax about them."""
+    register_serialization_state(AnalogWeight, _save_weight, _load_weight)
+    for kind in (PulsedState, HardwareAwareState):
+        register_serialization_state(
+            kind,
+            lambda state: to_state_dict(_arrays(state)),
+            lambda state, new: dataclasses.replace(state, **from_state_dict(_arrays(state), new)),
+        )
