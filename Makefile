@@ -28,9 +28,8 @@ bench: $(VENV)/installed $(AIHWKIT_VENV)/installed
 	$(BIN)/python benchmarks/training_step.py --data '$(DATA)' --aihwkit $(AIHWKIT_VENV)/bin/python
 
 validate: $(VENV)/installed-test
-	$(CHECK) --group device
-	$(CHECK) --group update
-	$(CHECK) --group compound
+	for group in io device update compound inference; do $(CHECK) --group $$group || exit; done
+	$(BIN)/python examples/product_error.py
 	$(CHECK) --cases tests/reference/more_cases.jsonl
 	$(BIN)/python tests/contracts.py
 	$(BIN)/python tests/engine_agreement.py

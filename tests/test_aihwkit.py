@@ -18,7 +18,6 @@ REFERENCE = Path(__file__).with_name("reference")
 PRESETS, THEIR_DEFAULTS = (
     json.loads((REFERENCE / name).read_text()) for name in ("presets.json", "defaults.json")
 )
-HARDWARE_AWARE = "StandardHWATrainingPreset"
 
 
 def single(device="ConstantStepDevice", **fields):
@@ -34,13 +33,14 @@ def spelled(setup):
 
 
 def test_the_defaults_are_aihwkits():
-    assert {name: THEIR_DEFAULTS.get(name, ours) for name, ours in DEFAULTS.items()} == DEFAULTS
-    devices = [name for name in THEIR_DEFAULTS if name.endswith(("Device", "Cell", "Compound"))]
-    assert set(devices) <= DEFAULTS.keys()
+    more = {"f_lst", "g_lst", "custom_drift_model"}  # These have no defaults.
+    for name, theirs in THEIR_DEFAULTS.items():
+        assert {field: DEFAULTS[name][field] for field in theirs} == theirs
+        assert DEFAULTS[name].keys() - theirs.keys() <= more | {"backward"}
 
 
 def test_every_preset_is_aihwkits():
-    assert {*ja.aihwkit.preset_names(), HARDWARE_AWARE} == PRESETS.keys()
+    assert set(ja.aihwkit.preset_names()) == PRESETS.keys()
     for name in ja.aihwkit.preset_names():
         assert spelled(ja.aihwkit.preset(name)) == spelled(ja.aihwkit.from_dict(PRESETS[name]))
 
@@ -71,8 +71,10 @@ def live(value):
 def test_live_objects_translate_as_their_dicts_do():
     for name in ja.aihwkit.preset_names():
         assert ja.aihwkit.from_config(live(PRESETS[name])) == ja.aihwkit.from_dict(PRESETS[name])
-    with refused("class is 'InferenceRPUConfig', which is not supported"):
-        ja.aihwkit.from_config(live(PRESETS[HARDWARE_AWARE]))
+    config = live(PRESETS["StandardHWATrainingPreset"])
+    config.noise_model = type("Mine", (type("PCMLikeNoiseModel", (), {}),), {})()
+    with refused("Mine has code of its own"):
+        ja.aihwkit.from_config(config)
     with refused("from_dict for a dict"):
         ja.aihwkit.from_config(single())
 
@@ -141,12 +143,7 @@ def forward(**fields):
         (single(perfect_bias=True), "device.perfect_bias is True, which cannot be honoured"),
         (single("PiecewiseStepDevice", piecewise_up=[]), "device.piecewise_up is empty"),
         (single("PiecewiseStepDevice", piecewise_down=[np.nan]), r"piecewise_down\[0\] is nan"),
-        (forward(ir_drop=1.0), "forward.ir_drop is 1.0, which cannot be honoured"),
-        (forward(is_perfect=True, out_scale=2), "forward.out_scale is 2"),
-        (forward(noise_management="MAX"), "forward.noise_management is 'MAX'"),
-        (forward(w_noise=0.1, w_noise_type="PCM_READ"), "forward.w_noise_type is 'PCM_READ'"),
         (forward(inp_res=0.03), "forward.inp_res is 0.03"),
-        (single() | {"mapping": {"class": "MappingParameter", "weight_scaling_omega": 1}}, "omega"),
         (compound("TransferCompound", unit_cell_devices=[]), "list at least 2"),
         (compound("TransferCompound", gamma_vec=[1]), "device.gamma_vec is .*give 2 values"),
         (compound("ChoppedTransferCompound", n_reads_per_transfer=2), "n_reads_per_transfer is 2"),
@@ -166,8 +163,6 @@ def test_what_cannot_be_honoured_is_named(config, message):
 def test_an_unknown_preset_suggests_the_nearest():
     with refused("did you mean 'TikiTakaEcRamPreset'"):
         ja.aihwkit.preset("TikiTakaECRAM")
-    with refused("inference hardware is not supported"):
-        ja.aihwkit.preset(HARDWARE_AWARE)
 
 
 def test_a_misspelt_attribute_of_a_live_object_is_refused():
@@ -186,3 +181,47 @@ def test_updates_that_aihwkit_takes_past_a_device_are_refused():
     ):
         with refused("_update.pulse_type is 'NONE_WITH_DEVICE'"):
             ja.aihwkit.from_dict(config)
+
+
+def inference(**parts):
+    return {"class": "InferenceRPUConfig"} | {
+        name: fields | {"class": fields.get("class", KINDS.get(name))}
+        for name, fields in parts.items()
+    }
+
+
+KINDS = {name: part["class"] for name, part in THEIR_DEFAULTS["InferenceRPUConfig"].items()}
+
+
+def test_inference_configs_keep_their_scales_and_their_noise():
+    setup = ja.aihwkit.from_dict(
+        inference(
+            mapping={"weight_scaling_omega": 0.5},
+            remap={"type": "CHANNELWISE_SYMMETRIC", "max_scale_range": 4},
+            clip={"type": "LAYER_GAUSSIAN", "sigma": 2, "fixed_value": 1},
+            modifier={"type": "PROG_NOISE", "std_dev": 5, "coeffs": [1, 2], "pdrop": 0.1},
+            noise_model={"prog_coeff": [1.0], "g_max": 50},
+        )
+    )
+    assert setup.tile.weight_scaling == ja.WeightScaling(fraction=0.5, per="tile")
+    assert setup.tile.weight_noise == ja.WeightNoise(
+        polynomial=[0.2, 0.4], keep_sign=True, drop=0.1
+    )
+    remap = ja.WeightScaling(max_ratio=4)
+    assert setup.settings == {"max_weight": 1, "sigmas": 2, "per": "tile", "remap": remap}
+    assert setup.memory == ja.memories.PCM(g_max=50, programming_noise=[0.5], fill_range=True)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (inference(modifier={"type": "PCM_NOISE"}), "modifier.type is 'PCM_NOISE'"),
+        (inference(forward={"out_asymmetry": -0.1}), "forward.out_asymmetry is -0.1"),
+        (inference(forward={"bound_management": "SHIFT"}), "bound_management is 'SHIFT'"),
+        (inference(noise_model={"class": "ReRamCMONoiseModel", "acceptance_range": 1}), "0.2, 2.0"),
+        (inference(noise_model={"class": "CustomDriftPCMLikeNoiseModel"}), "custom_drift_model"),
+    ],
+)
+def test_inference_fields_that_cannot_be_honoured_are_named(config, message):
+    with refused(message):
+        ja.aihwkit.from_dict(config)

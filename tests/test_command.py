@@ -225,3 +225,66 @@ def test_a_bad_flag_gives_one_line(capsys):
 def test_a_run_that_diverges_says_so(capsys):
     assert main(["run", *TINY, "--set=training.learning_rate=3e38"]) == 1
     assert "lower training.learning_rate" in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("method", "networks"), [("hardware_aware", ["analog", "digital"]), ("digital", ["digital"])]
+)
+def test_trained_networks_are_tested_on_drifting_chips(method, networks, capsys):
+    settings = [
+        *("aihwkit=StandardHWATrainingPreset", f"training.method={method}", "model.hidden=[]"),
+        *("training.epochs=2", "training.optimizer=adam", "training.learning_rate=0.01"),
+        *("tile.weight_noise.additive=0.02", "memory.compensation=none"),
+        *("deployment.chips=3", "deployment.seconds=[0, 1e25]"),
+    ]
+    assert main(["run", *(f"--set={setting}" for setting in settings)]) == 0
+    (folder,) = runs()
+    rows = list(csv.DictReader((folder / "drift.csv").read_text().splitlines()))
+    assert [row["network"] for row in rows[::2]] == networks
+    for early, late in zip(rows[::2], rows[1::2], strict=True):
+        assert float(late["high"]) < float(early["low"]) < float(early["mean"])
+        assert float(early["mean"]) > 0.8
+    assert (folder / "drift.png").read_bytes().startswith(b"\x89PNG")
+    assert "95 % intervals" in capsys.readouterr().out
+    assert config_file.load(folder / "config.toml") == config_file.load(None, settings)
+
+
+def halve(before, now):
+    return 0.5
+
+
+def test_memories_and_their_parts_come_from_tables(tmp_path):
+    settings = [
+        *("memory.kind=Hermes", "memory.mapping={kind='Table', conductances=[[0, 9], [9, 0]]}"),
+        *(f"memory.compensation={__name__}:halve", "training.method=hardware_aware"),
+        *("hardware_aware.remap.fraction=0.5", "tile.weight_scaling.per=tile"),
+        *("tile.weight_noise.memory.preset=pcm_memory", "tile.input_range.initial=2"),
+    ]
+    experiment = config_file.load(None, settings)
+    table = ja.memories.Table(conductances=[[0, 9], [9, 0]])
+    assert experiment.memory == ja.memories.Hermes(mapping=table, compensation=halve)
+    assert experiment.hardware_aware.remap == ja.WeightScaling(fraction=0.5)
+    assert experiment.tile.weight_noise == ja.WeightNoise(memory=ja.presets.pcm_memory)
+    (tmp_path / "all.toml").write_text(config_file.dumps(experiment))
+    assert config_file.load(tmp_path / "all.toml") == experiment
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (["deployment.chips=3"], "deployment is set, which needs a memory"),
+        (["training.method=digital"], "set memory.preset"),
+        (["training.optimizer=adam"], "training.optimizer is 'adam', which needs another method"),
+        (["hardware_aware.sigmas=2"], "needs training.method='hardware_aware'"),
+        (
+            ["training.method=hardware_aware", "device.step=0.1"],
+            "needs training.method='in_memory'",
+        ),
+        (["memory.drift_scale=2"], "memory names no memory; set memory.preset or memory.kind"),
+        (["memory.kind=WanReRAM"], "deployment.seconds is 3.1536e.07, but WanReRAM was measured"),
+        (["memory=pcm_memory"], "set a field, such as memory.preset"),
+    ],
+)
+def test_deployment_settings_that_could_not_act_are_refused(settings, message):
+    with refused(message):
+        config_file.load(None, settings)

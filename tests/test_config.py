@@ -86,7 +86,7 @@ def test_replace_follows_dotted_paths_and_checks_once_at_the_end():
 @pytest.mark.parametrize("name", ja.presets.__all__)
 def test_configs_are_values(name):
     config = getattr(ja.presets, name)
-    rebuilt = eval(repr(config), vars(ja) | vars(ja.devices) | vars(ja.cells))
+    rebuilt = eval(repr(config), vars(ja) | vars(ja.devices) | vars(ja.cells) | vars(ja.memories))
     assert len({config, rebuilt, copy.deepcopy(config), pickle.loads(pickle.dumps(config))}) == 1
     with pytest.raises(dataclasses.FrozenInstanceError):
         setattr(config, dataclasses.fields(config)[0].name, None)

@@ -131,7 +131,7 @@ class IO(Config):
         "additive", _checks.choice, options=("additive", "pcm")
     )
     ir_drop: float | None = _amount()
-    wire_conductance: float = continuous(1 / (0.35 * 5e-6), above=0)  # 0.35 ohms, and 5 uS.
+    wire_conductance: float = continuous(1 / 0.35 / 5e-6, above=0)  # 0.35 ohms, and 5 uS.
     offset_variation: float | None = _amount()
     series_resistance: float | None = _amount()
     reference_weight: float = continuous(0.0)
