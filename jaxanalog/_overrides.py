@@ -34,11 +34,6 @@ def _owner(config: Config, path: str) -> tuple[Any, str]:
         raise ValueError(f"{name}.{error}") from None
 
 
-def value_at(config: Config, path: str) -> Any:
-    """Return the field at a dotted path."""
-    return getattr(*_owner(config, path))
-
-
 def is_continuous(config: Config, path: str) -> bool:
     """Return whether the field at a dotted path can be traced."""
     owner, name = _owner(config, path)
@@ -55,6 +50,7 @@ def checked(config: Config, path: str, value: Any) -> Array:
             f"{path} is {getattr(owner, name)}, so its effect is not compiled; give it a value in"
             " the config first"
         )
+    config.replace({path: 0.999 * getattr(owner, name)})  # This refuses a field that is idle.
     limits = owner.__dataclass_fields__[name].metadata["limits"]
     if not _checks.is_traced(value):
         return jnp.float32(_checks.number(path, value, **limits))

@@ -234,7 +234,8 @@ def test_trained_networks_are_tested_on_drifting_chips(method, networks, capsys)
     settings = [
         *("aihwkit=StandardHWATrainingPreset", f"training.method={method}", "model.hidden=[]"),
         *("training.epochs=2", "training.optimizer=adam", "training.learning_rate=0.01"),
-        *("tile.weight_noise.additive=0.02", "memory.compensation=none"),
+        *(["tile.weight_noise.additive=0.02"] if method != "digital" else []),
+        "memory.compensation=none",
         *("deployment.chips=3", "deployment.seconds=[0, 1e25]"),
     ]
     assert main(["run", *(f"--set={setting}" for setting in settings)]) == 0

@@ -150,10 +150,10 @@ def test_limits_are_in_device_units_and_remapping_moves_the_scales():
         (kept.weights, kept.weight_scale[0], kept.out_scale), (clipped, scale, np.full(100, 2))
     )
     moved = stepped(tile, 1, max_weight=1)
-    assert_close((moved.weights, moved.out_scale), (2 * clipped, np.ones(100)))
+    assert_close((moved.weights, moved.out_scale), (clipped, np.full(100, 2)))
     assert not moved.weight_scale.any()
     stored = stepped(tile, 1, max_weight=1, remap=ja.WeightScaling(fraction=0.5))
-    assert_close(stored.weight_scale[0], 4 * np.abs(clipped).max(0))
+    assert_close(stored.weight_scale[0], 2 * np.abs(clipped).max(0))
 
 
 def test_stacked_layers_are_clipped_apart_after_digital_weights_are_loaded():

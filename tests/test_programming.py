@@ -130,7 +130,7 @@ class Net(nnx.Module):
         self.head = ja.nnx.AnalogLinear(4, 3, **options)
 
     def __call__(self, x):
-        return self.head(self.norm(self.conv(x)))
+        return self.head(self.norm(self.conv(x), use_running_average=True))
 
 
 class LinenNet(nn.Module):
@@ -318,3 +318,51 @@ def test_bad_conductances_are_refused(given, message):
 def test_bad_memories_are_refused(build, message):
     with refused(message):
         build()
+
+
+def test_a_programming_is_not_lost_to_a_cast_a_bare_kernel_or_another_memory():
+    model = LinenNet(BIASED)
+    variables = model.init(KEY, IMAGES)
+    chip = ja.linen.program(model, variables, HALVING, key=KEY)
+    with refused("has been cast to another type"):
+        model.apply(jax.tree.map(lambda a: a.astype("bfloat16"), chip), IMAGES)
+    other = ja.linen.program(model, variables, HALVING.replace(g_max=50), key=KEY)
+    with refused("loaded from another memory"):
+        ja.linen.drift(
+            model, serialization.from_bytes(other, serialization.to_bytes(chip)), seconds=1, key=KEY
+        )
+    chip["params"]["head"]["kernel"] = jnp.ones((4, 3))
+    with refused("head is not programmed, since its kernel has lost its analog mark"):
+        model.apply(chip, IMAGES)
+    layer = ja.nnx.program(evaluating().head, HALVING, key=KEY)
+    layer.kernel.set_value(layer.kernel[...].astype("bfloat16"))
+    with refused("has been cast to another type"):
+        layer(X[:, :4])
+
+
+def test_digital_weights_load_into_linen_and_bypass_gives_their_product():
+    twin, tile = nn.Dense(5), ja.presets.inference_tile
+    weights, model = twin.init(keys(1)[0], X), ja.linen.AnalogDense(5, tile=tile)
+    variables = ja.linen.with_weights(model.init(KEY, X), weights)
+    variables = ja.inference.configure(variables, {"forward.adc_bits": 3})
+    bypassed = model.clone(tile=tile.replace(bypass=True))
+    assert_close(bypassed.apply(variables, X), twin.apply(weights, X))
+    with refused("another tile than its variables"):
+        model.clone(tile=SPLIT).apply(variables, X)
+    with refused("params/kernel has shape"):
+        ja.linen.with_weights(variables, {"params": {"kernel": W.T}})
+
+
+def test_compensation_is_not_clipped_by_calibrated_adcs():
+    tile = ja.TileConfig(forward=ja.IO(adc_bound=10), adc_range="column")
+    state = ja.inference.calibrate(ja.tile.init(None, W, tile), X / 100, adc="max")
+    chip = ja.tile.drift(KEY, state, 3, HALVING.replace(compensation="global"))
+    assert_close(ja.tile.forward(None, chip, X / 100), X @ W / 100)
+    with refused("calibrated for other tiles or columns"):
+        ja.inference.configure(state, {"adc_range": "tile"})
+
+
+def test_a_memory_that_forgets_its_programming_refuses_to_drift_a_measured_one():
+    chip = programmed(memories.WanReRAM())
+    with refused("holds measured conductances"):
+        ja.tile.drift(KEY, with_conductances(chip, conductances(chip)), 1)

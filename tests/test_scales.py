@@ -228,3 +228,14 @@ def test_configuring_keeps_the_function_and_the_ranges():
 def test_bad_calibrations_are_refused(batches, options, message):
     with refused(message):
         ja.inference.calibrate(layer(input_range=ja.InputRange()), batches, **options)
+
+
+def test_a_new_tile_keeps_ranges_that_were_set_and_shared_kernels_as_they_are():
+    model = layer(input_range=ja.InputRange(), out_scale="column", max_inputs=4)
+    model.input_range[0] = 7
+    moved = ja.inference.configure(model, model.tile.replace({"input_range.initial": 3}))
+    assert moved.input_range[...].tolist() == [7, 3]
+    tied = nnx.Sequential(model, nnx.Linear(7, 5, rngs=nnx.Rngs(0)))
+    tied.layers[1].kernel = model.kernel
+    with refused("a kernel that another layer shares"):
+        ja.inference.configure(tied, {"out_scale": None})

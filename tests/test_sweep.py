@@ -103,6 +103,7 @@ def test_batches_have_their_own_noise_and_more_chips_need_no_larger_program():
         ({"over": {"memory.g_min": [1, 30]}}, "memory.g_min is 30"),
         ({"seconds": [1, -1]}, "seconds is -1"),
         ({"seconds": 1, "memory": None}, "pass a memory model"),
+        ({"over": {"memory.drift_scale": [1, 2]}}, "acts only as chips drift"),
         ({"chips": 0}, "chips is 0"),
         ({"data": (X, X)}, r"use a function of \(chip, data, data\)"),
         ({"metric": lambda chip, x: chip(x)}, "metric returns an array"),

@@ -6,8 +6,13 @@ A programmed crossbar's "chip" holds, as matrices like the kernel's with its bia
     weights                    what the second stands for
     gain                       the drift compensation, `[input tiles, n_out]`
     seed, readout              the seeds of the devices, and of the last compensation's reads
-    has_drifted, checksum      the second is that of the weights that were programmed
+    has_drifted, is_measured   flags; the second says that the programming's result was imported
+    checksum, witness          of the weights that were programmed: a sum, and a 0 of their type
+    memory                     a checksum of what gives conductances their meaning
 """
+
+import zlib
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +56,13 @@ def _checksum(crossbar: Crossbar) -> Array:
         mixed = (bits ^ (bits >> 15)) * (2 * _random.counters(a.shape) + 1)
         total = 31 * total + (mixed ^ (mixed >> 13)).sum(dtype=jnp.uint32)
     return _random.to_floats(total)
+
+
+def fingerprint(memory: Any) -> Array:
+    """Return a checksum of a memory's kind, range and mapping."""
+    mapping = [value for value in vars(memory.mapping).values() if not callable(value)]
+    facts = type(memory).__name__, memory.g_min, memory.g_max, memory.fill_range, mapping
+    return _random.to_floats(jnp.array([zlib.crc32(repr(facts).encode())], jnp.uint32))
 
 
 def is_current(crossbar: Crossbar) -> Array:
@@ -102,7 +114,10 @@ def _program(seed: Array, crossbar: Crossbar) -> Tree:
         "seed": _random.to_floats(seed),
         "readout": jnp.zeros(4, jnp.float32),
         "has_drifted": jnp.float32(0),
+        "is_measured": jnp.float32(0),
         "checksum": _checksum(crossbar),
+        "witness": jnp.zeros((), crossbar.kernel.dtype),
+        "memory": fingerprint(crossbar.mounting.memory),
     }
 
 
@@ -135,7 +150,7 @@ def measured(crossbar: Crossbar, conductances: Array) -> Tree:
         chip, (span, _) = crossbar.own["chip"], _span(crossbar)
         g = jax.vmap(crossbar.mounting.layout.to_tiles)(g)
         later = chip | _later(crossbar, span, g, _random.from_floats(chip["readout"]))
-        fresh = chip | _fresh(crossbar, span, g)
+        fresh = chip | _fresh(crossbar, span, g) | {"is_measured": jnp.float32(1)}
         return {k: jnp.where(chip["has_drifted"] > 0, later[k], fresh[k]) for k in chip}
 
     return crossbar.over_stack(one, conductances)

@@ -29,10 +29,9 @@ def gain(seeds: tuple[Array, Array], crossbar: Crossbar, start: Array, now: Arra
         return jnp.ones((len(layout.inputs.sizes), layout.n_out), now.dtype)
 
     def read(part: tuple[Array, Array]) -> Array:
-        fixed = crossbar.periphery("forward"), crossbar.adc_range
-        return read_lines(
-            *part, Selection.all(layout, INPUTS), crossbar.tile.forward, layout, *fixed
-        )
+        # ADCs have their nominal bound: one calibrated for the data could clip a weight.
+        lines, io = Selection.all(layout, INPUTS), crossbar.tile.forward
+        return read_lines(*part, lines, io, layout, crossbar.periphery("forward"))
 
     if method == "exact_reference":
         before, after = crossbar.device_weights, read((seeds[1], now))

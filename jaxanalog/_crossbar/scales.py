@@ -21,8 +21,8 @@ class WeightScaling(Config):
 
     The layer's parameter `weight_scale` has a value for each input tile and column, and no
     gradient. Where it is 0, the scale follows the weights: it is `max|kernel| / fraction` at each
-    read, or 1 if they are all zero. `ja.optim`'s optimizers store that value at their first step.
-    Source: Rasch, Gokmen and Haensch, IEEE Des. Test (2019).
+    read. A column of zeros has its tile's largest scale, and a tile of zeros 1. `ja.optim`'s
+    optimizers store it at their first step. Source: Rasch et al., IEEE Des. Test (2019).
 
     Attributes:
         fraction: The device weight of the largest one. 1 is the top of the conductance range.
@@ -58,7 +58,8 @@ def fitted(scaling: WeightScaling, w: Array, layout: Layout) -> Array:
         if scaling.ratio_floor is not None:
             least = jnp.maximum(least, scaling.ratio_floor)
         scale = jnp.minimum(scale, least * scaling.max_ratio)
-    return layout.gather(jnp.where(scale == 0, 1, scale))
+    largest = scale.max(4, keepdims=True)
+    return layout.gather(jnp.where(scale == 0, jnp.where(largest == 0, 1, largest), scale))
 
 
 def current(scaling: WeightScaling, stored: Array, w: Array, layout: Layout) -> Array:

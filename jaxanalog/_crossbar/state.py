@@ -91,6 +91,11 @@ class Mounting:
             return _random.to_floats(_random.seeds(key()))
         return jnp.full(*self.starts[name], jnp.float32)
 
+    def has_out_scales_of(self, other: "Mounting") -> bool:
+        """Return whether the same outputs share each learned scale in both."""
+        is_alike = self.tile.out_scale == "column" or self.layout.outputs == other.layout.outputs
+        return is_alike and self.tile.out_scale == other.tile.out_scale
+
     def is_parameter(self, name: str) -> bool:
         """Return whether optimizers see one of them."""
         is_learned = bool(self.tile.input_range and self.tile.input_range.learned)
@@ -226,6 +231,17 @@ class Crossbar:
 
     def check(self, remedy: str) -> None:
         """Refuse arrays that are missing, or were made for other tiles."""
+        if self.kernel.shape[len(self.stack) :] != self.mounting.shape:
+            raise ValueError(
+                f"kernel has shape {self.kernel.shape}, for a layer of {self.mounting.shape}; stack"
+                " layers along the first axes"
+            )
+        types = [self.own["chip"][k].dtype for k in ("checksum", "witness") if "chip" in self.own]
+        if types and types != [jnp.float32, self.kernel.dtype]:
+            raise TypeError(
+                "a programmed layer has been cast to another type, which would spoil its"
+                " programming; cast the model first, or narrow the activations with dtype="
+            )
         for name, (shape, _) in self.mounting.starts.items():
             found = getattr(self.own.get(name), "shape", None)
             if found != (*self.stack, *shape) and (found is not None or name != "range_count"):

@@ -38,6 +38,19 @@ def as_batches(batches: Any) -> list[tuple]:
     return found
 
 
+def call(model: Callable[..., Any], batch: tuple) -> None:
+    """Call a model on a batch, which may hold labels by mistake."""
+    try:
+        model(*batch)
+    except TypeError as error:
+        if len(batch) == 1:
+            raise
+        raise TypeError(
+            f"batches holds tuples of {len(batch)}, which the model does not take as its arguments;"
+            " give the inputs alone, or pass apply=lambda model, x, y: model(x)"
+        ) from error
+
+
 def _sets(name: str, crossbar: Crossbar) -> np.ndarray:
     """Return the number of the range that each observed line has."""
     layout = crossbar.mounting.layout

@@ -31,13 +31,25 @@ def program(
     return {path: one(path, crossbar) for path, crossbar in crossbars.items()}
 
 
+def _is_anywhere(flags: Array) -> bool:
+    return not _checks.is_traced(flags) and bool(flags.any())
+
+
 def check_programmed(crossbars: Crossbars, remedy: str) -> None:
     """Refuse a crossbar that is not programmed, or whose weights have been set since."""
     for path, crossbar in crossbars.items():
         if "chip" not in crossbar.own:
             raise ValueError(f"{named(path)} is not programmed; {remedy}")
+        memory, stored = crossbar.mounting.memory, crossbar.own["chip"]["memory"]
+        if memory is None or _is_anywhere(
+            stored != chip.fingerprint(memory).reshape(*[1] * len(crossbar.stack), 2)
+        ):
+            raise ValueError(
+                f"{named(path)} holds a programming that was loaded from another memory; load it"
+                " into a model that is programmed into the same one"
+            )
         is_current = crossbar.over_stack(chip.is_current)
-        if not _checks.is_traced(is_current) and not is_current.all():
+        if _is_anywhere(~is_current):
             raise ValueError(f"{named(path)} has new weights since it was programmed; {remedy}")
 
 
@@ -50,7 +62,15 @@ def drift(crossbars: Crossbars, seconds: Any, key: Array, memory: Memory | None)
     seed = _random.seeds(key)
 
     def one(path: str, crossbar: Crossbar) -> Crossbar:
-        time = check_seconds(crossbar.mounting.memory, seconds)  # type: ignore[arg-type]
+        memory: Any = crossbar.mounting.memory
+        if not memory._drifts_from_programming and _is_anywhere(
+            crossbar.own["chip"]["is_measured"]
+        ):
+            raise ValueError(
+                f"{named(path)} holds measured conductances, but {type(memory).__name__} draws each"
+                " time anew from the targets; drift first, and then bring that time's measurement"
+            )
+        time = check_seconds(memory, seconds)
         return crossbar.holding(chip=chip.drift(_random.fork(seed, "drift", path), crossbar, time))
 
     return {path: one(path, crossbar) for path, crossbar in crossbars.items()}

@@ -82,7 +82,7 @@ def _refitted(
     is_moved = new.mounting.layout != old.mounting.layout
     is_rescaled = is_moved or tile.weight_scaling != was.weight_scaling
     is_rescaled |= any(name.startswith("weight_scaling") for name in given)
-    is_folded = "out_scale" in old.own and (is_moved or tile.out_scale != was.out_scale)
+    is_folded = "out_scale" in old.own and not new.mounting.has_out_scales_of(old.mounting)
     if "chip" in old.own and (is_rescaled or is_folded):
         raise ValueError(
             f"{named(path)} is programmed, and this change moves its weights to other devices;"
@@ -93,19 +93,21 @@ def _refitted(
         new = dataclasses.replace(new, kernel=kernel, bias=bias)
 
     kept = {name: value for name, value in old.own.items() if name in new.mounting.starts}
-    is_restarted = "input_range.initial" in given or (
-        tile.input_range and was.input_range and tile.input_range.initial != was.input_range.initial
-    )
+    is_restarted = not {"input_range", "input_range.initial"}.isdisjoint(given)
     for names, is_void in [
         (["weight_scale"], is_rescaled),
         (["out_scale"], is_folded),
         (["input_range", "range_count"], is_restarted),
     ]:
         kept = {name: value for name, value in kept.items() if not (is_void and name in names)}
+    if "input_range" in kept and tile.input_range and was.input_range:
+        is_untouched = kept["input_range"] == was.input_range.initial
+        kept["input_range"] = jnp.where(is_untouched, tile.input_range.initial, kept["input_range"])
+    if is_moved or tile.adc_range != was.adc_range:
+        _drop_adc_range(path, kept)
     if is_moved:
         for name in kept.keys() & {"input_range", "range_count"}:
             kept[name] = _resplit(kept[name], old, new)
-        _drop_adc_range(path, kept)
     for name, (shape, value) in new.mounting.starts.items():
         if name not in kept:
             start = _periphery(key, path, new) if name == "periphery" else value
@@ -124,6 +126,6 @@ def _drop_adc_range(path: str, own: dict[str, Any]) -> None:
     shares = own.pop("adc_range", None)
     if shares is not None and (_checks.is_traced(shares) or (shares != 1).any()):
         raise ValueError(
-            f"adc_range of {named(path)} was calibrated for tiles of another size; configure the"
+            f"adc_range of {named(path)} was calibrated for other tiles or columns; configure the"
             " model first, and calibrate it after"
         )

@@ -22,19 +22,18 @@ def read_lines(
     io: IO,
     layout: Layout,
     periphery: Array | None = None,
-    adc_range: Array | None = None,
 ) -> Array:
     """Return `lines.take(w)` as the periphery measures it, with an input of 1 on each line.
 
-    `periphery` and `adc_range` are those of `Wiring`.
+    `periphery` is that of `Wiring`.
     """
     source, target = split_of(layout, lines.axis), split_of(layout, across(lines.axis))
     order = FORWARD if lines.axis == INPUTS else BACKWARD
-    if couples_lines(io) or adc_range is not None:
+    if couples_lines(io):
         size = w.shape[lines.axis]
         index = jnp.arange(size)[None] if lines.index is None else lines.index
         x = jax.nn.one_hot(index, size, dtype=w.dtype)[None, :, None]
-        wiring = Wiring(source, target, periphery=periphery, adc_range=adc_range)
+        wiring = Wiring(source, target, periphery=periphery)
         return read_tiles(seed, x, w.transpose(order), io, wiring).transpose(UNDO[order])
     # The other lines add nothing, so each line can stand in as a tile of its own.
     part = lines.take(w).transpose(order).swapaxes(2, 3)

@@ -21,7 +21,7 @@ def _accuracy(chip: Network, images: Array, labels: Array) -> Array:
 
 
 def _ready(experiment: Experiment, data: Dataset, trained: Network, is_analog: bool) -> Network:
-    """Return a network on the tiles, with the ranges that it has not learned calibrated."""
+    """Return a network on the tiles, calibrated but for the input ranges that it trained with."""
     tile, model = experiment.tile, nnx.clone(trained)
     if not is_analog:
         model = network(experiment, data, analog=True)
@@ -30,9 +30,9 @@ def _ready(experiment: Experiment, data: Dataset, trained: Network, is_analog: b
             model = ja.inference.configure(model, {"weight_scaling.initial": None})
     model.eval()
     method = experiment.deployment.calibration
-    is_set = not tile.input_range or (is_analog and tile.input_range.learned)
+    is_set = not tile.input_range or is_analog
     inputs, adc = None if is_set else method, method if tile.adc_range else None
-    if not inputs and not adc:
+    if method == "none" or not (inputs or adc):
         return model
     order = np.random.default_rng(experiment.seed).permutation(len(data.train.labels))
     parts = np.array_split(order[:_CALIBRATION_IMAGES], _CALIBRATION_IMAGES // TEST_BATCH)

@@ -63,7 +63,7 @@ class Deployment(Config):
     seconds: tuple[float, ...] = setting(
         (1.0, 3600.0, 86_400.0, 31_536_000.0), _checks.several, each=_checks.number, at_least=0
     )
-    calibration: str = setting("quantile", _checks.choice, options=calibration.METHODS)
+    calibration: str = setting("quantile", _checks.choice, options=(*calibration.METHODS, "none"))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -97,6 +97,8 @@ class Experiment(Config):
                 "training.method is 'digital', which is tested on chips; set memory.preset, such as"
                 " 'pcm_memory'"
             )
+        if method == "digital" and self.tile.weight_noise:
+            raise ValueError("tile.weight_noise needs another training.method; leave it out")
         if self.deployment.calibration != Deployment.calibration and not ranges:
             raise ValueError(
                 "deployment.calibration needs tile.input_range or tile.adc_range; set one"

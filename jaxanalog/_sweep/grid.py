@@ -9,12 +9,13 @@ import jax
 import numpy as np
 
 from jaxanalog import _checks
-from jaxanalog._crossbar.config import TileConfig
-from jaxanalog._overrides import is_continuous, value_at
+from jaxanalog._crossbar.config import TileConfig, is_perturbed
+from jaxanalog._overrides import is_continuous
 from jaxanalog.memories._memory import Memory
 
 MEMORY = "memory."
 _FOR_EVALUATION = ("input_range.initial", "input_range")
+_FOR_DRIFT = ("compensation", "drift", "exponent", "onset", "read_", "shift", "spread")
 Point = dict[str, Any]
 
 
@@ -39,7 +40,9 @@ def split(point: Point) -> tuple[Point, Point]:
 class Grid:
     """Every combination of some fields' values, each of which has been checked."""
 
-    def __init__(self, over: Any, tiles: set[TileConfig], memory: Memory | None) -> None:
+    def __init__(
+        self, over: Any, tiles: set[TileConfig], memory: Memory | None, drifts: bool
+    ) -> None:
         example = "a dict of lists by dotted path, such as {'forward.out_noise': [0, 0.1]}"
         _checks.instance("over", over, kind=Mapping, example=example)
         for name in over:
@@ -52,7 +55,10 @@ class Grid:
         for point in self.points:
             self.memory_at(point)
             for tile in tiles:
-                _refuse_idle(tile.replace(split(point)[0]), split(point)[0])
+                _refuse_training(tile.replace(split(point)[0]), split(point)[0], memory is not None)
+        for name in self.axes:
+            if not drifts and name.startswith(tuple(MEMORY + field for field in _FOR_DRIFT)):
+                raise ValueError(f"{name} acts only as chips drift; pass seconds= too")
 
     def memory_at(self, point: Point) -> Memory | None:
         """Return the memory at a point."""
@@ -92,12 +98,11 @@ class Grid:
         return [(self.points[group[0]] | on, group) for group in groups.values()]
 
 
-def _refuse_idle(tile: TileConfig, changes: Point) -> None:
+def _refuse_training(tile: TileConfig, changes: Point, is_programmed: bool) -> None:
+    is_noisy = is_perturbed(tile, training=False) and not is_programmed
     for name in changes:
-        is_noise = name.startswith("weight_noise.") and not value_at(
-            tile, "weight_noise.in_evaluation"
-        )
-        if is_noise or (name.startswith("input_range") and name not in _FOR_EVALUATION):
+        is_idle = name.startswith("input_range") and name not in _FOR_EVALUATION
+        if is_idle or name == "out_scale" or (name.startswith("weight_noise.") and not is_noisy):
             raise ValueError(
                 f"{name} acts only in training, and a sweep evaluates; train for each value"
             )

@@ -74,7 +74,12 @@ def sweep(
     )
     confidence = _checks.number("confidence", confidence, above=0, below=1)
     tiles = {crossbar.mounting.tile for crossbar in adapter.crossbars(model).values()}
-    grid = Grid({} if over is None else over, tiles, memory and check_memory("memory", memory))
+    grid = Grid(
+        {} if over is None else over,
+        tiles,
+        memory and check_memory("memory", memory),
+        seconds is not None,
+    )
     times = _times(seconds, [grid.memory_at(point) for point in grid.points])
 
     results: dict[str, np.ndarray] = {}

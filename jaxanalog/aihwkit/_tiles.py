@@ -28,7 +28,7 @@ def make_tile(config: Section) -> TileConfig:
     if omega > 0:
         scaling = WeightScaling().replace(fraction=omega, per=per["weight"])
     # This moves a factor from the errors to the rate, which managed trains for SGD cannot tell.
-    if not scaling or "update" not in config or _is_managed_sgd(config):
+    if not scaling or _is_managed_sgd(config):
         mapping.ignore("weight_scaling_lr_compensation")
     return mapping.build(
         TileConfig,
@@ -45,9 +45,10 @@ def make_tile(config: Section) -> TileConfig:
 
 
 def _is_managed_sgd(config: Section) -> bool:
+    if config.kind != "SingleRPUConfig":
+        return False
     update = config.inner("update", "UpdateParameters")
-    is_managed = update["update_management"] or update["update_bl_management"]
-    return is_managed and config.kind == "SingleRPUConfig"
+    return update["update_management"] or update["update_bl_management"]
 
 
 def _input_range(limits: Section, is_direct: bool) -> InputRange | None:

@@ -1,5 +1,6 @@
 """Operations on a model of any framework."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -21,9 +22,10 @@ M = TypeVar("M")
 def configure(model: M, changes: Mapping[str, Any] | TileConfig, *, key: Array | None = None) -> M:
     """Return the model on other tiles: a whole config, or changes by dotted path.
 
-    Weights and ranges are kept, and overrides are dropped. Stored weight scales are dropped if the
-    scaling or the tiles' size changes. Linen's variables then overrule their module's `tile`. `key`
-    is needed if a layer gets noise or fixed variations that it had no source for.
+    Weights and ranges are kept, unless `changes` names "input_range" or its "initial". Overrides
+    are dropped, and so are stored weight scales if the scaling or the tiles' size changes.
+    Linen's variables then go with their module as it is, or as it would be with the new tile.
+    `key` is needed if a layer gets noise or fixed variations that it had no source for.
     """
     adapter = adapter_of(model)
     changed = adapter.with_crossbars(
@@ -91,9 +93,9 @@ def calibrate(
         if apply is not None:
             apply(model, *batch)
         elif is_nnx(model):
-            model(*batch)
+            calibration.call(model, batch)
         else:
-            tile.forward(None, model, *batch)
+            calibration.call(functools.partial(tile.forward, None, model), batch)
 
     def run(hooked: Crossbars) -> None:
         observed, compiled = adapter.with_crossbars(model, hooked), jax.jit(call)

@@ -8,14 +8,19 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
 from flax.core import FrozenDict, freeze
 
+from jaxanalog import _checks
 from jaxanalog._crossbar.state import OWN, TRANSIENT, Crossbar
 from jaxanalog._models.programming import Crossbars
 from jaxanalog.traces._paths import content, with_content
 from jaxanalog.traces._weight import AnalogWeight
 
 COLLECTION = "analog"
+UNMARKED = "has lost its analog mark; load weights with ja.linen.with_weights"
 REMEDY = (
     f"pass all of init's variables, with the collection {COLLECTION!r}, and name that in the"
     " variable_axes or variable_broadcast of nn.scan, nn.vmap or nn.RNN"
@@ -25,6 +30,8 @@ REMEDY = (
 def _layers(tree: Mapping, path: tuple = ()) -> Iterator[tuple[tuple, Mapping]]:
     if getattr(tree.get("kernel"), "_mounting", None) is not None:
         yield path, tree
+    elif "kernel" in tree and not tree.keys().isdisjoint(OWN):
+        raise ValueError(f"{'/'.join((*path, 'kernel'))} {UNMARKED}")
     for name, value in tree.items():
         if isinstance(value, Mapping):
             yield from _layers(value, (*path, name))
@@ -50,7 +57,7 @@ def crossbars(variables: Mapping[str, Any]) -> Crossbars:
     if not found:
         raise ValueError(
             "variables has no analog kernel; use ja.linen's layers, and load other weights into"
-            " their variables with flax.serialization.from_state_dict"
+            " their variables with ja.linen.with_weights"
         )
     return found
 
@@ -75,7 +82,7 @@ def _hold(params: dict, others: dict, crossbar: Crossbar) -> None:
         with_content(box.value, crossbar.kernel),
         {name: crossbar.own[name] for name in TRANSIENT if name in crossbar.own} or None,
         mounting,
-        box._is_configured or mounting.tile != box._mounting.tile,
+        box._first_tile or (None if mounting.tile == box._mounting.tile else box._mounting.tile),
     )
     if mounting.has_bias:
         bias = with_content(params["bias"], crossbar.bias)
@@ -85,6 +92,30 @@ def _hold(params: dict, others: dict, crossbar: Crossbar) -> None:
         others.pop(name, None)
         if name in crossbar.own:
             (params if mounting.is_parameter(name) else others)[name] = crossbar.own[name]
+
+
+def with_weights(variables: Any, source: Mapping[str, Any]) -> Any:
+    """Return an analog model's variables with the arrays of `source`, such as its digital twin's.
+
+    What `source` lacks, such as ranges and scales, stays as it is. Any programming is dropped.
+    """
+    plain = {
+        path: c.holding(chip=None).mounted(memory=None) for path, c in crossbars(variables).items()
+    }
+    _checks.instance("source", source, kind=Mapping, example="variables, as init returns them")
+    flat = traverse_util.flatten_dict(_copied(with_crossbars(variables, plain)))
+    names = {"/".join(path): path for path in flat}
+    for path, value in traverse_util.flatten_dict(_copied(source)).items():
+        name = _checks.choice("an entry of source", "/".join(path), options=list(names))
+        (old, *rest), structure = jax.tree.flatten(flat[names[name]])
+        new = jnp.asarray(jax.tree.leaves(value)[0], old.dtype)
+        if new.shape != old.shape:
+            raise ValueError(
+                f"{name} has shape {new.shape} in source; use the model's, {old.shape}"
+            )
+        flat[names[name]] = jax.tree.unflatten(structure, [new, *rest])
+    result = traverse_util.unflatten_dict(flat)
+    return freeze(result) if isinstance(variables, FrozenDict) else result
 
 
 def _copied(tree: Any) -> Any:

@@ -1,6 +1,7 @@
 """Linen layers whose products run on tiles."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -90,6 +91,11 @@ def _in_features(layer: _Layer, inputs: ArrayLike, spatial_axes: int, groups: in
     """Return the inputs' features, which must be those of the kernel if there is one."""
     shape = jnp.shape(inputs)
     stored: Any = layer.get_variable("params", "kernel")
+    if isinstance(stored, Mapping):
+        raise ValueError(
+            "kernel is a stored programming; load it with flax.serialization.from_state_dict, into"
+            " variables that are programmed into the same memory"
+        )
     known = None if stored is None else jax.tree.leaves(stored)[0].shape[-2] * groups
     check_features(shape, known, spatial_axes)
     return shape[-1]

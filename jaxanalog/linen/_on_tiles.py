@@ -11,9 +11,9 @@ from jax import Array
 from jaxanalog._crossbar.config import is_perturbed, needs_key
 from jaxanalog._crossbar.state import Crossbar, Mounting
 from jaxanalog._layers.dense import Weights
-from jaxanalog.linen._crossbars import COLLECTION, REMEDY
+from jaxanalog.linen._crossbars import COLLECTION, REMEDY, UNMARKED
 from jaxanalog.traces._paths import content
-from jaxanalog.traces._weight import AnalogWeight
+from jaxanalog.traces._weight import AnalogWeight, is_analog
 
 _READS, _WEIGHTS = "noise", "weight_noise"
 
@@ -60,15 +60,18 @@ def _collection(mounting: Mounting, name: str) -> str:
 
 def _crossbar(layer: Any, box: Any, bias: Array | None, mounting: Mounting) -> Crossbar:
     own = dict(getattr(box, "_held", None) or {})
-    if getattr(box, "_is_configured", False):
-        mounting = box._mounting
-    elif own:
-        if box._mounting.tile.replace(bypass=False) != layer.tile.replace(bypass=False):
+    if not isinstance(box, AnalogWeight):
+        _refuse_if_others_are_programmed(layer)
+    elif own or box._first_tile:
+        tile, known = box._mounting.tile, filter(None, (box._mounting.tile, box._first_tile))
+        if layer.tile.replace(bypass=False) not in [one.replace(bypass=False) for one in known]:
             raise ValueError(
                 f"{_name(layer)} has another tile than its variables were made for; change them"
                 " with ja.inference.configure before they are programmed or overridden"
             )
-        mounting = dataclasses.replace(mounting, memory=box._mounting.memory)
+        is_asked = layer.tile.bypass and layer.tile != box._first_tile
+        is_bypassed = (tile.bypass or is_asked) if box._first_tile else layer.tile.bypass
+        mounting = dataclasses.replace(box._mounting, tile=tile.replace(bypass=is_bypassed))
     for name in mounting.starts:
         collection = _collection(mounting, name)
         if layer.has_variable(collection, name):
@@ -79,6 +82,14 @@ def _crossbar(layer: Any, box: Any, bias: Array | None, mounting: Mounting) -> C
     crossbar = Crossbar(jax.tree.leaves(box)[0], bias, own, mounting)
     crossbar.check(REMEDY)
     return crossbar
+
+
+def _refuse_if_others_are_programmed(layer: Any) -> None:
+    """`program` finds layers by their marks, so it has passed over one whose kernel has none."""
+    params = layer.scope.root.variables().get("params")
+    for box in filter(is_analog, jax.tree.leaves(params, is_leaf=is_analog)):
+        if "chip" in (box._held or {}):
+            raise ValueError(f"{_name(layer)} is not programmed, since its kernel {UNMARKED}")
 
 
 def _key(layer: Any, stream: str) -> Array:

@@ -12,7 +12,7 @@ from jaxanalog.traces._weight import AnalogWeight
 
 
 def _save_weight(weight: AnalogWeight) -> Any:
-    """The mark is not stored, so that analog and digital models read each other's files."""
+    """The mark is not stored, so that an analog kernel is stored as a digital one is."""
     chip = (weight._held or {}).get("chip")
     value = to_state_dict(weight.value)
     return value if chip is None else {"value": value, "chip": to_state_dict(chip)}

@@ -70,7 +70,10 @@ class Pairs(Mapping):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class SingleDevice(Mapping):
-    """One device a weight. A tile's weights span the range, and the offset is taken off exactly."""
+    """One device a weight, whose offset is taken off exactly.
+
+    The range runs from a tile's lowest weight to its highest, or under weight scaling from -1 to 1.
+    """
 
     is_centred = True
 

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -70,6 +70,8 @@ class Memory(Config, abc.ABC):
     stuck_low: float | None = continuous(None, at_least=0, at_most=1)
     stuck_high: float | None = continuous(None, at_least=0, at_most=1)
     stuck_random: float | None = continuous(None, at_least=0, at_most=1)
+
+    _drifts_from_programming: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

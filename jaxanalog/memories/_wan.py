@@ -46,6 +46,8 @@ class WanReRAM(Memory):
     noise: tuple[tuple[float, ...], ...] = setting(_NOISE, _checks.several, each=_polynomial)
     noise_scale: float = continuous(1.0, at_least=0)
 
+    _drifts_from_programming = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if list(self.times) != sorted(set(self.times)):

@@ -47,8 +47,21 @@ def with_crossbars(model: M, changed: Crossbars) -> M:
     model = nnx.clone(model)
     for path, layer in layers(model).items():
         if path in changed:
+            if layer.tile.out_scale and not changed[path].mounting.has_out_scales_of(
+                layer._mounting()
+            ):
+                _refuse_shared(model, path)
             layer._hold(changed[path])
     return copied(model)
+
+
+def _refuse_shared(model: nnx.Module, path: str) -> None:
+    for places in nnx.find_duplicates(model, only=nnx.Param):
+        if any("/".join(map(str, place[:-1])) == path for place in places):
+            raise ValueError(
+                f"out_scale of {named(path)} would move into a kernel that another layer shares;"
+                " keep out_scale as it is"
+            )
 
 
 def set_values(model: M, changed: Crossbars) -> M:

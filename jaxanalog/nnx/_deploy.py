@@ -1,5 +1,6 @@
 """Putting an NNX model on a chip."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxanalog._models import batch_norm, programming
-from jaxanalog._models.calibration import as_batches
+from jaxanalog._models.calibration import as_batches, call
 from jaxanalog.memories._memory import Memory
 from jaxanalog.nnx._crossbars import M, check_evaluating, copied, crossbars, with_crossbars
 
@@ -51,17 +52,28 @@ def recalibrate_batch_norm(model: M, batches: Any, *, apply: Callable[..., Any] 
     if not _norms(model):
         raise ValueError("model has no nnx.BatchNorm, so there is nothing to recalibrate")
     for norm in _norms(working).values():
-        norm.use_running_average, norm.momentum = False, 0.0
+        object.__setattr__(norm, "__class__", _on_each_batch(type(norm)))
+        norm.momentum = 0.0
 
     @nnx.jit
-    def statistics(model: M, *batch: Any) -> batch_norm.Statistics:
-        apply(model, *batch) if apply else model(*batch)  # type: ignore[operator]
+    def statistics(model: Any, *batch: Any) -> batch_norm.Statistics:
+        apply(model, *batch) if apply else call(model, batch)
         return {path: (norm.mean[...], norm.var[...]) for path, norm in _norms(model).items()}
 
     found = batch_norm.pooled(data, (statistics(working, *batch) for batch in data))
     for path, norm in _norms(result).items():
         norm.mean[...], norm.var[...] = (jnp.asarray(a, norm.mean.dtype) for a in found[path])
     return result
+
+
+@functools.cache
+def _on_each_batch(kind: Any) -> type:
+    """Return a batch normalisation that uses its batch's statistics, however it is called."""
+
+    def call(self: Any, x: Array, use_running_average: Any = None, **options: Any) -> Array:
+        return kind.__call__(self, x, use_running_average=False, **options)
+
+    return type(kind)(kind.__name__, (kind,), {"__call__": call})
 
 
 def _norms(model: nnx.Module) -> dict[str, nnx.BatchNorm]:

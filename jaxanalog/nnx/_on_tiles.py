@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
-from flax import nnx
+from flax import errors, nnx
 from jax import Array
 
 from jaxanalog._crossbar.config import TileConfig, check_tile, is_perturbed, needs_key
@@ -123,8 +123,14 @@ class OnTiles(nnx.Module):
 
     def _warm_up(self, crossbar: Crossbar, rows: Array) -> Crossbar:
         warmed = crossbar.warmed(rows)
-        for name, value in warmed.items():
-            self._set(name, value)
+        try:
+            for name, value in warmed.items():
+                self._set(name, value)
+        except errors.TraceContextError as error:
+            raise ValueError(
+                "input_range.warm_up changes the layer, which a transformation has closed over;"
+                " pass the model as an argument, or set warm_up=None and calibrate"
+            ) from error
         return crossbar.holding(**warmed)
 
     def _operands(self, rngs: nnx.Rngs | None) -> tuple[Array | None, Weights]:

@@ -19,7 +19,6 @@ from jaxanalog.optim._mounts import Mount, mounts
 from jaxanalog.optim._transformation import Transformation, check_optimizer
 from jaxanalog.traces._paths import content, parameters
 
-_SCALES = ("weight_scale", "out_scale")
 _AXES = {"layer": (0, 1, 2, 3, 4), "tile": (1, 4), "column": (0, 1)}
 
 
@@ -36,9 +35,8 @@ def hardware_aware(inner: optax.GradientTransformation, **settings: Any) -> Tran
         sigmas: A limit of so many standard deviations of the weights; None.
         mean_column_max: A limit of the mean over the columns of their largest magnitudes; False.
         per: Whether those two are taken over each "layer", or each "tile" or "column"; "layer".
-        remap: With True, the default, weight scales follow the weights, and learned output scales
-            move into the kernel where they can. With False the first step's scales are kept. With a
-            `ja.WeightScaling`, that one's scales are stored after each step.
+        remap: With True, the default, weight scales follow the weights. With False the first step's
+            are kept. With a `ja.WeightScaling`, that one's are stored after each step.
 
     >>> import jaxanalog as ja
     >>> params = ja.tile.init(None, jnp.zeros((1, 2)))
@@ -98,10 +96,6 @@ class Constraints(Config):
         scaling = tile.weight_scaling if self.remap is True else self.remap
         if not scaling or scale is None:
             return new.holding(weight_scale=scale)
-        if tile.out_scale in ("tile", scaling.per):
-            kernel, bias = new.folded()
-            ones = jnp.ones_like(new.own["out_scale"])
-            new = dataclasses.replace(new, kernel=kernel, bias=bias).holding(out_scale=ones)
         if self.remap is True:
             return new.holding(weight_scale=jnp.zeros_like(scale))
         return new.holding(weight_scale=scales.fitted(scaling, new.matrix, layout))
@@ -125,9 +119,8 @@ def constrained(inner: optax.GradientTransformation, constraints: Constraints) -
     """Return the transformation of `hardware_aware`."""
     tx = check_optimizer("inner", inner)
 
-    def trained(tree: Any, layers: tuple[Mount, ...]) -> Any:
-        kept = {mount.beside("weight_scale") for mount in layers}
-        return float_part(tree, lambda path: path not in kept)
+    def trained(tree: Any) -> Any:
+        return float_part(tree, lambda path: True)
 
     def init(params: Any) -> HardwareAwareState:
         layers = mounts(params)
@@ -142,20 +135,18 @@ def constrained(inner: optax.GradientTransformation, constraints: Constraints) -
             raise ValueError(
                 f"remap is {constraints.remap}, but no layer has a scale; set tile.weight_scaling"
             )
-        return HardwareAwareState(tx.init(trained(params, layers)), layers)
+        return HardwareAwareState(tx.init(trained(params)), layers)
 
     def update(grads: Any, state: HardwareAwareState, params: Any = None, **extra: Any) -> tuple:
         if params is None:
             raise ValueError("params is None, but clipping depends on the weights; pass it")
-        part = trained(params, state.mounts)
-        updates, inner_state = tx.update(
-            trained(traces.dense(grads), state.mounts), state.inner, part, **extra
-        )
+        part = trained(params)
+        updates, inner_state = tx.update(trained(traces.dense(grads)), state.inner, part, **extra)
         before = parameters(params)
         after, changes = before | parameters(optax.apply_updates(part, updates)), {}
         for mount in state.mounts:
-            old, new = (mount.crossbar(stored, _SCALES) for stored in (before, after))
-            new = old.over_stack(constraints.applied, new)
+            old, new = (mount.crossbar(stored) for stored in (before, after))
+            new = old.over_stack(constraints.applied, new)  # It drops any change to a scale.
             arrays = {mount.beside(k): a for k, a in (new.own | {"bias": new.bias}).items()}
             for path, value in (arrays | {mount.kernel: new.kernel}).items():
                 if value is not None:

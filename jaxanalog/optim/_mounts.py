@@ -23,8 +23,8 @@ class Mount:
         """Return the path of another of the layer's parameters."""
         return "/".join([*self.kernel.split("/")[:-1], name])
 
-    def crossbar(self, stored: dict[str, Any], names: tuple[str, ...]) -> Crossbar:
-        """Return the layer with those of these parameters that it has. `stored` is by path."""
+    def crossbar(self, stored: dict[str, Any]) -> Crossbar:
+        """Return the layer, with its weight scale. `stored` is by path."""
 
         def array(name: str) -> Array:
             if (found := content(stored.get(self.beside(name)))) is None:
@@ -34,7 +34,7 @@ class Mount:
                 )
             return found
 
-        own = {name: array(name) for name in names if name in self.mounting.starts}
+        own = {name: array(name) for name in ["weight_scale"] if name in self.mounting.starts}
         bias = array("bias") if self.mounting.has_bias else None
         return Crossbar(content(stored[self.kernel]), bias, own, self.mounting)
 
@@ -77,7 +77,7 @@ class Scales:
         for mount in scaled:
             if content(leaves.get(mount.kernel)) is None:
                 raise ValueError(f"params lacks {mount.kernel}; give it its analog bias's label")
-            scale = mount.crossbar(leaves, ("weight_scale",)).over_stack(lambda c: c.scale)
+            scale = mount.crossbar(leaves).over_stack(lambda c: c.scale)
             self.stored[mount.beside("weight_scale")] = self.columns[mount.kernel] = scale
             self._units[mount.kernel] = by_weight(scale, mount.mounting.kernel_layout)
             if mount.mounting.has_bias:

@@ -20,7 +20,7 @@ class AnalogWeight:
     value: Any
     _held: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
     _mounting: Any = dataclasses.field(default=None, repr=False, metadata={"static": True})
-    _is_configured: bool = dataclasses.field(default=False, repr=False, metadata={"static": True})
+    _first_tile: Any = dataclasses.field(default=None, repr=False, metadata={"static": True})
 
     is_analog = True
 
