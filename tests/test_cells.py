@@ -100,7 +100,11 @@ def test_a_refresh_keeps_the_difference(options, expected):
         (Parallel, {"devices": DEVICE}, "use a list"),
         (Parallel, {"devices": [ja.presets.pcm_pair]}, r"devices\[0\] is .*use a device"),
         (Parallel, {"devices": [DEVICE], "gains": [1, 2]}, "one gain for each"),
-        (Parallel, {"devices": [DEVICE] * 2, "gains": [0, 1], "choice": "fixed"}, "do nothing"),
+        (
+            Parallel,
+            {"devices": [DEVICE] * 2, "gains": [0, 1], "choice": "fixed"},
+            "do not raise the weight",
+        ),
         (Parallel, {"devices": [DEVICE] * 2, "first": 2, "choice": "fixed"}, "first is 2"),
         (Parallel, {"devices": [DEVICE] * 2, "first": 1}, "needs choice="),
         (OneSidedPair, {"device": Ideal()}, "never fills up"),

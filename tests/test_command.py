@@ -112,7 +112,8 @@ def reloaded(run):
 def test_every_aihwkit_preset_can_be_run_and_repeated():
     for name in ja.aihwkit.preset_names():
         run, setup = config_file.load(None, [f"aihwkit={name}"]), ja.aihwkit.preset(name)
-        assert (run.tile, run.algorithm) == (setup.tile, setup._rule)
+        rule = run.hardware_aware if setup.memory else run.algorithm
+        assert (run.tile, rule, run.memory) == (setup.tile, setup._rule, setup.memory)
         assert reloaded(run) == run
 
 
@@ -236,7 +237,7 @@ def test_trained_networks_are_tested_on_drifting_chips(method, networks, capsys)
         *("training.epochs=2", "training.optimizer=adam", "training.learning_rate=0.01"),
         *(["tile.weight_noise.additive=0.02"] if method != "digital" else []),
         "memory.compensation=none",
-        *("deployment.chips=3", "deployment.seconds=[0, 1e25]"),
+        *("deployment.chips=12", "deployment.seconds=[0, 1e25]"),
     ]
     assert main(["run", *(f"--set={setting}" for setting in settings)]) == 0
     (folder,) = runs()

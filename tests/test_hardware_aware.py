@@ -168,15 +168,14 @@ def test_stacked_layers_are_clipped_apart_after_digital_weights_are_loaded():
     assert_close(model.kernel[...].max((1, 2)), digital.kernel[...].std((1, 2), ddof=1))
 
 
-@pytest.mark.parametrize("zeros", [np.s_[:, 1], np.s_[:]])
-def test_zero_weights_stay_finite(zeros):
+def test_columns_and_tiles_of_zeros_stay_finite():
     noise = ja.WeightNoise(step=0.1, polynomial=[0.1], memory=ja.presets.pcm_memory)
-    tile = ja.presets.inference_tile.replace(weight_noise=noise)
+    tile = ja.presets.inference_tile.replace(weight_noise=noise, max_outputs=2)
     layer, x = ja.nnx.AnalogLinear(6, 3, tile=tile, rngs=nnx.Rngs(0)), normal(0, 5, 6)
-    layer.kernel[...] = layer.kernel[...].at[zeros].set(0)
+    layer.kernel[...] = layer.kernel[...].at[:, 1:].set(0)
     tx = ja.optim.hardware_aware(optax.sgd(0.0), sigmas=2, per="column")
     optimizer = nnx.Optimizer(layer, tx, wrt=nnx.Param)
-    found = nnx.value_and_grad(lambda m, x: (m(x) ** 2).sum(), argnums=(0, 1))(layer, x)
+    found = nnx.jit(nnx.value_and_grad(lambda m, x: (m(x) ** 2).sum(), argnums=(0, 1)))(layer, x)
     optimizer.update(layer, found[1][0])
     layer.eval()
     memory = ja.memories.CMOReRAM(compensation="per_column", fill_range=True)

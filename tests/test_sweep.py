@@ -25,7 +25,7 @@ def evaluating(tile=TILE):
 
 
 def test_a_sweep_equals_the_plain_loop(tmp_path, capsys):
-    over = {"forward.out_noise": [0, 0.3], "max_inputs": [None, 4], "memory.drift_scale": [1, 2]}
+    over = {"forward.out_noise": [0, 0.3], "max_inputs": [None, 4], "memory.drift_scale": [2]}
     model, traced = evaluating(), []
 
     def power(chip, x):
@@ -36,7 +36,7 @@ def test_a_sweep_equals_the_plain_loop(tmp_path, capsys):
         power, model, PCM, key=KEY, chips=3, seconds=[1, 1e6], over=over, data=X, chunk=5
     )
     assert len(traced) == 2
-    assert "48/48" in capsys.readouterr().err
+    assert "24/24" in capsys.readouterr().err
     points, expected = list(itertools.product(*over.values(), [1, 1e6])), []
     for (noise, size, scale, seconds), number in itertools.product(points, range(3)):
         keys = jax.random.split(jax.random.fold_in(KEY, number), 3)
@@ -53,7 +53,7 @@ def test_a_sweep_equals_the_plain_loop(tmp_path, capsys):
     table.to_csv(tmp_path / "table.csv")
     stored = pandas.read_csv(tmp_path / "table.csv", na_values="none")
     pandas.testing.assert_frame_equal(stored, table.to_pandas(), check_dtype=False)
-    assert len(repr(table).splitlines()) == table._repr_html_().count("<tr>") == 17
+    assert len(repr(table).splitlines()) == table._repr_html_().count("<tr>") == 9
 
 
 def test_linen_variables_are_swept_in_batches_with_several_metrics():

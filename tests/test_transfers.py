@@ -182,7 +182,7 @@ PAIR = ja.presets.pcm_pair.replace(refresh_unit="rows")
     ("name", "settings", "message"),
     [
         ("tiki_taka", {"fast_gain": [0.1, 0.2]}, "fast_gain is .*give one value for each"),
-        ("tiki_taka", {"slow_gain": 0}, "no transfer would change the weights"),
+        ("tiki_taka", {"slow_gain": 0}, "slow_gain is 0"),
         ("tiki_taka", {"fast_device": PAIR}, "fast_device.refresh_unit is 'rows'"),
         ("tiki_taka", {"fast_devise": IDEAL}, "did you mean 'fast_device'"),
         ("ttv2", {"transfer_period": 0.5}, "use whole rows"),

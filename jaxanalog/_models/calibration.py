@@ -38,10 +38,10 @@ def as_batches(batches: Any) -> list[tuple]:
     return found
 
 
-def call(model: Callable[..., Any], batch: tuple) -> None:
+def call(model: Callable[..., Any], batch: tuple) -> Any:
     """Call a model on a batch, which may hold labels by mistake."""
     try:
-        model(*batch)
+        return model(*batch)
     except TypeError as error:
         if len(batch) == 1:
             raise
@@ -65,29 +65,34 @@ def _sets(name: str, crossbar: Crossbar) -> np.ndarray:
 
 
 def _observe(
-    record: Callable[..., None],
+    record: Callable[..., Any],
     name: str,
     number: Array,
     crossbar: Crossbar,
     mask: Array | None,
     x: Array,
-) -> None:
+) -> Array:
+    """Send a layer's values to the host, and return `x`, which must then be used."""
     values = x if name == "input_range" else passes.adc_inputs(crossbar, mask, x)
     is_real = jnp.resize((x != 0).any((1, 2)), (len(values),))  # Rows of zeros are padding.
-    jax.debug.callback(record, number, jax.lax.collapse(values, 1), is_real)
+    # Linen's scan refuses a callback with effects. This one is kept because `x` depends on it.
+    seen = jax.lax.stop_gradient((number, jax.lax.collapse(values, 1), is_real))
+    one = jax.ShapeDtypeStruct((), jnp.float32)
+    return x * jax.pure_callback(record, one, *seen, vmap_method="sequential")
 
 
 def _calibrated(crossbars: Crossbars, run: Run, name: str, **settings: Any) -> Crossbars:
     found: dict[str, list[Magnitudes]] = {}
     lock, hooked = threading.Lock(), {}
 
-    def record(path: str, sets: np.ndarray, number: Any, values: Any, is_real: Any) -> None:
+    def record(path: str, sets: np.ndarray, number: Any, values: Any, is_real: Any) -> Any:
         with lock:
             found[path][int(number)].add(np.asarray(values)[np.asarray(is_real)], sets)
+        return np.float32(1)
 
     for path, crossbar in crossbars.items():
         numbers = jnp.arange(math.prod(crossbar.stack), dtype=jnp.float32).reshape(crossbar.stack)
-        hook: Callable[..., None] = _ignore
+        hook: Callable[..., Array] = _ignore
         if name in crossbar.own:
             sets = _sets(name, crossbar)
             count = crossbar.mounting.starts[name][0][0] if name == "input_range" else sets[-1] + 1
@@ -95,7 +100,6 @@ def _calibrated(crossbars: Crossbars, run: Run, name: str, **settings: Any) -> C
             hook = functools.partial(_observe, functools.partial(record, path, sets), name)
         hooked[path] = crossbar.holding(observer=jax.tree_util.Partial(_Hook(hook), numbers))
     run(hooked)
-    jax.effects_barrier()
 
     if all(layer.is_empty for layers in found.values() for layer in layers):
         raise ValueError("batches gave no analog layer an input other than 0; use real data")
@@ -110,15 +114,16 @@ def _calibrated(crossbars: Crossbars, run: Run, name: str, **settings: Any) -> C
 class _Hook:
     """A function that is equal only to itself, so that no compiled program reuses an old one."""
 
-    def __init__(self, function: Callable[..., None]) -> None:
+    def __init__(self, function: Callable[..., Array]) -> None:
         self._function = function
 
-    def __call__(self, *arguments: Any) -> None:
-        self._function(*arguments)
+    def __call__(self, *arguments: Any) -> Array:
+        return self._function(*arguments)
 
 
-def _ignore(*arguments: Any) -> None:
+def _ignore(*arguments: Any) -> Array:
     """The hook of a layer that has nothing to calibrate. It too is read digitally."""
+    return arguments[-1]
 
 
 def _with_ranges(name: str, crossbar: Crossbar, ranges: np.ndarray) -> Crossbar:

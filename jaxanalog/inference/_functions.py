@@ -81,26 +81,27 @@ def calibrate(
         adc: The same for the ADC ranges.
         quantile: By default 0.99995. It is found to within about 1 %.
         sigmas: By default 3.
-        apply: `f(model, *batch)`, if calling the model is not enough. In Linen, `module.apply`.
+        apply: `f(model, *batch)`, which returns the outputs, if calling the model is not enough.
+            In Linen, `module.apply`.
     """
     adapter, data = adapter_of(model), calibration.as_batches(batches)
     if apply is None and isinstance(model, Mapping):
         raise ValueError("apply is None, but variables cannot be called; pass apply=module.apply")
 
-    def call(model: Any, *batch: Any) -> None:
+    def call(model: Any, *batch: Any) -> list[Array]:
         if is_nnx(model):
             model.eval()
-        if apply is not None:
-            apply(model, *batch)
-        elif is_nnx(model):
-            calibration.call(model, batch)
-        else:
-            calibration.call(functools.partial(tile.forward, None, model), batch)
+        own = model if is_nnx(model) else functools.partial(tile.forward, None, model)
+        outputs = calibration.call(own, batch) if apply is None else apply(model, *batch)
+        arrays = [leaf for leaf in jax.tree.leaves(outputs) if isinstance(leaf, Array)]
+        if not arrays:  # Only the layers that the outputs depend on are run.
+            raise ValueError("apply returns no array; return the model's outputs")
+        return arrays
 
     def run(hooked: Crossbars) -> None:
         observed, compiled = adapter.with_crossbars(model, hooked), jax.jit(call)
         for batch in data:
-            compiled(observed, *batch)
+            jax.block_until_ready(compiled(observed, *batch))
 
     methods = {"inputs": inputs, "adc": adc}
     changed = calibration.calibrate(adapter.crossbars(model), run, methods, quantile, sigmas)

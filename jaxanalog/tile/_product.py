@@ -80,7 +80,7 @@ def product(
     call, crossbar, x = prepared(crossbar, x, noise_key is not None, samples, precision)
     mask = None if mask is None else jnp.asarray(mask, x.dtype)
     if observer is not None:
-        observer(crossbar, mask, x)
+        x = observer(crossbar, mask, x)
         crossbar = crossbar.mounted(tile=tile)
     rest = Crossbar(None, None, crossbar.own, crossbar.mounting).holding(input_range=None)  # type: ignore[arg-type]
     learned = crossbar.kernel, crossbar.bias, crossbar.own.get("input_range"), mask
