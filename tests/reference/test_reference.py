@@ -17,7 +17,7 @@ QUICK = [
     *("io/bm_max_factor", "io/bm_max_res"),
     *("device/exp", "device/soft_bounds_zero_shifted", "device/decay_to_reset"),
     *("update/batch_16", "update/conv", "update/mean_count", "update/growing_managed"),
-    *("compound/agad_per_sample_32"),
+    "compound/agad_per_sample_32",
     "compound/preset_MixedPrecisionPCM",
     *("io/combined", "inference/preset_StandardHWA", "inference/hermes_2_global"),
     *("inference/reram_cmo", "inference/channelwise_remap"),
