@@ -16,6 +16,11 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def is_anywhere(flags: jax.Array) -> bool:
+    """Return whether any flag is known to be set. Traced ones are not known."""
+    return not is_traced(flags) and bool(flags.any())
+
+
 def describe(value: Any) -> str:
     """Return a short, one-line description of any value."""
     if getattr(value, "ndim", 0):

@@ -60,6 +60,12 @@ def _mask_matrix(crossbar: Crossbar, mask: Array) -> Array:
     return dataclasses.replace(crossbar, kernel=mask, bias=bias).matrix
 
 
+def _masked(crossbar: Crossbar, mask: Array | None, w: Array) -> Array:
+    """Return tiled weights as a mask lets them be read."""
+    layout = crossbar.mounting.layout
+    return w if mask is None else w * layout.to_tiles(_mask_matrix(crossbar, mask))
+
+
 def _on_tiles(a: Array, split: Split) -> Array:
     """Turn `[rows, groups, lines]` into `[groups, source tiles, 1, rows, lines]`."""
     return split.apply(a, 2).transpose(1, 2, 0, 3)[:, :, None]
@@ -114,8 +120,7 @@ def _through(
         if call.draws and noise:
             spares = noise.spare_bias and crossbar.mounting.has_bias
             new = perturbed(draw, noise, w, layout, "weight_scale" in crossbar.own, spares)
-        new = new if mask is None else new * layout.to_tiles(_mask_matrix(crossbar, mask))
-        return read(seed, rows, new)
+        return read(seed, rows, _masked(crossbar, mask, new))
 
     if call.draws <= 1:
         return one(seed, seeds.weights, rows)
@@ -193,8 +198,7 @@ def clipped_share(clipped: Array, layout: Layout) -> Array:
 def adc_inputs(crossbar: Crossbar, mask: Array | None, x: Array) -> Array:
     """Return what reaches each ADC in a first read without output noise, `[rows, tiles, n_out]`."""
     layout, io = crossbar.mounting.layout, crossbar.tile.forward
-    w = chip.held(crossbar)[0]
-    w = w if mask is None else w * layout.to_tiles(_mask_matrix(crossbar, mask))
+    w = _masked(crossbar, mask, chip.held(crossbar)[0])
     wiring = Wiring(layout.inputs, layout.outputs, periphery=crossbar.periphery("forward"))
     read = Read(jnp.zeros(2, jnp.uint32), 0, io, wiring)
     sums = read.currents(scaled(_inputs(crossbar, x)[0], io)[0], w.transpose(FORWARD))

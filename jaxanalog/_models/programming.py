@@ -31,17 +31,13 @@ def program(
     return {path: one(path, crossbar) for path, crossbar in crossbars.items()}
 
 
-def _is_anywhere(flags: Array) -> bool:
-    return not _checks.is_traced(flags) and bool(flags.any())
-
-
 def check_programmed(crossbars: Crossbars, remedy: str) -> None:
     """Refuse a crossbar that is not programmed, or whose weights have been set since."""
     for path, crossbar in crossbars.items():
         if "chip" not in crossbar.own:
             raise ValueError(f"{named(path)} is not programmed; {remedy}")
         memory, stored = crossbar.mounting.memory, crossbar.own["chip"]["memory"]
-        if memory is None or _is_anywhere(
+        if memory is None or _checks.is_anywhere(
             stored != chip.fingerprint(memory).reshape(*[1] * len(crossbar.stack), 2)
         ):
             raise ValueError(
@@ -49,7 +45,7 @@ def check_programmed(crossbars: Crossbars, remedy: str) -> None:
                 " into a model that is programmed into the same one"
             )
         is_current = crossbar.over_stack(chip.is_current)
-        if _is_anywhere(~is_current):
+        if _checks.is_anywhere(~is_current):
             raise ValueError(f"{named(path)} has new weights since it was programmed; {remedy}")
 
 
@@ -63,7 +59,7 @@ def drift(crossbars: Crossbars, seconds: Any, key: Array, memory: Memory | None)
 
     def one(path: str, crossbar: Crossbar) -> Crossbar:
         memory: Any = crossbar.mounting.memory
-        if not memory._drifts_from_programming and _is_anywhere(
+        if not memory._drifts_from_programming and _checks.is_anywhere(
             crossbar.own["chip"]["is_measured"]
         ):
             raise ValueError(

@@ -61,7 +61,7 @@ def set_hidden(chip: Chip, values: Mapping[str, ArrayLike], path: str | None = N
     new = {}
     for name, value in values.items():
         new[name] = shaped(name, value, known[_checks.choice("name", name, options=list(known))])
-        if name.endswith("chopper") and _is_anywhere(jnp.abs(new[name]) != 1):
+        if name.endswith("chopper") and _checks.is_anywhere(jnp.abs(new[name]) != 1):
             raise ValueError(f"{name} has values other than 1 and -1; use those")
 
     def replaced(tree: Tree) -> Tree:
@@ -74,7 +74,7 @@ def set_hidden(chip: Chip, values: Mapping[str, ArrayLike], path: str | None = N
         for member, own in fixed[array].items():
             (name,) = by_name({array: {member: {_POINT: 0}}})
             prefix = name.removesuffix(_POINT)
-            if _is_anywhere(own["w_min"] > own["w_max"]):
+            if _checks.is_anywhere(own["w_min"] > own["w_max"]):
                 raise ValueError(f"{prefix}w_min exceeds {prefix}w_max somewhere; set both")
             if points and name in new:
                 if "reference" not in own:
@@ -86,10 +86,6 @@ def set_hidden(chip: Chip, values: Mapping[str, ArrayLike], path: str | None = N
             if stage.pulses.scheme != "floating_point":
                 state[array][member]["w"] = confine(state[array][member]["w"], own)
     return with_kernels(chip, kernel._replace(hidden=Hidden(fixed, state)).holding(state))
-
-
-def _is_anywhere(flags: Array) -> bool:
-    return not _checks.is_traced(flags) and bool(flags.any())
 
 
 def pulse_counts(chip: Chip, path: str | None = None) -> dict[str, Array]:
