@@ -10,7 +10,7 @@ DATA ?= /usr/share/datasets/fashion-mnist
 AIHWKIT_PYTHON ?= python3.12
 AIHWKIT_VENV ?= .venv-aihwkit
 
-.PHONY: demo test lint bench validate weight-programming learning-curves notebooks
+.PHONY: demo test lint bench validate weight-programming learning-curves pretrained notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/jaxanalog run
@@ -32,6 +32,7 @@ validate: $(VENV)/installed-test
 	$(BIN)/python examples/product_error.py
 	$(CHECK) --cases tests/reference/more_cases.jsonl
 	$(BIN)/python tests/contracts.py
+	$(BIN)/python tests/conversions.py
 	$(BIN)/python tests/engine_agreement.py
 
 weight-programming: $(VENV)/installed
@@ -39,6 +40,10 @@ weight-programming: $(VENV)/installed
 
 learning-curves: $(VENV)/installed
 	$(BIN)/python benchmarks/learning_curves.py --data '$(DATA)'
+
+pretrained: $(VENV)/installed-examples $(AIHWKIT_VENV)/installed
+	$(AIHWKIT_VENV)/bin/python -m pip install --quiet timm transformers torch==2.14.1
+	$(BIN)/python benchmarks/pretrained_logits.py $(AIHWKIT_VENV)/bin/python
 
 notebooks: $(VENV)/installed-test
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb

@@ -15,7 +15,7 @@ from flax import nnx
 from matplotlib.figure import Figure
 
 import jaxanalog as ja
-from jaxanalog._runner import config_file, training
+from jaxanalog._runner import config_file, learners
 from jaxanalog._runner.network import Network
 
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -33,7 +33,8 @@ def curves(run: Run, folder: str) -> np.ndarray:
 
     def start(key: jax.Array, initial: list[np.ndarray]) -> tuple[Network, nnx.Optimizer]:
         noise, chip = jax.random.split(key)
-        model = Network(shape, (28, 28, 1), 10, tile, rngs=nnx.Rngs(noise))
+        rngs = nnx.Rngs(noise)
+        model = ja.nnx.convert(Network(shape, (28, 28, 1), 10, rngs=rngs), tile, rngs=rngs)
         for layer, w in zip([*model.convs, *model.denses], initial, strict=True):
             layer.kernel[...] = w
         optimizer = nnx.Optimizer(model, setup.optimizer(run.rate, key=chip), wrt=nnx.Param)
@@ -45,7 +46,7 @@ def curves(run: Run, folder: str) -> np.ndarray:
 
         def step(arrays: list[jax.Array], batch: tuple) -> tuple[list[jax.Array], jax.Array]:
             objects = jax.tree.unflatten(structure, arrays)
-            loss = training.train_step(*objects, *batch)
+            loss = learners.train_step(*objects, *batch)
             return jax.tree.leaves(objects), loss
 
         return jax.lax.scan(step, arrays, data)[1]

@@ -23,7 +23,7 @@ import numpy as np
 from flax import nnx
 from workloads import LEARNING_RATE, STEPS_PER_ROUND, time_steps
 
-from jaxanalog._runner import config_file, data, training
+from jaxanalog._runner import config_file, data, learners, training
 
 HERE = Path(__file__).parent
 BATCH_SIZES = {"mlp": 64, "lenet": 8}
@@ -40,11 +40,14 @@ def ours(
     overrides = [f"training.{name}={value}" for name, value in settings.items()]
     overrides.append(f"aihwkit={preset}")
     experiment = config_file.load(HERE.parent / "configs" / f"{network}.toml", overrides)
-    build = functools.partial(training.build, experiment, dataset, kernel_init=AIHWKIT_INIT)
+    digital = training.digital_network(experiment, dataset, kernel_init=AIHWKIT_INIT)
+    analog, key = training.on_tiles(experiment, digital), jax.random.key(0)
+    pulsed, exact = (training.optimizer(experiment, 1, is_analog) for is_analog in (True, False))
+    plain_step = nnx.jit(learners.train_step)
     steps = {
-        "jaxanalog": training.Learner(*build(analog=True)).step,
-        "jaxanalog, nnx.jit": functools.partial(nnx.jit(training.train_step), *build(analog=True)),
-        "digital Flax": training.Learner(*build(analog=False)).step,
+        "jaxanalog": analog.learner(pulsed, key).step,
+        "jaxanalog, nnx.jit": functools.partial(plain_step, *analog.with_optimizer(pulsed)),
+        "digital Flax": digital.learner(exact, key).step,
     }
     on_device = jax.device_put(list(zip(*batches, strict=True)))
 

@@ -9,6 +9,7 @@ from jaxanalog import (
     devices,
     inference,
     memories,
+    models,
     optim,
     presets,
     probe,
@@ -16,16 +17,22 @@ from jaxanalog import (
     tile,
     traces,
 )
+from jaxanalog._convert.rules import DigitalLayerWarning
 from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._crossbar.ranges import InputRange
 from jaxanalog._crossbar.scales import WeightScaling
 from jaxanalog._crossbar.weight_noise import WeightNoise
 from jaxanalog._pulses.config import Pulses
+from jaxanalog._pytorch.layout import TorchLayout
 from jaxanalog._quantize import quantize
 from jaxanalog._reads.config import IO
+from jaxanalog._summary.survey import summary
+from jaxanalog._summary.table import Summary
 from jaxanalog._sweep.run import sweep
+from jaxanalog._sweep.sensitivity import Sensitivity, sensitivity
 from jaxanalog._sweep.table import SweepTable
 from jaxanalog.traces._grad import grad, value_and_grad
+from jaxanalog.traces._saving import Saving
 from jaxanalog.traces._trace import Trace
 from jaxanalog.traces._weight import AnalogWeight
 
@@ -37,10 +44,15 @@ __version__ = "0.1.0"
 __all__ = [
     "IO",
     "AnalogWeight",
+    "DigitalLayerWarning",
     "InputRange",
     "Pulses",
+    "Saving",
+    "Sensitivity",
+    "Summary",
     "SweepTable",
     "TileConfig",
+    "TorchLayout",
     "Trace",
     "WeightNoise",
     "WeightScaling",
@@ -51,11 +63,14 @@ __all__ = [
     "inference",
     "linen",
     "memories",
+    "models",
     "nnx",
     "optim",
     "presets",
     "probe",
     "quantize",
+    "sensitivity",
+    "summary",
     "sweep",
     "testing",
     "tile",

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -53,9 +54,37 @@ class Split:
         return jnp.take(a, np.flatnonzero(self.used), axis, mode="clip") if self.is_padded else a
 
 
+class Axes(NamedTuple):
+    """The axes of a kernel that make up its matrix's rows and columns, the slowest first."""
+
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+
+    @classmethod
+    def usual(cls, rank: int) -> "Axes":
+        """The last axis is the columns, and the others are the rows."""
+        return cls(tuple(range(rank))[:-1], tuple(range(rank))[-1:])
+
+    def sizes(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """Return the shape of the matrix."""
+        return math.prod(shape[i] for i in self.rows), math.prod(shape[i] for i in self.columns)
+
+    def to_matrix(self, kernel: Array) -> Array:
+        """Return a kernel's matrix. Further leading axes are kept."""
+        n = kernel.ndim - len(self.rows + self.columns)
+        turned = kernel.transpose(*range(n), *(n + i for i in self.rows + self.columns))
+        return turned.reshape(*kernel.shape[:n], *self.sizes(kernel.shape[n:]))
+
+    def from_matrix(self, matrix: Array, shape: tuple[int, ...]) -> Array:
+        """Undo `to_matrix`."""
+        n, order = matrix.ndim - 2, self.rows + self.columns
+        turned = matrix.reshape((*matrix.shape[:n], *(shape[i] for i in order)))
+        return turned.transpose((*range(n), *(n + order.index(i) for i in range(len(order)))))
+
+
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """A kernel as a matrix on tiles: its last axis is the columns, the others the rows.
+    """A kernel as a matrix on tiles.
 
     The columns form `groups` equal blocks, each with inputs and tiles of its own. `shared` counts
     the rows of the last tile, before and after these, that another parameter has: a kernel and
@@ -63,6 +92,7 @@ class Layout:
     """
 
     shape: tuple[int, ...]
+    axes: Axes
     groups: int
     inputs: Split
     outputs: Split
@@ -77,9 +107,10 @@ class Layout:
         max_outputs: int | None = None,
     ) -> "Layout":
         """Split a kernel evenly over tiles of at most this size."""
-        rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
+        axes = Axes.usual(len(shape))
+        rows, columns = axes.sizes(shape)
         inputs, outputs = Split.even(rows, max_inputs), Split.even(columns // groups, max_outputs)
-        return cls(tuple(shape), groups, inputs, outputs)
+        return cls(tuple(shape), axes, groups, inputs, outputs)
 
     @property
     def n_in(self) -> int:
@@ -91,30 +122,36 @@ class Layout:
         """The columns of the matrix, over all groups."""
         return self.groups * sum(self.outputs.sizes)
 
-    def without_bias(self, shape: tuple[int, ...]) -> "Layout":
-        """Return the layout of the kernel, of this shape, that has all rows but the last."""
+    def of_kernel(self, shape: tuple[int, ...], axes: Axes, has_bias: bool) -> "Layout":
+        """Return the layout of the kernel that has these rows, but for the last if it is a bias."""
         *full, last = self.inputs.sizes
-        return Layout(shape, self.groups, Split((*full, last - 1)), self.outputs, (0, 1))
+        inputs = Split((*full, last - has_bias))
+        return Layout(shape, axes, self.groups, inputs, self.outputs, (0, int(has_bias)))
 
-    def of_bias(self) -> "Layout":
+    def of_bias(self, shape: tuple[int, ...]) -> "Layout":
         """Return the layout of the last row."""
-        before = self.inputs.sizes[-1] - 1
-        return Layout((self.n_out,), self.groups, Split((1,)), self.outputs, (before, 0))
+        axes, before = Axes((), tuple(range(len(shape)))), self.inputs.sizes[-1] - 1
+        return Layout(shape, axes, self.groups, Split((1,)), self.outputs, (before, 0))
 
     def whole(self) -> "Layout":
         """Return the layout with the shared rows."""
         *full, last = self.inputs.sizes
         inputs = Split((*full, last + sum(self.shared)))
-        return Layout((sum(inputs.sizes), self.n_out), self.groups, inputs, self.outputs)
+        shape = (sum(inputs.sizes), self.n_out)
+        return Layout(shape, Axes.usual(2), self.groups, inputs, self.outputs)
 
     def to_tiles(self, kernel: Array) -> Array:
         """Return `[input tiles, inputs, groups, output tiles, outputs]`."""
-        matrix = kernel.reshape(self.n_in, self.groups, -1)
+        matrix = self.by_group(self.axes.to_matrix(kernel))
         return self.inputs.apply(self.outputs.apply(matrix, 2), 0)
 
     def from_tiles(self, tiles: Array) -> Array:
         """Undo `to_tiles`."""
-        return self.outputs.undo(self.inputs.undo(tiles, 0), 2).reshape(self.shape)
+        return self.from_matrix(lax.collapse(self.outputs.undo(self.inputs.undo(tiles, 0), 2), 1))
+
+    def from_matrix(self, matrix: Array) -> Array:
+        """Return `[..., n_in, n_out]` in the kernel's shape."""
+        return self.axes.from_matrix(matrix, self.shape)
 
     @property
     def used(self) -> Array:

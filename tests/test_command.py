@@ -1,4 +1,5 @@
 import csv
+import sys
 from pathlib import Path
 
 import jax
@@ -11,7 +12,7 @@ from support import refused
 import jaxanalog as ja
 from jaxanalog._runner import config_file, report
 from jaxanalog._runner.cli import main
-from jaxanalog._runner.network import Network
+from jaxanalog._runner.network import Network, ResNet
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 TINY = ["--set=model.hidden=[]", "--set=training.epochs=1", "--set=tile.preset=ideal"]
@@ -76,8 +77,8 @@ def test_runs_in_the_same_second_get_their_own_folders(monkeypatch):
 )
 def test_the_shipped_configs(name, kernels):
     run = config_file.load(CONFIGS / f"{name}.toml")
-    model = nnx.eval_shape(lambda: Network(run.model, (28, 28, 1), 10, run.tile, rngs=nnx.Rngs(0)))
-    assert [w.shape for w in jax.tree.leaves(nnx.state(model, ja.nnx.AnalogParam))] == kernels
+    model = nnx.eval_shape(lambda: Network(run.model, (28, 28, 1), 10, rngs=nnx.Rngs(0)))
+    assert [row.shape for row in ja.summary(model).layers.values()] == kernels
 
 
 def test_overrides():
@@ -290,3 +291,62 @@ def test_memories_and_their_parts_come_from_tables(tmp_path):
 def test_deployment_settings_that_could_not_act_are_refused(settings, message):
     with refused(message):
         config_file.load(None, settings)
+
+
+OWN = ["data.factory=own_code:signs", "training.epochs=20", "tile.preset=ideal"]
+
+
+def run(*options):
+    return main(["run", *(f"--set={option}" for option in options)])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["model.factory=own_code:tied", "model.digital=['layers/4']", "training.schedule=cosine"],
+        [
+            *("model.factory=own_code:Linen", "training.method=hardware_aware"),
+            *("training.momentum=0.5", "training.weight_decay=0.001", "tile.input_range.warm_up=5"),
+            *("memory.kind=PCM", "memory.compensation=none", "deployment.chips=2"),
+        ],
+    ],
+    ids=["nnx", "linen"],
+)
+def test_a_users_own_model_and_data(options):
+    assert run(*OWN, *options) == 0
+    (folder,) = runs()
+    *_, last = csv.DictReader((folder / "metrics.csv").read_text().splitlines())
+    assert min(float(last[f"{name}_test_accuracy"]) for name in ("analog", "digital")) > 0.8
+    assert config_file.load(folder / "config.toml") == config_file.load(None, [*OWN, *options])
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("model.factory=own_cod:tied", "model.factory is 'own_cod:tied', which cannot be imported"),
+        ("model.factory=own_code:tide", "has no attribute 'tide'"),
+        ("model.factory=broken:model", "cannot be imported (ZeroDivisionError"),
+        ("model.factory=own_code", "cannot be called"),
+        ("model.factory=own_code:signs", "return a Flax module"),
+        ("model.factory=own_code:too_narrow", "return the logits of the 2 classes"),
+        ("model.factory=own_code:too_wide", "fails on inputs of shape (2, 3)"),
+        ("data.factory=own_code:tied", "that needs no arguments"),
+        ("data.factory=os:getpid", "return ((x_train, y_train)"),
+        ("model.digital=['dense']", "model.digital[0] selects 'dense'"),
+        ("model.resnet_depth=30", "use 6n + 2"),
+        ("training.momentum=0.9", "needs another method"),
+    ],
+)
+def test_bad_models_and_data_are_named(option, message, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    Path("broken.py").write_text("1 / 0")
+    assert run(*OWN, option) == 1
+    assert message in capsys.readouterr().err
+    assert not runs()
+
+
+def test_the_resnet_config_has_the_published_size():
+    experiment = config_file.load(CONFIGS / "resnet32.toml")
+    model = nnx.eval_shape(lambda: ResNet(experiment.model, (32, 32, 3), 10, rngs=nnx.Rngs(0)))
+    summary = ja.summary(model, jax.ShapeDtypeStruct((1, 32, 32, 3), "f"))
+    assert (len(summary.layers), round(summary.parameters, -4)) == (32, 460_000)

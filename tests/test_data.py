@@ -1,7 +1,9 @@
 """Data files as people really have them."""
 
 import gzip
+import pickle
 import struct
+import tarfile
 import zipfile
 
 import numpy as np
@@ -139,3 +141,71 @@ def test_missing_and_ambiguous_files(tmp_path):
     archive.write_bytes(b"junk" + archive.read_bytes())
     with refused("not an .npz file"):
         data.load(str(archive))
+
+
+PIXELS = RNG.integers(0, 256, (6, 2, 3072), np.uint8)
+BATCHES = [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"]
+
+
+def python2_pickle(pixels, labels):
+    """The opcodes of the published batches: byte strings, with a numpy array's state."""
+    array = b"cnumpy.core.multiarray\n_reconstruct\nq\x03"
+    array += b"cnumpy\nndarray\nq\x04K\x00\x85U\x01b\x87Rq\x05"
+    array += b"(K\x01K\x02M\x00\x0c\x86cnumpy\ndtype\nq\x06U\x02u1K\x00K\x01\x87Rq\x07"
+    array += b"(K\x03U\x01|NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb\x89T"
+    array += struct.pack("<I", pixels.size) + pixels.tobytes() + b"tb"
+    numbers = b"".join(b"K" + bytes([label]) for label in labels)
+    rest = b"U\x06labelsq\x08]q\t(" + numbers + b"eU\x0bbatch_labelq\nU\x05batchq\x0bu."
+    return b"\x80\x02}q\x01(U\x04dataq\x02" + array + rest
+
+
+def write_cifar(root, version):
+    folder = root / f"cifar-10-batches-{'bin' if version == 'binary' else 'py'}"
+    folder.mkdir()
+    for n, (name, pixels) in enumerate(zip(BATCHES, PIXELS, strict=True)):
+        if version == "binary":
+            (folder / f"{name}.bin").write_bytes(np.uint8(np.c_[[n, 9], pixels]).tobytes())
+        elif version == "python":
+            (folder / name).write_bytes(python2_pickle(pixels, [n, 9]))
+        else:
+            (folder / name).write_bytes(pickle.dumps({"labels": [n, 9], "data": pixels}, version))
+    return folder
+
+
+@pytest.mark.parametrize("version", ["binary", "python", 2, 4, 5])
+def test_cifar_in_each_version_packed_or_not(tmp_path, version):
+    folder = write_cifar(tmp_path, version)
+    (tmp_path / "downloads").mkdir()
+    archive = tmp_path / "downloads" / "cifar-10-python (1).tar.gz"
+    with tarfile.open(archive, "w:gz") as file:
+        file.add(folder, folder.name)
+    for path in (tmp_path, folder, archive, archive.parent):
+        train, test = data.load(str(path))
+        assert (train.labels.tolist(), test.labels.tolist()) == (
+            [0, 9, 1, 9, 2, 9, 3, 9, 4, 9],
+            [5, 9],
+        )
+        assert train.images.shape == (10, 32, 32, 3)
+        assert test.images[1, 3, 5, 2] == np.float32(PIXELS[5, 1, 2 * 1024 + 3 * 32 + 5]) / 255
+
+
+@pytest.mark.parametrize("version", ["binary", "python"])
+def test_damaged_cifar_names_the_batch(tmp_path, version):
+    (batch,) = write_cifar(tmp_path, version).glob("data_batch_2*")
+    batch.write_bytes(batch.read_bytes()[:-100])
+    with refused("data_batch_2 in .* download or copy it again"):
+        data.load(str(tmp_path))
+    batch.write_bytes(b"\x80\x02cbuiltins\nexit\n)R.")  # Loading this would end the process.
+    with refused("does not hold 32x32 images"):
+        data.load(str(tmp_path))
+    batch.unlink()
+    with refused("lacks CIFAR-10's data_batch_2"):
+        data.load(str(tmp_path))
+
+
+def test_augmenting_shifts_and_mirrors():
+    image = np.zeros((1, 8, 8, 1), "f")
+    image[0, 3, 1] = 1
+    found = data.augmented(np.random.default_rng(0), image.repeat(400, 0))
+    places = set(map(tuple, np.argwhere(found)[:, 1:3].tolist()))
+    assert places == {(row, column) for row in (2, 3, 4) for column in (0, 1, 2, 5, 6, 7)}

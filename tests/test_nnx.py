@@ -233,7 +233,7 @@ def test_bad_use():
     with refused("use ja.TileConfig"):
         ja.nnx.AnalogLinear(4, 2, tile=ja.IO(), rngs=rngs)
     with refused("dot_general is given"):
-        ja.nnx.AnalogLinear(4, 2, dot_general=jax.lax.dot_general, rngs=rngs)
+        ja.nnx.AnalogLinear(4, 2, dot_general=print, rngs=rngs)
     for options, message in [
         ({"feature_group_count": 3}, "divides both"),
         ({"feature_group_count": 0}, "feature_group_count is 0"),

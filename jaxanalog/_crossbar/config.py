@@ -8,7 +8,6 @@ from jaxanalog._config import Config, setting
 from jaxanalog._crossbar.ranges import InputRange
 from jaxanalog._crossbar.scales import PER, Per, WeightScaling
 from jaxanalog._crossbar.weight_noise import WeightNoise
-from jaxanalog._layout import Layout
 from jaxanalog._reads.config import IO, check_io, is_random
 
 
@@ -80,8 +79,3 @@ def is_perturbed(tile: TileConfig, training: bool) -> bool:
     """Return whether a call on an unprogrammed tile draws weight noise."""
     noise = tile.weight_noise
     return noise is not None and not tile.bypass and (training or noise.in_evaluation)
-
-
-def layout_of(tile: TileConfig, shape: tuple[int, ...], groups: int = 1) -> Layout:
-    """Return how a kernel of this shape lies on the tiles."""
-    return Layout.of(shape, groups, tile.max_inputs, tile.max_outputs)

@@ -84,14 +84,6 @@ def limits(crossbar: Crossbar) -> Array | None:
     return ranges.in_force(crossbar.own["input_range"], mounting.layout, mounting.has_bias)
 
 
-def clipped_inputs(crossbar: Crossbar, x: Array) -> Array:
-    """Return `x[rows, groups, n_in]` within its ranges."""
-    if (limit := limits(crossbar)) is None:
-        return x
-    edge = crossbar.mounting.kernel_layout.inputs.repeat(limit, 1)[None].astype(x.dtype)
-    return jnp.clip(x, -edge, edge)
-
-
 def _inputs(crossbar: Crossbar, x: Array) -> tuple[Array, Array | int]:
     """Return the tiles' inputs, in units of their range, and that range."""
     x = jnp.pad(x, ((0, 0), (0, 0), (0, crossbar.mounting.has_bias)), constant_values=1)

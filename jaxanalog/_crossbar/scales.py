@@ -69,4 +69,4 @@ def current(scaling: WeightScaling, stored: Array, w: Array, layout: Layout) -> 
 
 def by_weight(values: Array, layout: Layout) -> Array:
     """Return `values[..., input tiles, n_out]` for each weight, in the kernel's shape."""
-    return layout.inputs.repeat(values, -2).reshape(*values.shape[:-2], *layout.shape)
+    return layout.from_matrix(layout.inputs.repeat(values, -2))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +13,7 @@ from jaxanalog import _random
 from jaxanalog._arrays import Tree
 from jaxanalog._crossbar import ranges, scales
 from jaxanalog._crossbar.config import TileConfig
-from jaxanalog._layout import Layout
+from jaxanalog._layout import Axes, Layout
 from jaxanalog._overrides import overridden
 from jaxanalog._reads.config import is_varied
 from jaxanalog.memories._memory import Memory
@@ -35,6 +34,8 @@ class Mounting:
         groups: Its feature groups.
         has_bias: Whether an analog bias is the last row.
         memory: What it has been programmed into, if it has.
+        axes: Which of the kernel's axes are rows and columns, if not the usual ones.
+        bias_shape: That of the analog bias, if it is not a vector.
     """
 
     tile: TileConfig
@@ -42,6 +43,8 @@ class Mounting:
     groups: int = 1
     has_bias: bool = False
     memory: Memory | None = None
+    axes: Axes | None = None
+    bias_shape: tuple[int, ...] | None = None
 
     def __repr__(self) -> str:
         return f"Mounting({self.shape}{', programmed' if self.memory else ''})"
@@ -54,15 +57,21 @@ class Mounting:
     @functools.cached_property
     def layout(self) -> Layout:
         """How the matrix lies on the tiles, with its bias."""
-        shape = (math.prod(self.shape[:-1]) + self.has_bias, self.shape[-1])
+        rows, columns = (self.axes or Axes.usual(len(self.shape))).sizes(self.shape)
+        shape = (rows + self.has_bias, columns)
         return Layout.of(shape, self.groups, self.tile.max_inputs, self.tile.max_outputs)
 
     @property
     def kernel_layout(self) -> Layout:
         """How the kernel alone does."""
-        if self.has_bias:
-            return self.layout.without_bias(self.shape)
-        return dataclasses.replace(self.layout, shape=self.shape)
+        axes = self.axes or Axes.usual(len(self.shape))
+        return self.layout.of_kernel(self.shape, axes, self.has_bias)
+
+    @property
+    def bias_layout(self) -> Layout:
+        """How an analog bias does."""
+        shape = (self.layout.n_out,) if self.bias_shape is None else self.bias_shape
+        return self.layout.of_bias(shape)
 
     @property
     def starts(self) -> dict[str, tuple[tuple[int, ...], float]]:
@@ -171,17 +180,17 @@ class Crossbar:
     @property
     def matrix(self) -> Array:
         """The kernel as a matrix of at least float32, with the bias as its last row."""
-        w = self.kernel.reshape(-1, self.kernel.shape[-1])
-        w = w if self.bias is None else jnp.concatenate([w, self.bias[None].astype(w.dtype)])
+        w = self.mounting.kernel_layout.axes.to_matrix(self.kernel)
+        if self.bias is not None:
+            w = jnp.concatenate([w, self.bias.reshape(1, -1).astype(w.dtype)])
         return w.astype(jnp.promote_types(w.dtype, jnp.float32))
 
     def with_matrix(self, w: Array) -> "Crossbar":
         """Undo `matrix`."""
-        has_bias, mounting = self.bias is not None, self.mounting
-        kernel = (w[:-1] if has_bias else w).reshape(mounting.shape).astype(self.kernel.dtype)
-        return Crossbar(
-            kernel, w[-1].astype(kernel.dtype) if has_bias else None, self.own, mounting
-        )
+        layout, bias = self.mounting.kernel_layout, self.bias
+        kernel = layout.from_matrix(w[: layout.n_in]).astype(self.kernel.dtype)
+        bias = None if bias is None else w[-1].reshape(bias.shape).astype(bias.dtype)
+        return Crossbar(kernel, bias, self.own, self.mounting)
 
     def folded(self) -> tuple[Array, Array | None]:
         """Return the kernel and the bias times the learned output scales."""

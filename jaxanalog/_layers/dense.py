@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxanalog._crossbar.state import Crossbar
 from jaxanalog.tile._product import product
+from jaxanalog.traces._inputs import Unfold
 
 
 class Weights(NamedTuple):
@@ -17,7 +18,7 @@ class Weights(NamedTuple):
 
     Attributes:
         crossbar: What lies on the tiles.
-        bias: The bias, whether it is analog or not.
+        bias: The bias, whether it is analog or not. Flattened, it runs through the columns.
         noise_key: The key of the weight noise, if it is on.
         on_rows: Called with the rows before they are read. It returns the crossbar to read.
     """
@@ -32,22 +33,28 @@ class Weights(NamedTuple):
     mask: Array | None = None
     out_dtype: Any = None
 
-    def apply(self, key: Array | None, rows: Array, samples: int) -> Array:
-        """Return `[rows, n_out]` for `[rows, groups, n_in]`, which come from so many samples."""
+    def apply(
+        self, key: Array | None, x: Array, samples: int, unfold: Unfold | None = None
+    ) -> Array:
+        """Return `[rows, n_out]` for `[rows, groups, n_in]`, which come from so many samples.
+
+        With `unfold`, `x` is the images whose patches are the rows.
+        """
         # The types are those of the Flax twin, but the tiles hold the parameters unrounded.
-        operands = (rows, self.crossbar.kernel, self.bias)
-        rows, kernel, bias = self.promote_dtype(operands, dtype=self.dtype)
+        crossbar = self.crossbar
+        x, kernel, bias = self.promote_dtype((x, crossbar.kernel, self.bias), dtype=self.dtype)
         y = product(
             key,
-            rows,
-            self.on_rows(self.crossbar, rows) if self.on_rows else self.crossbar,
+            x,
+            self.on_rows(crossbar, unfold(x) if unfold else x) if self.on_rows else crossbar,
             noise_key=self.noise_key,
             samples=samples,
             mask=self.mask,
             precision=self.precision,
+            unfold=unfold,
         )
-        y = y.astype(self.out_dtype or jnp.result_type(rows, kernel))
-        return y if bias is None or self.crossbar.mounting.has_bias else y + bias[None]
+        y = y.astype(self.out_dtype or jnp.result_type(x, kernel))
+        return y if bias is None or crossbar.mounting.has_bias else y + bias.reshape(1, -1)
 
 
 def check_features(shape: tuple[int, ...], features: int | None, spatial_axes: int = 0) -> None:

@@ -91,14 +91,13 @@ def _calibrated(crossbars: Crossbars, run: Run, name: str, **settings: Any) -> C
         return np.float32(1)
 
     for path, crossbar in crossbars.items():
-        numbers = jnp.arange(math.prod(crossbar.stack), dtype=jnp.float32).reshape(crossbar.stack)
         hook: Callable[..., Array] = _ignore
         if name in crossbar.own:
             sets = _sets(name, crossbar)
             count = crossbar.mounting.starts[name][0][0] if name == "input_range" else sets[-1] + 1
-            found[path] = [Magnitudes(count, **settings) for _ in range(numbers.size)]
+            found[path] = [Magnitudes(count, **settings) for _ in range(math.prod(crossbar.stack))]
             hook = functools.partial(_observe, functools.partial(record, path, sets), name)
-        hooked[path] = crossbar.holding(observer=jax.tree_util.Partial(_Hook(hook), numbers))
+        hooked[path] = observed(crossbar, hook)
     run(hooked)
 
     if all(layer.is_empty for layers in found.values() for layer in layers):
@@ -107,8 +106,14 @@ def _calibrated(crossbars: Crossbars, run: Run, name: str, **settings: Any) -> C
     for path, layers in found.items():
         if not all(layer.is_finite for layer in layers):
             raise ValueError(f"batches gave {named(path)} values that are not finite; remove those")
-        changed[path] = _with_ranges(name, crossbars[path], np.stack([a.result() for a in layers]))
+        changed[path] = with_ranges(name, crossbars[path], np.stack([a.result() for a in layers]))
     return changed
+
+
+def observed(crossbar: Crossbar, hook: Callable[..., Array]) -> Crossbar:
+    """Return a crossbar that digitally reads `hook(number in the stack, crossbar, mask, rows)`."""
+    numbers = jnp.arange(math.prod(crossbar.stack), dtype=jnp.float32).reshape(crossbar.stack)
+    return crossbar.holding(observer=jax.tree_util.Partial(_Hook(hook), numbers))
 
 
 class _Hook:
@@ -126,7 +131,7 @@ def _ignore(*arguments: Any) -> Array:
     return arguments[-1]
 
 
-def _with_ranges(name: str, crossbar: Crossbar, ranges: np.ndarray) -> Crossbar:
+def with_ranges(name: str, crossbar: Crossbar, ranges: np.ndarray) -> Crossbar:
     """Store ranges. One that saw nothing but zeros stays as it is."""
     old, tile = crossbar.own[name], crossbar.mounting.tile
     if name == "adc_range":

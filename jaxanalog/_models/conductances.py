@@ -19,8 +19,8 @@ def _slices(split: Split, groups: int = 1) -> list[slice]:
     return [slice(*pair) for pair in itertools.pairwise(ends)]
 
 
-def _tiles(path: str, crossbar: Crossbar) -> Iterator[tuple[str, tuple]]:
-    """Yield each tile's name, and its place in the crossbar's conductances."""
+def places(path: str, crossbar: Crossbar) -> Iterator[tuple[str, tuple]]:
+    """Yield each tile's name, and its place in the crossbar's matrix."""
     layout = crossbar.mounting.layout
     rows, columns = _slices(layout.inputs), _slices(layout.outputs, layout.groups)
     for (i, down), (j, along) in itertools.product(enumerate(rows), enumerate(columns)):
@@ -34,7 +34,7 @@ def exported(crossbars: Crossbars) -> dict[str, np.ndarray]:
         name: whole[place].copy()
         for path, crossbar in crossbars.items()
         for whole in [np.asarray(crossbar.own["chip"]["conductances"])]
-        for name, place in _tiles(path, crossbar)
+        for name, place in places(path, crossbar)
     }
 
 
@@ -43,12 +43,12 @@ def imported(crossbars: Crossbars, given: Mapping[str, Any]) -> Crossbars:
     example = "a dict by tile, as ja.inference.conductances returns"
     _checks.instance("conductances", given, kind=Mapping, example=example)
     check_programmed(crossbars, "call program first, which sets the scales that conductances have")
-    places = {name: (p, place) for p, c in crossbars.items() for name, place in _tiles(p, c)}
+    known = {name: (p, place) for p, c in crossbars.items() for name, place in places(p, c)}
     if not len(given):
         raise ValueError(f"conductances is empty; use {example}")
     wholes: dict[str, np.ndarray] = {}
     for name in given:
-        path, place = places[_checks.choice("a tile's name", name, options=list(places))]
+        path, place = known[_checks.choice("a tile's name", name, options=list(known))]
         if path not in wholes:
             wholes[path] = np.array(crossbars[path].own["chip"]["conductances"])
         old = wholes[path][place]

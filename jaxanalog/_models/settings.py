@@ -12,8 +12,10 @@ from jax import Array
 from jaxanalog import _checks, _overrides, _random
 from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._crossbar.state import Crossbar
+from jaxanalog._models.placement import beside
 from jaxanalog._models.programming import Crossbars, named
 
+_RANGES = ("input_range", "range_count")
 _EXAMPLE = "a dict by dotted path, such as {'forward.out_noise': 0.1}"
 
 
@@ -77,7 +79,7 @@ def _refitted(
     if tile.analog_bias != was.analog_bias:
         raise ValueError(
             f"analog_bias is {tile.analog_bias}, which changes what kind of parameter the bias is;"
-            " build the model with it"
+            " build or convert the model with it"
         )
     is_moved = new.mounting.layout != old.mounting.layout
     is_rescaled = is_moved or tile.weight_scaling != was.weight_scaling
@@ -92,33 +94,49 @@ def _refitted(
         kernel, bias = old.over_stack(Crossbar.folded)
         new = dataclasses.replace(new, kernel=kernel, bias=bias)
 
-    kept = {name: value for name, value in old.own.items() if name in new.mounting.starts}
-    is_restarted = not {"input_range", "input_range.initial"}.isdisjoint(given)
-    for names, is_void in [
-        (["weight_scale"], is_rescaled),
-        (["out_scale"], is_folded),
-        (["input_range", "range_count"], is_restarted),
-    ]:
-        kept = {name: value for name, value in kept.items() if not (is_void and name in names)}
-    if "input_range" in kept and tile.input_range and was.input_range:
-        is_untouched = kept["input_range"] == was.input_range.initial
-        kept["input_range"] = jnp.where(is_untouched, tile.input_range.initial, kept["input_range"])
+    void = {"weight_scale": is_rescaled, "out_scale": is_folded} | dict.fromkeys(_RANGES, True)
+    kept = {k: v for k, v in old.own.items() if k in new.mounting.starts and not void.get(k)}
     if is_moved or tile.adc_range != was.adc_range:
         _drop_adc_range(path, kept)
-    if is_moved:
-        for name in kept.keys() & {"input_range", "range_count"}:
-            kept[name] = _resplit(kept[name], old, new)
-    for name, (shape, value) in new.mounting.starts.items():
-        if name not in kept:
-            start = _periphery(key, path, new) if name == "periphery" else value
-            kept[name] = jnp.full((*new.stack, *shape), start, jnp.float32)
-    return dataclasses.replace(new, own=kept).holding(chip=old.own.get("chip"))
+    if {"input_range", "input_range.initial"}.isdisjoint(given):
+        kept |= ranges_for(new, old)
+    return completed(path, dataclasses.replace(new, own=kept), key).holding(
+        chip=old.own.get("chip")
+    )
+
+
+def completed(path: str, crossbar: Crossbar, key: Array | None) -> Crossbar:
+    """Return a crossbar with the first value of each array that it lacks for its config."""
+    new = {
+        name: jnp.full(
+            (*crossbar.stack, *shape),
+            _periphery(key, path, crossbar) if name == "periphery" else value,
+            jnp.float32,
+        )
+        for name, (shape, value) in crossbar.mounting.starts.items()
+        if name not in crossbar.own
+    }
+    return crossbar.holding(**beside(crossbar.kernel, new))
+
+
+def ranges_for(new: Crossbar, old: Crossbar) -> dict[str, Array]:
+    """Return what has been learned about a layer's inputs, for other tiles."""
+    kept = {name: old.own[name] for name in _RANGES if name in old.own.keys() & new.mounting.starts}
+    was, now = old.mounting.tile.input_range, new.mounting.tile.input_range
+    if was and now:
+        is_untouched = kept["input_range"] == was.initial
+        kept["input_range"] = jnp.where(is_untouched, now.initial, kept["input_range"])
+    if new.mounting.layout.inputs == old.mounting.layout.inputs:
+        return kept
+    return {name: _resplit(values, old, new) for name, values in kept.items()}
 
 
 def _resplit(values: Array, old: Crossbar, new: Crossbar) -> Array:
     """Give each new input tile the largest value among the old ones that it overlaps."""
     values = values.reshape(*old.stack, old.mounting.groups, -1)
-    lines = old.mounting.layout.inputs.repeat(jnp.abs(values), -1)
+    lines = old.mounting.kernel_layout.inputs.repeat(jnp.abs(values), -1)
+    if new.mounting.has_bias:
+        lines = jnp.concatenate([lines, lines[..., -1:]], -1)
     return new.mounting.layout.inputs.apply(lines, lines.ndim - 1).max(-1).reshape(*old.stack, -1)
 
 

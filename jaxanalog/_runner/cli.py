@@ -76,12 +76,15 @@ def _fail(message: str) -> int:
 
 
 def _run(experiment: Experiment) -> None:
-    dataset = data.load(experiment.data.folder)
+    if experiment.data.factory:
+        dataset = data.from_factory(experiment.data.factory, not experiment.model.factory)
+    else:
+        dataset = data.load(experiment.data.folder)
     comparison = Comparison(experiment, dataset)
     folder = report.new_folder(Path("runs"))
     (folder / "config.toml").write_text(config_file.dumps(experiment), encoding="utf-8")
     print(
-        f"Training on {len(dataset.train.labels):,} images and testing on"
+        f"Training on {len(dataset.train.labels):,} examples and testing on"
         f" {len(dataset.test.labels):,}. The first step compiles.",
         flush=True,
     )
@@ -98,7 +101,7 @@ def _run(experiment: Experiment) -> None:
             report.plot(folder / "curves.png", metrics)
     print(f"Test accuracy: {_accuracies(metrics[-1])}", flush=True)
     if experiment.memory:
-        networks = {name: learner.model for name, learner in comparison.learners.items()}
+        networks = {name: learner.network for name, learner in comparison.learners.items()}
         table = deployment.deploy(experiment, dataset, networks)
         table.to_csv(folder / "drift.csv")
         report.plot_drift(folder / "drift.png", table)

@@ -34,6 +34,8 @@ def load(path: Path | None, overrides: Sequence[str] = ()) -> Experiment:
         given |= {name: _absolute(text, Path())} if name == _FOLDER else flat({name: _parse(text)})
     # A new start replaces the file's whole table, whose fields would otherwise hide it.
     restarted = [name.rpartition(".")[0] for name in given if name.endswith(_STARTS)]
+    if "data.factory" in given or _FOLDER in given:
+        stored = {k: v for k, v in stored.items() if k not in ("data.factory", _FOLDER)}
     if _AIHWKIT in given:
         restarted += ["tile", "algorithm", "hardware_aware", *_WRITING]
     prefixes = tuple(f"{table}." for table in restarted)
@@ -46,7 +48,7 @@ def dumps(experiment: Experiment) -> str:
     settings = tables.dump(experiment)
     settings |= {name: settings["algorithm"].pop(name) for name in _WRITING}
     if experiment.data.folder is None:
-        del settings["data"]
+        del settings["data"]["folder"]
     return tomli_w.dumps(settings)
 
 

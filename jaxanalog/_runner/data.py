@@ -1,15 +1,19 @@
-"""Image data sets: the digits in the package, or a folder of IDX files or with an `.npz`."""
+"""Data sets: the digits in the package, files in a folder, or the user's own arrays."""
 
 import gzip
 import math
 import re
 import zipfile
 import zlib
+from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+from jaxanalog import _checks
+from jaxanalog._runner import cifar, imports
 
 _AGAIN = "download or copy it again"
 _MAX_CLASSES = 100_000
@@ -25,7 +29,7 @@ _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0
 
 
 class Examples(NamedTuple):
-    """Float32 images `[n, height, width, channels]`, and their int32 labels."""
+    """Float32 images `[n, height, width, channels]`, or a user's inputs, and int32 labels."""
 
     images: np.ndarray
     labels: np.ndarray
@@ -54,19 +58,52 @@ def load(folder: str | None) -> Dataset:
     """Return the data in a folder, or the packaged digits for None."""
     if folder is None:
         return _digits()
-    x_train, y_train, x_test, y_test = _find(Path(folder))
-    train, test = _examples(x_train, y_train), _examples(x_test, y_test)
-    if train.images.shape[1:] != test.images.shape[1:]:
-        raise ValueError(
-            f"{x_test.name} has images of shape {test.images.shape[1:]} and {x_train.name} of"
-            f" {train.images.shape[1:]}; use the files of one data set"
-        )
+    train, test = _dataset(_find(Path(folder)), are_images=True)
     # Whole numbers up to 255 are bytes, whichever type they were saved in.
     pixels = (train.images, test.images)
     if 1 < max(a.max() for a in pixels) <= 255 and all(_are_counts(a) for a in pixels):
         for array in pixels:
             array /= 255
     return Dataset(train, test)
+
+
+def from_factory(name: str, are_images: bool) -> Dataset:
+    """Return the arrays of the user's function, in their own shapes unless they must be images."""
+    given: Any = imports.call("data.factory", name)
+    names = [names[0] for names in _PARTS]
+    if isinstance(given, Mapping):
+        given = [given[key] for key in names if key in given]
+    elif isinstance(given, tuple | list) and all(isinstance(p, tuple | list) for p in given):
+        given = [array for pair in given for array in pair] if len(given) == 2 else given
+    if not isinstance(given, tuple | list) or len(given) != 4:
+        raise TypeError(
+            f"data.factory returns {_checks.describe(given)}; return ((x_train, y_train), (x_test,"
+            " y_test)), or a dict with those four names"
+        )
+    pairs = zip(names, given, strict=True)
+    return _dataset([_Stored(f"{k} of {name}", np.asarray(a)) for k, a in pairs], are_images)
+
+
+def _dataset(stored: list[_Stored], are_images: bool) -> Dataset:
+    x_train, y_train, x_test, y_test = stored
+    train, test = _examples(x_train, y_train, are_images), _examples(x_test, y_test, are_images)
+    if train.images.shape[1:] != test.images.shape[1:]:
+        raise ValueError(
+            f"{x_test.name} has images of shape {test.images.shape[1:]} and {x_train.name} of"
+            f" {train.images.shape[1:]}; use the files of one data set"
+        )
+    return Dataset(train, test)
+
+
+def augmented(rng: np.random.Generator, images: np.ndarray) -> np.ndarray:
+    """Shift each image by up to an eighth of its size, filling with zeros, and mirror half."""
+    n, height, width, _ = images.shape
+    down, along = height // 8, width // 8
+    padded = np.pad(images, [(0, 0), (down, down), (along, along), (0, 0)])
+    rows = rng.integers(0, 2 * down + 1, (n, 1)) + np.arange(height)
+    columns = rng.integers(0, 2 * along + 1, (n, 1)) + np.arange(width)
+    columns = np.where(rng.random((n, 1)) < 0.5, columns[:, ::-1], columns)
+    return padded[np.arange(n)[:, None, None], rows[:, :, None], columns[:, None]]
 
 
 def _digits() -> Dataset:
@@ -80,10 +117,12 @@ def _digits() -> Dataset:
 def _find(path: Path) -> list[_Stored]:
     if path.is_file() and path.suffix.lower() == ".npz":
         return _read_npz(path)
+    if (arrays := cifar.find(path)) is not None:
+        return [_Stored(str(path), array) for array in arrays]
     if not path.is_dir():
         raise ValueError(
-            f"data.folder is {str(path)!r}, which is not a folder; name one that holds IDX files"
-            " or an .npz, with --set data.folder=PATH"
+            f"data.folder is {str(path)!r}, which is not a folder; name one that holds IDX files,"
+            " CIFAR-10 or an .npz, with --set data.folder=PATH"
         )
     files = sorted(f for f in path.iterdir() if f.is_file() and not f.name.startswith("."))
     matches = [
@@ -155,11 +194,12 @@ def _are_counts(array: np.ndarray) -> bool:
     return bool(array.min() >= 0 and (array == np.floor(array)).all())
 
 
-def _examples(images: _Stored, labels: _Stored) -> Examples:
+def _examples(images: _Stored, labels: _Stored, are_images: bool) -> Examples:
     for name, array in (images, labels):
         if array.dtype.kind not in "buif" or not array.size or not np.isfinite(array).all():
             raise ValueError(f"{name} is empty, or has values that are not finite numbers; mend it")
-    x, y = _as_images(images), _as_labels(labels)
+    x, y = np.atleast_1d(images.array), _as_labels(labels)
+    x = _as_images(images) if are_images else x.astype(np.int32 if x.dtype.kind == "i" else "f")
     if len(x) != len(y):
         raise ValueError(
             f"{images.name} has {len(x)} images and {labels.name} has {len(y)} labels;"

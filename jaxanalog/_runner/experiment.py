@@ -19,24 +19,46 @@ def _sizes(default: tuple[int, ...]) -> Any:
     return setting(default, _checks.several, each=_checks.integer, at_least_one=False, at_least=1)
 
 
+def _factory() -> Any:
+    return setting(None, _checks.instance, kind=str, example="an import path, 'module:name'")
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Data(Config):
-    """Where the images are. Without a folder, they are the digits in the package."""
+    """Where the examples are. Without a folder or a factory, they are the digits in the package."""
 
     folder: str | None = setting(None, _checks.instance, kind=str, example="a path in quotes")
+    factory: str | None = _factory()
+    augment: bool = setting(False, _checks.flag)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.folder and self.factory:
+            raise ValueError("factory and data.folder are both given; keep one")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Model(Config):
-    """Convolutions, each with 2x2 max pooling, and then dense layers."""
+    """Convolutions with 2x2 max pooling and then dense layers; or a ResNet; or the user's own."""
 
     channels: tuple[int, ...] = _sizes(())
     kernel_size: int = setting(5, _checks.integer, at_least=1)
     hidden: tuple[int, ...] = _sizes((64,))
     activation: str = setting("tanh", _checks.choice, options=ACTIVATIONS)
+    resnet_depth: int | None = setting(None, _checks.integer, at_least=8, at_most=1202)
+    factory: str | None = _factory()
+    digital: tuple[str, ...] = setting(
+        (), _checks.several, each=_checks.instance, at_least_one=False, kind=str, example="a path"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.resnet_depth and self.resnet_depth % 6 != 2:
+            raise ValueError(f"resnet_depth is {self.resnet_depth}; use 6n + 2, such as 20 or 32")
+        self._refuse_idle("resnet_depth", "factory=None", not self.factory)
+        for name in ("channels", "hidden", "activation"):
+            is_plain = not (self.factory or self.resnet_depth)
+            self._refuse_idle(name, "a model without factory or resnet_depth", is_plain)
         self._refuse_idle("kernel_size", "channels", bool(self.channels))
 
 
@@ -49,10 +71,15 @@ class Training(Config):
     learning_rate: float = setting(0.1, _checks.number, above=0)
     method: str = setting("in_memory", _checks.choice, options=METHODS)
     optimizer: str = setting("sgd", _checks.choice, options=("sgd", "adam"))
+    schedule: str = setting("constant", _checks.choice, options=("constant", "cosine"))
+    momentum: float | None = setting(None, _checks.number, above=0, below=1)
+    weight_decay: float | None = setting(None, _checks.number, above=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._refuse_idle("optimizer", "another method", self.method != "in_memory")
+        for name in ("optimizer", "momentum", "weight_decay"):
+            self._refuse_idle(name, "another method", self.method != "in_memory")
+        self._refuse_idle("momentum", "optimizer='sgd'", self.optimizer == "sgd")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

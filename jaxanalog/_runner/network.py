@@ -1,33 +1,34 @@
-"""The networks that a config describes."""
+"""The digital networks that a config describes."""
 
-import functools
+import itertools
 from typing import Any
 
 import jax
-from flax import nnx
+import jax.numpy as jnp
+from flax import linen, nnx
 from jax import Array
 
-import jaxanalog as ja
+from jaxanalog import _checks
+from jaxanalog._runner import imports
 from jaxanalog._runner.experiment import Model
 
 
+def network(model: Model, shape: tuple[int, ...], classes: int, **options: Any) -> Any:
+    """Return a network for inputs of this shape. `options`, with `rngs`, go to every layer."""
+    if model.factory is None:
+        return (ResNet if model.resnet_depth else Network)(model, shape, classes, **options)
+    offered = {"rngs": options["rngs"], "input_shape": shape, "classes": classes}
+    own = imports.call("model.factory", model.factory, **offered)
+    if not isinstance(own, nnx.Module | linen.Module):
+        raise TypeError(f"model.factory returns {_checks.describe(own)}; return a Flax module")
+    return own
+
+
 class Network(nnx.Module):
-    """An MLP or a LeNet. Without a tile it is the digital twin, with the same initial weights.
+    """An MLP or a LeNet."""
 
-    `options` go to every layer.
-    """
-
-    def __init__(
-        self,
-        model: Model,
-        image_shape: tuple[int, ...],
-        classes: int,
-        tile: ja.TileConfig | None,
-        **options: Any,
-    ) -> None:
-        linear: Any = functools.partial(ja.nnx.AnalogLinear, tile=tile) if tile else nnx.Linear
-        conv: Any = functools.partial(ja.nnx.AnalogConv, tile=tile) if tile else nnx.Conv
-        height, width, features = image_shape
+    def __init__(self, model: Model, shape: tuple[int, ...], classes: int, **options: Any) -> None:
+        height, width, features = shape
         size = model.kernel_size
         self.activation = model.activation
         self.convs: nnx.List = nnx.List()
@@ -36,12 +37,14 @@ class Network(nnx.Module):
             if min(height, width) < 1:
                 raise ValueError(
                     f"model.channels is {list(model.channels)}, which leaves nothing of images of"
-                    f" size {image_shape[:2]}; use fewer layers or a smaller model.kernel_size"
+                    f" size {shape[:2]}; use fewer layers or a smaller model.kernel_size"
                 )
-            self.convs.append(conv(features, channels, (size, size), padding="VALID", **options))
+            self.convs.append(
+                nnx.Conv(features, channels, (size, size), padding="VALID", **options)
+            )
             features = channels
         sizes = [height * width * features, *model.hidden, classes]
-        self.denses = nnx.List(linear(*sizes[i : i + 2], **options) for i in range(len(sizes) - 1))
+        self.denses = nnx.List(nnx.Linear(*pair, **options) for pair in itertools.pairwise(sizes))
 
     def __call__(self, images: Array) -> Array:
         """Return the logits."""
@@ -53,3 +56,44 @@ class Network(nnx.Module):
         for dense in hidden:
             x = activation(dense(x))
         return last(x)
+
+
+class _Normed(nnx.Module):
+    """A 3x3 convolution and its batch normalisation."""
+
+    def __init__(self, n_in: int, n_out: int, stride: int, **options: Any) -> None:
+        self.conv = nnx.Conv(n_in, n_out, (3, 3), stride, padding=1, use_bias=False, **options)
+        self.norm = nnx.BatchNorm(n_out, momentum=0.9, rngs=options["rngs"])
+
+    def __call__(self, x: Array) -> Array:
+        return self.norm(self.conv(x))
+
+
+class _Block(nnx.Module):
+    """If it doubles the channels it halves the image, and its shortcut adds channels of zeros."""
+
+    def __init__(self, n_in: int, n_out: int, **options: Any) -> None:
+        self.stride = n_out // n_in
+        self.first = _Normed(n_in, n_out, self.stride, **options)
+        self.second = _Normed(n_out, n_out, 1, **options)
+
+    def __call__(self, x: Array) -> Array:
+        y, x = self.second(nnx.relu(self.first(x))), x[:, :: self.stride, :: self.stride]
+        return nnx.relu(y + jnp.pad(x, [*[(0, 0)] * 3, (0, y.shape[-1] - x.shape[-1])]))
+
+
+class ResNet(nnx.Module):
+    """The network for CIFAR-10 of He et al., CVPR 2016: three stages of 16, 32 and 64 channels."""
+
+    def __init__(self, model: Model, shape: tuple[int, ...], classes: int, **options: Any) -> None:
+        widths = [16, *(n for n in (16, 32, 64) for _ in range((model.resnet_depth or 0) // 6))]
+        self.stem = _Normed(shape[-1], 16, 1, **options)
+        self.blocks = nnx.List(_Block(*pair, **options) for pair in itertools.pairwise(widths))
+        self.head = nnx.Linear(64, classes, **options)
+
+    def __call__(self, images: Array) -> Array:
+        """Return the logits."""
+        x = nnx.relu(self.stem(images))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x.mean((1, 2)))

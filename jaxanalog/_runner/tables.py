@@ -1,7 +1,6 @@
 """Configs from and to nested tables of plain values."""
 
 import dataclasses
-import pkgutil
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, NoReturn
@@ -18,6 +17,7 @@ from jaxanalog import (
     presets,
 )
 from jaxanalog._config import Config
+from jaxanalog._runner import imports
 from jaxanalog.memories import _mappings
 from jaxanalog.optim._algorithms import RULES, name_of
 from jaxanalog.optim._rule import Rule
@@ -175,18 +175,8 @@ def _is_import(value: Any) -> bool:
     return isinstance(value, str) and ":" in value
 
 
-def _import(path: str, name: str) -> Any:
-    try:
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(
-            f"{path} is {name!r}, which cannot be imported ({error}); write module:Name, with the"
-            " module installed or on PYTHONPATH"
-        ) from None
-
-
 def _device(path: str, name: str) -> type:
-    kind = _import(f"{path}kind", name)
+    kind = imports.resolve(f"{path}kind", name)
     if not isinstance(kind, type) or not issubclass(kind, devices.Device):
         raise ValueError(f"{path}kind is {name!r}; name a subclass of ja.devices.Device")
     return kind
@@ -206,8 +196,8 @@ def _value(path: str, name: str, old: Any, new: Any, others: dict[str, Any], def
     if name in _ONE_DEVICE:
         starts = [start for start in (old, others.get("device")) if isinstance(start, _HOLDERS)]
         return build(f"{path}.", starts[0] if starts else _FAMILIES["device"], new)
-    if _is_import(new) and name != "folder":
-        return _import(path, new)
+    if _is_import(new) and name not in ("folder", "factory"):
+        return imports.resolve(path, new)
     if isinstance(old, Config) and not (name == "remap" and isinstance(new, bool)):
         return build(f"{path}.", old, new)
     if name in _FAMILIES or (name in _PARTS and not (name == "remap" and isinstance(new, bool))):

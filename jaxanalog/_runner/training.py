@@ -4,74 +4,29 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
 from jax import Array
 
-import jaxanalog as ja
-from jaxanalog._runner.data import Dataset, Examples
+from jaxanalog._runner.data import Dataset, Examples, augmented
 from jaxanalog._runner.experiment import Experiment
-from jaxanalog._runner.network import Network
+from jaxanalog._runner.learners import AnyNetwork, Learner, LinenNetwork, NnxNetwork
+from jaxanalog._runner.network import network
 from jaxanalog.optim import _algorithms
 from jaxanalog.optim._hardware_aware import constrained
 
 TEST_BATCH = 500
 
 
-def train_step(model: Network, optimizer: nnx.Optimizer, images: Array, labels: Array) -> Array:
-    """Take one step, and return the loss before it. Without analog layers this is plain Flax."""
-
-    def loss_of(model: Network) -> Array:
-        return optax.losses.softmax_cross_entropy_with_integer_labels(model(images), labels).mean()
-
-    loss, grads = ja.nnx.value_and_grad(loss_of)(model)
-    optimizer.update(model, grads)
-    return loss
-
-
-def _predict(model: Network, optimizer: nnx.Optimizer, images: Array) -> Array:
-    model.eval()
-    logits = model(images)
-    return jnp.where(jnp.isfinite(logits).all(-1), logits.argmax(-1), -1)
-
-
-class Learner:
-    """A model and its optimizer, kept as a flat list of arrays that each call donates.
-
-    `nnx.jit` would walk both objects in Python at every step.
-    """
-
-    def __init__(self, model: Network, optimizer: nnx.Optimizer) -> None:
-        self._arrays, self._structure = jax.tree.flatten((model, optimizer))
-        self.step, self._predict = self._compile(train_step), self._compile(_predict)
-
-    def _compile(self, function: Callable[..., Array]) -> Callable[..., Array]:
-        @jax.jit(donate_argnums=0)
-        def pure(arrays: list[Array], *batch: Array) -> tuple[list[Array], Array]:
-            objects = jax.tree.unflatten(self._structure, arrays)
-            result = function(*objects, *batch)
-            return jax.tree.leaves(objects), result
-
-        def call(*batch: Any) -> Array:
-            self._arrays, result = pure(self._arrays, *batch)
-            return result
-
-        return call
-
-    @property
-    def model(self) -> Network:
-        """The model as it is now."""
-        return jax.tree.unflatten(self._structure, self._arrays)[0]
-
-    def accuracy(self, examples: Examples) -> float:
-        """Return the share of examples that are classified right, or NaN if an output is."""
-        n = len(examples.labels)
-        size = min(n, TEST_BATCH)
-        batches = (np.arange(start, start + size) % n for start in range(0, n, size))
-        guesses = np.concatenate([self._predict(examples.images[batch]) for batch in batches])[:n]
-        return float(np.mean(guesses == examples.labels)) if guesses.min() >= 0 else np.nan
+def accuracy(learner: Learner, examples: Examples) -> float:
+    """Return the share of examples that are classified right, or NaN if an output is not finite."""
+    n = len(examples.labels)
+    size = min(n, TEST_BATCH)
+    batches = (np.arange(start, start + size) % n for start in range(0, n, size))
+    logits = np.concatenate([learner.predict(examples.images[batch]) for batch in batches])[:n]
+    is_right = logits.argmax(-1) == examples.labels
+    return float(is_right.mean()) if np.isfinite(logits).all() else np.nan
 
 
 def _keys(experiment: Experiment) -> Array:
@@ -79,28 +34,56 @@ def _keys(experiment: Experiment) -> Array:
     return jax.random.split(jax.random.key(experiment.seed), 3)
 
 
-def network(experiment: Experiment, data: Dataset, analog: bool, **options: Any) -> Network:
-    """Return the experiment's model, or its digital twin."""
-    weights, noise, _ = _keys(experiment)
-    tile, rngs = experiment.tile if analog else None, nnx.Rngs(params=weights, noise=noise)
-    image_shape = data.train.images.shape[1:]
-    return Network(experiment.model, image_shape, data.classes, tile, rngs=rngs, **options)
-
-
-def build(
-    experiment: Experiment, data: Dataset, analog: bool, **options: Any
-) -> tuple[Network, nnx.Optimizer]:
-    """Return that model with its optimizer."""
-    model, training = network(experiment, data, analog, **options), experiment.training
-    if not analog or training.method == "hardware_aware":
-        tx = getattr(optax, training.optimizer)(training.learning_rate)
-        tx = constrained(tx, experiment.hardware_aware) if analog else tx
-        return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
-    tx = _algorithms.optimizer(
-        experiment.algorithm, training.learning_rate, key=_keys(experiment)[2]
+def digital_network(experiment: Experiment, data: Dataset, **options: Any) -> AnyNetwork:
+    """Return the experiment's digital model. `options` go to each of a built-in one's layers."""
+    key, example = _keys(experiment)[0], data.train.images[:2]
+    module = network(
+        experiment.model, example.shape[1:], data.classes, rngs=nnx.Rngs(key), **options
     )
-    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-    return ja.optim.settle(model, optimizer.opt_state), optimizer
+    try:
+        own = (
+            NnxNetwork(module)
+            if isinstance(module, nnx.Module)
+            else LinenNetwork.of(module, key, example)
+        )
+        found = jax.eval_shape(own.logits, own.evaluating().state, example)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"model.factory's module fails on inputs of shape {example.shape} ({error}); make it"
+            " take one batch of the data"
+        ) from None
+    shape: Any = getattr(found, "shape", ())
+    if len(shape) != 2 or shape[0] != len(example) or shape[1] < data.classes:
+        raise ValueError(
+            f"model.factory's module returns {found} for {len(example)} inputs; return the logits"
+            f" of the {data.classes} classes"
+        )
+    return own
+
+
+def on_tiles(experiment: Experiment, digital: AnyNetwork) -> Any:
+    """Return a network on the experiment's tiles."""
+    rules = [(path, None) for path in experiment.model.digital]
+    try:
+        return digital.converted(experiment.tile, rules, _keys(experiment)[1])
+    except ValueError as error:
+        raise ValueError(str(error).replace("rules[", "model.digital[")) from None
+
+
+def optimizer(experiment: Experiment, steps: int, analog: bool) -> optax.GradientTransformation:
+    """Return the optimizer of the analog network or of its twin, for a run of so many steps."""
+    training = experiment.training
+    rate: Any = training.learning_rate
+    rate = optax.cosine_decay_schedule(rate, steps) if training.schedule == "cosine" else rate
+    if analog and training.method == "in_memory":
+        return _algorithms.optimizer(experiment.algorithm, rate, key=_keys(experiment)[2])
+    tx = optax.adam(rate) if training.optimizer == "adam" else optax.sgd(rate, training.momentum)
+    if training.weight_decay:
+        decay = optax.add_decayed_weights(
+            training.weight_decay, lambda params: jax.tree.map(lambda a: a.ndim > 1, params)
+        )
+        tx = optax.chain(decay, tx)
+    return constrained(tx, experiment.hardware_aware) if analog else tx
 
 
 class Comparison:
@@ -112,9 +95,17 @@ class Comparison:
         if size > available:
             raise ValueError(f"training.batch_size is {size}; use at most the {available} images")
         self.steps_per_epoch = available // size
-        names = ["digital"] if experiment.training.method == "digital" else ["analog", "digital"]
+        if experiment.data.augment and data.train.images.ndim != 4:
+            raise ValueError("data.augment needs images [n, height, width, channels]; leave it out")
+        digital, steps = (
+            digital_network(experiment, data),
+            self.steps_per_epoch * experiment.training.epochs,
+        )
+        networks = {"analog": on_tiles(experiment, digital), "digital": digital}
         self.learners = {
-            name: Learner(*build(experiment, data, name == "analog")) for name in names
+            name: one.learner(optimizer(experiment, steps, name == "analog"), _keys(experiment)[1])
+            for name, one in networks.items()
+            if name == "digital" or experiment.training.method != "digital"
         }
 
     def epochs(self, on_step: Callable[[], object]) -> Iterator[dict[str, float]]:
@@ -125,15 +116,20 @@ class Comparison:
             order = rng.permutation(len(labels))[: self.steps_per_epoch * training.batch_size]
             losses: dict[str, list[float]] = {name: [] for name in self.learners}
             for batch in order.reshape(self.steps_per_epoch, -1):
+                x = (
+                    augmented(rng, images[batch])
+                    if self._experiment.data.augment
+                    else images[batch]
+                )
                 for name, learner in self.learners.items():
-                    loss = float(learner.step(images[batch], labels[batch]))
+                    loss = float(learner.step(x, labels[batch]))
                     losses[name].append(_finite(loss, f"the {name} loss", epoch))
                 on_step()
             metrics: dict[str, float] = {"epoch": epoch}
             for name, learner in self.learners.items():
-                accuracy = _finite(learner.accuracy(self._data.test), f"the {name} output", epoch)
+                share = _finite(accuracy(learner, self._data.test), f"the {name} output", epoch)
                 metrics[f"{name}_train_loss"] = float(np.mean(losses[name]))
-                metrics[f"{name}_test_accuracy"] = accuracy
+                metrics[f"{name}_test_accuracy"] = share
             yield metrics
 
 

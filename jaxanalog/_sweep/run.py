@@ -13,10 +13,10 @@ from jax import Array, lax
 from tqdm import tqdm
 
 from jaxanalog import _checks, inference
+from jaxanalog._adapters import adapter_of, is_nnx
 from jaxanalog._models import programming
 from jaxanalog._sweep.grid import MEMORY, Grid, Point, split, values_of
 from jaxanalog._sweep.table import SweepTable
-from jaxanalog.inference._adapters import adapter_of, is_nnx
 from jaxanalog.memories._memory import Memory, check_memory, check_seconds
 
 

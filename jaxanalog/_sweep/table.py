@@ -2,7 +2,6 @@
 
 import csv
 import dataclasses
-import html
 import os
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from jaxanalog import _checks
+from jaxanalog._tables import as_html, as_text
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -76,13 +76,7 @@ class SweepTable:
         return [list(self.columns), *([text(value) for value in row] for row in rows)]
 
     def __repr__(self) -> str:
-        cells = self._cells()
-        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-        return "\n".join("  ".join(map(str.rjust, row, widths)) for row in cells)
+        return as_text(self._cells())
 
     def _repr_html_(self) -> str:
-        def line(row: list[str], tag: str) -> str:
-            return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in row)}</tr>"
-
-        head, *rows = self._cells()
-        return f"<table>{line(head, 'th')}{''.join(line(row, 'td') for row in rows)}</table>"
+        return as_html(self._cells())

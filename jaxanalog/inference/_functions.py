@@ -10,11 +10,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxanalog import _checks, tile
+from jaxanalog._adapters import adapter_of, is_nnx
 from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._models import calibration, settings
 from jaxanalog._models.conductances import exported, imported
 from jaxanalog._models.programming import Crossbars
-from jaxanalog.inference._adapters import adapter_of, is_nnx
 
 M = TypeVar("M")
 
@@ -90,7 +90,7 @@ def calibrate(
 
     def call(model: Any, *batch: Any) -> list[Array]:
         if is_nnx(model):
-            model.eval()
+            adapter.evaluate(model)
         own = model if is_nnx(model) else functools.partial(tile.forward, None, model)
         outputs = calibration.call(own, batch) if apply is None else apply(model, *batch)
         arrays = [leaf for leaf in jax.tree.leaves(outputs) if isinstance(leaf, Array)]

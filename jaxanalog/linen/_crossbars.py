@@ -12,10 +12,12 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 from flax.core import FrozenDict, freeze
+from jax import Array
 
 from jaxanalog import _checks
 from jaxanalog._crossbar.state import OWN, TRANSIENT, Crossbar
 from jaxanalog._models.programming import Crossbars
+from jaxanalog._models.settings import completed
 from jaxanalog.traces._paths import content, with_content
 from jaxanalog.traces._weight import AnalogWeight
 
@@ -27,53 +29,86 @@ REMEDY = (
 )
 
 
-def _layers(tree: Mapping, path: tuple = ()) -> Iterator[tuple[tuple, Mapping]]:
+def marked_layers(tree: Mapping, path: tuple = ()) -> Iterator[tuple[tuple, Any]]:
+    """Yield the path and the parameters of each analog layer."""
     if getattr(tree.get("kernel"), "_mounting", None) is not None:
         yield path, tree
     elif "kernel" in tree and not tree.keys().isdisjoint(OWN):
         raise ValueError(f"{'/'.join((*path, 'kernel'))} {UNMARKED}")
     for name, value in tree.items():
         if isinstance(value, Mapping):
-            yield from _layers(value, (*path, name))
+            yield from marked_layers(value, (*path, name))
 
 
-def _at(tree: Any, path: tuple) -> Any:
+def at(tree: Any, path: tuple) -> Any:
+    """Return the part of nested dicts at a path, or an empty one."""
     for name in path:
         tree = tree.get(name, {})
     return tree
 
 
-def crossbars(variables: Mapping[str, Any]) -> Crossbars:
-    """Return the crossbars by their layers' paths."""
+def check_variables(variables: Any) -> None:
+    """Refuse what is not a model's variables."""
     if not isinstance(variables, Mapping) or "params" not in variables:
         raise ValueError("variables has no 'params'; pass what init returns, or {'params': params}")
+
+
+def same_kind(variables: Any, result: dict) -> Any:
+    """Return new variables without an empty collection of the tiles, frozen if the old ones are."""
+    state = _pruned(result.pop(COLLECTION, {}))
+    result |= {COLLECTION: state} if state else {}
+    return freeze(result) if isinstance(variables, FrozenDict) else result
+
+
+def crossbars(
+    variables: Mapping[str, Any], key: Array | None = None, needs_any: bool = True
+) -> Crossbars:
+    """Return the crossbars by their layers' paths. With a key, missing arrays are created."""
+    check_variables(variables)
     found = {}
-    for path, params in _layers(variables["params"]):
-        box, held = params["kernel"], {**_at(variables, (COLLECTION, *path)), **params}
+    for path, params in marked_layers(variables["params"]):
+        box, held = params["kernel"], {**at(variables, (COLLECTION, *path)), **params}
         own = {name: content(held[name]) for name in box._mounting.starts if name in held}
         bias = content(params["bias"]) if box._mounting.has_bias else None
-        found["/".join(path)] = Crossbar(box[...], bias, own | (box._held or {}), box._mounting)
-        found["/".join(path)].check(REMEDY)
-    if not found:
+        text, crossbar = (
+            "/".join(path),
+            Crossbar(box[...], bias, own | (box._held or {}), box._mounting),
+        )
+        found[text] = crossbar if key is None else completed(text, crossbar, key)
+        found[text].check(REMEDY)
+    if needs_any and not found:
         raise ValueError(
-            "variables has no analog kernel; use ja.linen's layers, and load other weights into"
-            " their variables with ja.linen.with_weights"
+            "variables has no analog kernel; make some with ja.linen.convert, and load other"
+            " weights into those with ja.linen.with_weights"
         )
     return found
 
 
 def with_crossbars(variables: Any, changed: Crossbars) -> Any:
     """Return new variables with other crossbars."""
-    result = _copied(variables)
-    for path, params in _layers(result["params"]):
+    result = unfrozen(variables)
+    for path, params in marked_layers(result["params"]):
         if (crossbar := changed.get("/".join(path))) is not None:
             others = result.setdefault(COLLECTION, {})
             for name in path:
                 others = others.setdefault(name, {})
             _hold(params, others, crossbar)  # type: ignore[arg-type]
-    result[COLLECTION] = _pruned(result.get(COLLECTION, {}))
-    result = {name: tree for name, tree in result.items() if name != COLLECTION or tree}
-    return freeze(result) if isinstance(variables, FrozenDict) else result
+    return same_kind(variables, result)
+
+
+def biases(variables: Mapping[str, Any]) -> dict[str, Array | None]:
+    """Return each analog layer's bias, whether that is analog or not."""
+    layers = marked_layers(variables["params"])
+    return {"/".join(path): content(params.get("bias")) for path, params in layers}
+
+
+def with_biases(variables: Any, changed: Mapping[str, Array]) -> Any:
+    """Return new variables with other biases."""
+    result = unfrozen(variables)
+    for path, params in marked_layers(result["params"]):
+        if (bias := changed.get("/".join(path))) is not None:
+            params["bias"] = with_content(params["bias"], bias)
+    return same_kind(variables, result)
 
 
 def _hold(params: dict, others: dict, crossbar: Crossbar) -> None:
@@ -103,9 +138,9 @@ def with_weights(variables: Any, source: Mapping[str, Any]) -> Any:
         path: c.holding(chip=None).mounted(memory=None) for path, c in crossbars(variables).items()
     }
     _checks.instance("source", source, kind=Mapping, example="variables, as init returns them")
-    flat = traverse_util.flatten_dict(_copied(with_crossbars(variables, plain)))
+    flat = traverse_util.flatten_dict(unfrozen(with_crossbars(variables, plain)))
     names = {"/".join(path): path for path in flat}
-    for path, value in traverse_util.flatten_dict(_copied(source)).items():
+    for path, value in traverse_util.flatten_dict(unfrozen(source)).items():
         name = _checks.choice("an entry of source", "/".join(path), options=list(names))
         (old, *rest), structure = jax.tree.flatten(flat[names[name]])
         new = jnp.asarray(jax.tree.leaves(value)[0], old.dtype)
@@ -114,12 +149,12 @@ def with_weights(variables: Any, source: Mapping[str, Any]) -> Any:
                 f"{name} has shape {new.shape} in source; use the model's, {old.shape}"
             )
         flat[names[name]] = jax.tree.unflatten(structure, [new, *rest])
-    result = traverse_util.unflatten_dict(flat)
-    return freeze(result) if isinstance(variables, FrozenDict) else result
+    return same_kind(variables, traverse_util.unflatten_dict(flat))
 
 
-def _copied(tree: Any) -> Any:
-    return {k: _copied(v) for k, v in tree.items()} if isinstance(tree, Mapping) else tree
+def unfrozen(tree: Any) -> Any:
+    """Return new dicts around the same boxes and arrays."""
+    return {k: unfrozen(v) for k, v in tree.items()} if isinstance(tree, Mapping) else tree
 
 
 def _pruned(tree: dict) -> dict:

@@ -15,14 +15,11 @@ from jaxanalog import _checks
 from jaxanalog._models import batch_norm, programming
 from jaxanalog._models.calibration import as_batches
 from jaxanalog.linen._crossbars import crossbars, with_crossbars
+from jaxanalog.linen._survey import check_model
 from jaxanalog.memories._memory import Memory
 
 Variables = Mapping[str, Any]
 _STATISTICS = "batch_stats"
-
-
-def _check_model(model: Any) -> None:
-    _checks.instance("model", model, kind=nn.Module, example="the module, and then its variables")
 
 
 def program(model: nn.Module, variables: Variables, memory: Memory, *, key: Array) -> Variables:
@@ -31,7 +28,7 @@ def program(model: nn.Module, variables: Variables, memory: Memory, *, key: Arra
     The parameters stay the targets. The result cannot be differentiated, and refuses the stream
     "weight_noise".
     """
-    _check_model(model)
+    check_model(model)
     return with_crossbars(variables, programming.program(crossbars(variables), memory, key))
 
 
@@ -47,7 +44,7 @@ def drift(
 
     With a `memory`, they are programmed first. A traced time that is out of range gives NaN.
     """
-    _check_model(model)
+    check_model(model)
     return with_crossbars(variables, programming.drift(crossbars(variables), seconds, key, memory))
 
 
@@ -59,7 +56,7 @@ def recalibrate_batch_norm(
     As `ja.nnx.recalibrate_batch_norm`. `key` is for the read noise, and `options` go to
     `model.apply`: give those of an evaluation.
     """
-    _check_model(model)
+    check_model(model)
     data, key = as_batches(batches), _checks.key("key", key)
     if _STATISTICS not in variables:
         raise ValueError(f"variables has no {_STATISTICS!r}, so there is nothing to recalibrate")

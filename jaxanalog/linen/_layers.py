@@ -1,20 +1,29 @@
 """Linen layers whose products run on tiles."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 from flax import linen as nn
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxanalog import _checks
 from jaxanalog._crossbar.config import TileConfig, check_tile
-from jaxanalog._layers.conv import Window, conv
-from jaxanalog._layers.dense import check_features, dense
-from jaxanalog.linen._on_tiles import operands
+from jaxanalog._layers.window import Window
+from jaxanalog.linen._kinds import refuse_hooks
+from jaxanalog.linen._on_tiles import on_tiles
+
+
+def _tile() -> Any:
+    return dataclasses.field(default=TileConfig(), kw_only=True)
+
+
+def _check_arguments(layer: Any, sizes: Any) -> None:
+    check_tile("tile", layer.tile)
+    for size in sizes if isinstance(sizes, Sequence) else [sizes]:
+        _checks.integer("features", size, at_least=1)
+    refuse_hooks(layer)
 
 
 class AnalogDense(nn.Dense):
@@ -26,76 +35,95 @@ class AnalogDense(nn.Dense):
     Attributes:
         tile: The periphery and size of the tiles.
 
-    >>> import jaxanalog as ja
+    >>> import jax, jax.numpy as jnp, jaxanalog as ja
     >>> layer, x = ja.linen.AnalogDense(10, tile=ja.presets.training_tile), jnp.ones((32, 784))
     >>> variables = layer.init(jax.random.key(0), x)
     >>> layer.apply(variables, x, rngs={"noise": jax.random.key(1)}).shape
     (32, 10)
     """
 
-    tile: TileConfig = dataclasses.field(default=TileConfig(), kw_only=True)
+    tile: TileConfig = _tile()
 
     def __post_init__(self) -> None:
-        _check_arguments(self, "dot_general")
+        _check_arguments(self, [self.features])
         super().__post_init__()
 
     @nn.compact
     def __call__(self, inputs: ArrayLike) -> Array:
         """Apply the layer to the last axis."""
-        shape = (_in_features(self, inputs, 0, 1), self.features)
-        key, weights = operands(self, shape, 1, None)
-        return dense(key, inputs, weights)
+        return on_tiles(self, self.tile, (inputs,), {})
+
+
+class AnalogDenseGeneral(nn.DenseGeneral):
+    """`nn.DenseGeneral` on tiles, as `AnalogDense`. Each batch entry has tiles of its own."""
+
+    tile: TileConfig = _tile()
+
+    def __post_init__(self) -> None:
+        _check_arguments(self, self.features)
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, inputs: ArrayLike) -> Array:
+        """Apply the layer."""
+        return on_tiles(self, self.tile, (inputs,), {})
+
+
+class AnalogEinsum(nn.Einsum):
+    """`nn.Einsum` on tiles, as `AnalogDense`.
+
+    The summed axes are the rows. An axis that both operands and the result have, such as heads or
+    experts, has tiles of its own for each entry.
+    """
+
+    tile: TileConfig = _tile()
+
+    def __post_init__(self) -> None:
+        _check_arguments(self, self.shape)
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, inputs: ArrayLike, einsum_str: str | None = None) -> Array:
+        """Apply the layer."""
+        return on_tiles(self, self.tile, (inputs, einsum_str), {})
 
 
 class AnalogConv(nn.Conv):
-    """`nn.Conv` on tiles. It takes the same arguments, but for the `conv_general_dilated` hooks.
+    """`nn.Conv` on tiles, as `AnalogDense`, without the `conv_general_dilated` hooks.
 
-    Each patch is one read, and each feature group has tiles of its own. The kernel is stored in
-    a `ja.AnalogWeight`. A noisy tile needs the RNG stream "noise".
-
-    Attributes:
-        tile: The periphery and size of the tiles.
+    Each patch is one read, and each feature group has tiles of its own.
     """
 
-    tile: TileConfig = dataclasses.field(default=TileConfig(), kw_only=True)
+    tile: TileConfig = _tile()
 
     def __post_init__(self) -> None:
-        _check_arguments(self, "conv_general_dilated")
+        _check_arguments(self, [self.features])
         Window.of(vars(self))
         super().__post_init__()
 
     @nn.compact
     def __call__(self, inputs: ArrayLike) -> Array:
         """Apply the layer to `[..., *size, features]`."""
-        window = Window.of(vars(self))
-        in_features = _in_features(self, inputs, len(window.size), window.groups)
-        shape = window.kernel_shape(in_features, self.features)
-        key, weights = operands(self, shape, window.groups, self.mask)
-        return conv(key, inputs, weights, window)
+        return on_tiles(self, self.tile, (inputs,), {})
 
 
-_Layer = AnalogDense | AnalogConv
+class AnalogConvTranspose(nn.ConvTranspose):
+    """`nn.ConvTranspose` on tiles, as `AnalogDense`.
+
+    Each output position is one read, of a patch of the input after it is spread out with zeros.
+    """
+
+    tile: TileConfig = _tile()
+
+    def __post_init__(self) -> None:
+        _check_arguments(self, [self.features])
+        Window.transposed(vars(self))
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, inputs: ArrayLike) -> Array:
+        """Apply the layer to `[..., *size, features]`."""
+        return on_tiles(self, self.tile, (inputs,), {})
 
 
-def _check_arguments(layer: _Layer, hook: str) -> None:
-    check_tile("tile", layer.tile)
-    _checks.integer("features", layer.features, at_least=1)
-    for name in (hook, f"{hook}_cls"):
-        if getattr(layer, name) is not None:
-            raise TypeError(
-                f"{name} is given, but the tiles make this layer's product; leave it out"
-            )
-
-
-def _in_features(layer: _Layer, inputs: ArrayLike, spatial_axes: int, groups: int) -> int:
-    """Return the inputs' features, which must be those of the kernel if there is one."""
-    shape = jnp.shape(inputs)
-    stored: Any = layer.get_variable("params", "kernel")
-    if isinstance(stored, Mapping):
-        raise ValueError(
-            "kernel is a stored programming; load it with flax.serialization.from_state_dict, into"
-            " variables that are programmed into the same memory"
-        )
-    known = None if stored is None else jax.tree.leaves(stored)[0].shape[-2] * groups
-    check_features(shape, known, spatial_axes)
-    return shape[-1]
+LAYERS = (AnalogDense, AnalogDenseGeneral, AnalogEinsum, AnalogConv, AnalogConvTranspose)

@@ -2,52 +2,65 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import jax
+from flax.core import meta
 from jax import Array
 
-from jaxanalog._crossbar.config import is_perturbed, needs_key
+from jaxanalog._crossbar.config import TileConfig, is_perturbed, needs_key
 from jaxanalog._crossbar.state import Crossbar, Mounting
 from jaxanalog._layers.dense import Weights
 from jaxanalog.linen._crossbars import COLLECTION, REMEDY, UNMARKED
+from jaxanalog.linen._kinds import USES, bare_call, twin_of
+from jaxanalog.linen._lifts import CARRIED, READS, WEIGHTS
 from jaxanalog.traces._paths import content
 from jaxanalog.traces._weight import AnalogWeight, is_analog
 
-_READS, _WEIGHTS = "noise", "weight_noise"
 
+def on_tiles(
+    layer: Any, tile: TileConfig, args: tuple, kwargs: dict[str, Any], turn: int | None = None
+) -> Array:
+    """Run one call of a Flax layer on tiles, creating its variables if it has none.
 
-def operands(
-    layer: Any, shape: tuple[int, ...], groups: int, mask: Any
-) -> tuple[Array | None, Weights]:
-    """Return the key and the weights of one call, creating the layer's variables if it has none."""
-    mounting = Mounting(layer.tile, shape, groups, layer.tile.analog_bias and layer.use_bias)
+    `turn` numbers the calls of a converted layer inside a lifted transformation.
+    """
+    twin = twin_of(type(layer))
+    use = USES[twin](layer, *args, **kwargs)
+    mounting = use.geometry.on(tile)
+    if not layer.has_variable("params", "kernel"):
+        bare_call(twin)(layer, *args, **kwargs)  # So the initial values are the twin's.
+        for name in ("kernel", "bias")[: 1 + mounting.has_bias]:
+            box = AnalogWeight(layer.get_variable("params", name), _mounting=mounting)
+            layer.put_variable("params", name, box)
 
-    def param(name: str, init: Callable[..., Any], shape: tuple[int, ...], analog: bool) -> Any:
-        marked = (lambda *args: AnalogWeight(init(*args), _mounting=mounting)) if analog else init
-        return layer.param(name, marked, shape, layer.param_dtype)
+    box, bias = meta.unbox(layer.get_variable("params", "kernel")), _bias(layer, use.geometry)
+    held = dict(getattr(box, "_held", None) or {})
+    carried = held.pop(CARRIED, {})
+    mounting = _in_force(layer, box, mounting, bool(held))
+    own = held | _own(layer, mounting, carried, turn is not None)
+    crossbar = Crossbar(jax.tree.leaves(box)[0], bias if mounting.has_bias else None, own, mounting)
+    crossbar.check(REMEDY)
 
     def promote_dtype(arrays: tuple, dtype: Any) -> Any:
         return layer.promote_dtype(*arrays, dtype=dtype)
 
-    box, bias = param("kernel", layer.kernel_init, shape, True), None
-    if layer.use_bias:
-        bias = content(param("bias", layer.bias_init, shape[-1:], mounting.has_bias))
-    crossbar = _crossbar(layer, box, bias if mounting.has_bias else None, mounting)
-    tile = crossbar.acting
-    is_warming = "range_count" in crossbar.own and not (tile.bypass or layer.is_initializing())
+    key, acting = functools.partial(_key, layer, carried, turn), crossbar.acting
+    is_noisy = _is_noisy(layer, crossbar, layer.has_rng(WEIGHTS) or WEIGHTS in carried)
+    is_warming = "range_count" in own and not (acting.bypass or layer.is_initializing())
     is_warming &= layer.is_mutable_collection(COLLECTION)
-    return _key(layer, _READS) if needs_key(tile) else None, Weights(
+    weights = Weights(
         crossbar,
         bias,
         layer.dtype,
         promote_dtype,
         layer.precision,
-        _noise_key(layer, crossbar),
+        key(WEIGHTS) if is_noisy else None,
         functools.partial(_warm_up, layer) if is_warming else None,
-        mask,
+        use.mask,
+        use.out_dtype,
     )
+    return use.product(key(READS) if needs_key(acting) else None, use.inputs, weights)
 
 
 def _name(layer: Any) -> str:
@@ -58,30 +71,56 @@ def _collection(mounting: Mounting, name: str) -> str:
     return "params" if mounting.is_parameter(name) else COLLECTION
 
 
-def _crossbar(layer: Any, box: Any, bias: Array | None, mounting: Mounting) -> Crossbar:
-    own = dict(getattr(box, "_held", None) or {})
+def _bias(layer: Any, geometry: Any) -> Array | None:
+    if geometry.bias_shape is None:
+        return None
+    bias = content(meta.unbox(layer.get_variable("params", "bias")))
+    if (shape := getattr(bias, "shape", None)) != geometry.bias_shape:
+        state = "is missing" if bias is None else f"has shape {shape}"
+        raise ValueError(f"bias of {_name(layer)} {state}; give one of {geometry.bias_shape}")
+    return bias
+
+
+def _in_force(layer: Any, box: Any, asked: Mounting, holds_state: bool) -> Mounting:
+    """Return the layer's own mounting, or its kernel's if that has been changed since."""
     if not isinstance(box, AnalogWeight):
         _refuse_if_others_are_programmed(layer)
-    elif own or box._first_tile:
-        tile, known = box._mounting.tile, filter(None, (box._mounting.tile, box._first_tile))
-        if layer.tile.replace(bypass=False) not in [one.replace(bypass=False) for one in known]:
-            raise ValueError(
-                f"{_name(layer)} has another tile than its variables were made for; change them"
-                " with ja.inference.configure before they are programmed or overridden"
-            )
-        is_asked = layer.tile.bypass and layer.tile != box._first_tile
-        is_bypassed = (tile.bypass or is_asked) if box._first_tile else layer.tile.bypass
-        mounting = dataclasses.replace(box._mounting, tile=tile.replace(bypass=is_bypassed))
+        return asked
+    stored, first = box._mounting, box._first_tile
+    if stored is not None and stored.axes != asked.axes:
+        raise ValueError(
+            f"{_name(layer)} sums over other axes than its kernel lies on tiles for; keep one"
+            " einsum_str, or use a layer for each"
+        )
+    if not (holds_state or first):
+        return asked
+    known = [tile.replace(bypass=False) for tile in (stored.tile, first) if tile]
+    if asked.tile.replace(bypass=False) not in known:
+        raise ValueError(
+            f"{_name(layer)} has another tile than its variables were made for; change them"
+            " with ja.inference.configure before they are programmed or overridden"
+        )
+    is_asked = asked.tile.bypass and asked.tile != first
+    is_bypassed = (stored.tile.bypass or is_asked) if first else asked.tile.bypass
+    return dataclasses.replace(stored, tile=stored.tile.replace(bypass=is_bypassed))
+
+
+def _own(layer: Any, mounting: Mounting, carried: dict, is_lifted: bool) -> dict[str, Array]:
+    """Return the arrays that the config asks for. `init` creates them."""
+    own = {}
     for name in mounting.starts:
         collection = _collection(mounting, name)
+        is_mutable = layer.is_mutable_collection(collection)
         if layer.has_variable(collection, name):
             own[name] = content(layer.get_variable(collection, name))
-        elif layer.is_initializing() and layer.is_mutable_collection(collection):
+        elif name in carried:
+            own[name] = carried[name]
+        elif layer.is_initializing() and is_mutable:
             own[name] = mounting.initial(name, functools.partial(layer.make_rng, "params"))
             layer.put_variable(collection, name, own[name])
-    crossbar = Crossbar(jax.tree.leaves(box)[0], bias, own, mounting)
-    crossbar.check(REMEDY)
-    return crossbar
+        elif layer.is_initializing() and is_lifted:  # The model stores it, outside the lift.
+            own[name] = mounting.initial(name, lambda: jax.random.key(0))
+    return own
 
 
 def _refuse_if_others_are_programmed(layer: Any) -> None:
@@ -92,9 +131,11 @@ def _refuse_if_others_are_programmed(layer: Any) -> None:
             raise ValueError(f"{_name(layer)} is not programmed, since its kernel {UNMARKED}")
 
 
-def _key(layer: Any, stream: str) -> Array:
+def _key(layer: Any, carried: dict, turn: int | None, stream: str) -> Array:
     if layer.has_rng(stream):
         return layer.make_rng(stream)
+    if stream in carried:
+        return jax.random.fold_in(carried[stream], turn or 0)
     if layer.is_initializing():  # Only the shapes matter.
         return jax.random.key(0)
     raise ValueError(
@@ -104,16 +145,13 @@ def _key(layer: Any, stream: str) -> Array:
     )
 
 
-def _noise_key(layer: Any, crossbar: Crossbar) -> Array | None:
-    training = layer.has_rng(_WEIGHTS)
-    if "chip" not in crossbar.own:
-        return _key(layer, _WEIGHTS) if is_perturbed(crossbar.acting, training) else None
-    if training:
+def _is_noisy(layer: Any, crossbar: Crossbar, training: bool) -> bool:
+    if "chip" in crossbar.own and training:
         raise ValueError(
-            f"{_name(layer)} is programmed, and got the stream {_WEIGHTS!r}; leave that out, and"
+            f"{_name(layer)} is programmed, and got the stream {WEIGHTS!r}; leave that out, and"
             " train the variables that were passed to program"
         )
-    return None
+    return "chip" not in crossbar.own and is_perturbed(crossbar.acting, training)
 
 
 def _warm_up(layer: Any, crossbar: Crossbar, rows: Array) -> Crossbar:

@@ -1,18 +1,37 @@
 """Analog layers, their gradients and their programming, for Flax NNX."""
 
+from jaxanalog.nnx._convert import convert, to_digital
 from jaxanalog.nnx._deploy import drift, program, recalibrate_batch_norm
 from jaxanalog.nnx._grad import grad, value_and_grad
-from jaxanalog.nnx._layers import AnalogConv, AnalogLinear
+from jaxanalog.nnx._layers import (
+    AnalogConv,
+    AnalogConvTranspose,
+    AnalogEinsum,
+    AnalogEmbed,
+    AnalogLinear,
+    AnalogLinearGeneral,
+)
 from jaxanalog.nnx._on_tiles import AnalogParam, TileVariable
+from jaxanalog.nnx._recurrent import AnalogRNN
+from jaxanalog.nnx._torch import from_torch, to_torch
 
 __all__ = [
     "AnalogConv",
+    "AnalogConvTranspose",
+    "AnalogEinsum",
+    "AnalogEmbed",
     "AnalogLinear",
+    "AnalogLinearGeneral",
     "AnalogParam",
+    "AnalogRNN",
     "TileVariable",
+    "convert",
     "drift",
+    "from_torch",
     "grad",
     "program",
     "recalibrate_batch_norm",
+    "to_digital",
+    "to_torch",
     "value_and_grad",
 ]

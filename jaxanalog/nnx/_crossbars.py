@@ -1,32 +1,32 @@
 """The crossbars of an NNX model."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from jaxanalog import _checks
+from jaxanalog._models.placement import beside
 from jaxanalog._models.programming import Crossbars, named
 from jaxanalog._models.settings import layer_key
+from jaxanalog.nnx._graph import modules
 from jaxanalog.nnx._on_tiles import STREAM, OnTiles, needs_stream
 
 M = TypeVar("M", bound=nnx.Module)
 
 
-def layers(model: nnx.Module) -> dict[str, OnTiles]:
+def found_layers(model: Any) -> dict[str, OnTiles]:
+    """Return a model's analog layers by path, if it has any."""
+    found = modules(model).items()
+    return {path: m for path, m in found if isinstance(m, OnTiles) and "tile" in vars(m)}
+
+
+def layers(model: Any) -> dict[str, OnTiles]:
     """Return a model's analog layers by path."""
-    _checks.instance("model", model, kind=nnx.Module, example="an NNX module")
-    found = {
-        "/".join(map(str, path)): layer
-        for path, layer in nnx.iter_modules(model)
-        if isinstance(layer, OnTiles)
-    }
-    if not found:
+    if not (found := found_layers(model)):
         raise ValueError(
-            f"model is a {type(model).__name__} with no analog layer; build it with"
-            " ja.nnx.AnalogLinear or ja.nnx.AnalogConv"
+            f"model is a {type(model).__name__} with no analog layer; make one with ja.nnx.convert"
         )
     return found
 
@@ -55,6 +55,34 @@ def with_crossbars(model: M, changed: Crossbars) -> M:
     return copied(model)
 
 
+def biases(model: Any) -> dict[str, Array | None]:
+    """Return each analog layer's bias, whether that is analog or not."""
+    found = {path: layer._params()[1] for path, layer in layers(model).items()}
+    return {path: None if bias is None else bias[...] for path, bias in found.items()}
+
+
+def with_biases(model: M, changed: dict[str, Array]) -> M:
+    """Return the model with other biases. The two share their other arrays."""
+    model = nnx.clone(model)
+    for path, layer in layers(model).items():
+        if path in changed:
+            layer._params()[1].set_value(changed[path])
+    return model
+
+
+def moved(model: M, device: Any) -> M:
+    """Return a copy of the model on another JAX device."""
+    graph, state = nnx.split(model)
+    return nnx.merge(graph, jax.device_put(state, device, may_alias=False), copy=True)
+
+
+def evaluate(model: Any) -> None:
+    """Put the model itself in evaluation mode."""
+    for node in jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Module)):
+        if isinstance(node, nnx.Module):
+            node.eval()
+
+
 def _refuse_shared(model: nnx.Module, path: str) -> None:
     for places in nnx.find_duplicates(model, only=nnx.Param):
         if any("/".join(map(str, place[:-1])) == path for place in places):
@@ -76,10 +104,12 @@ def with_streams(model: M, key: Array | None, only_missing: bool = False) -> M:
     """Return a copy of the model whose layers have new streams of noise."""
     model = nnx.clone(model)
     for path, layer in layers(model).items():
-        if needs_stream(layer.tile) and not (only_missing and layer.rngs is not None):
-            shape = layer._crossbar().stack if layer.rngs is None else layer.rngs.key.shape
+        old = layer.noise_rngs
+        if needs_stream(layer.tile) and not (only_missing and old is not None):
+            shape = layer._crossbar().stack if old is None else old.key.shape
             keys = jax.random.split(layer_key(key, path, "a stream of noise"), shape)
-            layer.rngs = nnx.data(nnx.RngStream(keys, tag=STREAM))
+            stream = beside(layer._params()[0].get_value(), nnx.RngStream(keys, tag=STREAM))
+            layer.noise_rngs = nnx.data(stream)
     return model
 
 

@@ -8,6 +8,7 @@ import jax
 from flax import nnx
 
 from jaxanalog.traces import _grad
+from jaxanalog.traces._saving import Saving
 
 ArgNums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 
@@ -18,6 +19,8 @@ def value_and_grad(
     argnums: ArgNums = 0,
     has_aux: bool = False,
     indirect: _grad.Indirect = "error",
+    saving: Saving = Saving(),
+    traces: bool = True,
 ) -> Callable[..., Any]:
     """Like `nnx.value_and_grad`, but each analog parameter's gradient holds a `Trace`.
 
@@ -25,10 +28,9 @@ def value_and_grad(
     selects. Changes that `fun` makes to variables, such as RNG counts and batch statistics,
     reach the arguments. `ja.value_and_grad` describes the options.
     """
+    options: dict[str, Any] = {"indirect": indirect, "saving": saving, "traces": traces}
     if fun is None:
-        return functools.partial(
-            value_and_grad, argnums=argnums, has_aux=has_aux, indirect=indirect
-        )
+        return functools.partial(value_and_grad, argnums=argnums, has_aux=has_aux, **options)
     asked = argnums if isinstance(argnums, Sequence) else [argnums]
     wanted = [a if isinstance(a, nnx.DiffState) else nnx.DiffState(a, nnx.Param) for a in asked]
 
@@ -52,7 +54,7 @@ def value_and_grad(
 
         seen: set[int] = set()
         states = [_select(args[i], d.filter, seen) for i, d in zip(chosen, wanted, strict=True)]
-        both = _grad.value_and_grad(pure, range(len(states)), has_aux=True, indirect=indirect)
+        both = _grad.value_and_grad(pure, range(len(states)), has_aux=True, **options)
         (value, (aux, changed)), grads = both(*states)
         for node, state in zip(stateful, changed, strict=True):
             nnx.update(node, state)
@@ -67,11 +69,14 @@ def grad(
     argnums: ArgNums = 0,
     has_aux: bool = False,
     indirect: _grad.Indirect = "error",
+    saving: Saving = Saving(),
+    traces: bool = True,
 ) -> Callable[..., Any]:
     """Like `nnx.grad`, but each analog parameter's gradient holds a `Trace`."""
+    options: dict[str, Any] = {"indirect": indirect, "saving": saving, "traces": traces}
     if fun is None:
-        return functools.partial(grad, argnums=argnums, has_aux=has_aux, indirect=indirect)
-    both = value_and_grad(fun, argnums=argnums, has_aux=has_aux, indirect=indirect)
+        return functools.partial(grad, argnums=argnums, has_aux=has_aux, **options)
+    both = value_and_grad(fun, argnums=argnums, has_aux=has_aux, **options)
     return _grad.drop_value(both, has_aux)
 
 

@@ -1,18 +1,25 @@
 """What the analog NNX layers add to their Flax twins."""
 
+import contextlib
 import dataclasses
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import jax
 from flax import errors, nnx
 from jax import Array
 
+from jaxanalog import _checks
 from jaxanalog._crossbar.config import TileConfig, check_tile, is_perturbed, needs_key
 from jaxanalog._crossbar.state import OWN, TRANSIENT, Crossbar, Mounting
 from jaxanalog._layers.dense import Weights
+from jaxanalog._layers.geometry import Geometry
+from jaxanalog.nnx._classes import become, mixed, unmixed
 
 STREAM = "noise"
 _MOUNTING = "mounting"
+ATTRIBUTES = ("tile", "noise_rngs", "_geometry", "_programmed", "_held_key", *OWN, *TRANSIENT)
+"""What an analog layer can have beside its twin's attributes, and `deterministic`."""
 
 
 class AnalogParam(nnx.Param):
@@ -40,23 +47,38 @@ def needs_stream(tile: TileConfig) -> bool:
 class OnTiles(nnx.Module):
     """The base of the analog layers."""
 
-    kernel: Any
-    bias: Any
+    _KERNEL: ClassVar[str] = "kernel"
+    _HOOKS: ClassVar[dict[str, Any]] = {}
+    """The twin's arguments that replace its product, with their defaults."""
+
     dtype: Any
     promote_dtype: Any
-    precision: Any
-    preferred_element_type: Any
+
+    @staticmethod
+    def _measure(layer: Any) -> Geometry:
+        """Return the geometry of such a layer, or of its twin."""
+        raise NotImplementedError
+
+    def _refuse_hooks(self, arguments: dict[str, Any]) -> None:
+        for hook, default in self._HOOKS.items():
+            if arguments.get(hook) not in (None, default):
+                raise TypeError(
+                    f"{hook} is given, but the tiles make this layer's product; leave it out"
+                )
 
     def _put_on_tiles(self, tile: TileConfig, rngs: nnx.Rngs) -> None:
-        self.tile, self.deterministic = check_tile("tile", tile), False
-        self._rank = self.kernel.ndim
-        self._programmed: Mounting | None = None
+        self._adopt(tile, deterministic=False)
         mounting = self._mounting()
-        self._mark(mounting)
         stream = _own_stream(rngs) if needs_stream(tile) or "periphery" in mounting.starts else None
         for name in mounting.starts:
             self._set(name, mounting.initial(name, stream))  # type: ignore[arg-type]
-        self.rngs = nnx.data(stream if needs_stream(tile) else None)
+        self.noise_rngs = nnx.data(stream if needs_stream(tile) else None)
+
+    def _adopt(self, tile: TileConfig, deterministic: bool) -> None:
+        self.tile, self.deterministic = check_tile("tile", tile), deterministic
+        self._geometry = nnx.static(self._measure(self))
+        self._programmed: Mounting | None = None
+        self._mark(self._mounting())
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """The hook of `nnx.view`.
@@ -67,19 +89,28 @@ class OnTiles(nnx.Module):
         if deterministic is not None:
             self.deterministic = deterministic
 
+    def _params(self) -> tuple[Any, Any]:
+        """Return the variables of the kernel and of the bias."""
+        return getattr(self, self._KERNEL), getattr(self, "bias", None)
+
     def _mounting(self) -> Mounting:
-        tile, groups = check_tile("tile", self.tile), getattr(self, "feature_group_count", 1)
-        has_bias = tile.analog_bias and self.bias is not None
-        return Mounting(tile, self.kernel.shape[-self._rank :], groups, has_bias)
+        mounting = self._geometry.on(self.tile)
+        if mounting.has_bias and self._params()[1] is None:
+            return self._geometry._replace(bias_shape=None).on(self.tile)
+        return mounting
 
     def _mark(self, mounting: Mounting) -> None:
-        for name in ("kernel", "bias")[: 1 + mounting.has_bias]:
-            param = getattr(self, name)
+        for param in self._params()[: 1 + mounting.has_bias]:
+            # The variable stays the same object, so that those who share it go on doing so.
+            become(param, mixed(type(param), AnalogParam, nnx.Param))
+            param.set_metadata(mounting=mounting)
+
+    def _unmark(self) -> None:
+        for param in self._params():
             if isinstance(param, AnalogParam):
-                param.set_metadata(mounting=mounting)
-            else:
-                metadata = param.get_metadata() | {_MOUNTING: mounting}
-                setattr(self, name, AnalogParam.from_metadata(param.get_value(), metadata))
+                become(param, unmixed(type(param), AnalogParam, nnx.Param))
+                if _MOUNTING in param.get_metadata():
+                    param.del_metadata(_MOUNTING)
 
     def _set(self, name: str, value: Any) -> None:
         """Create, change or remove one of the variables of `OWN` and `TRANSIENT`."""
@@ -105,8 +136,8 @@ class OnTiles(nnx.Module):
                     "tile has changed since the layer was programmed; program it after"
                 )
             mounting = dataclasses.replace(mounting, memory=was.memory)
-        bias = self.bias[...] if mounting.has_bias else None
-        crossbar = Crossbar(self.kernel[...], bias, own, mounting)
+        kernel, bias = self._params()
+        crossbar = Crossbar(kernel[...], bias[...] if mounting.has_bias else None, own, mounting)
         crossbar.check("change a layer's tile with ja.inference.configure")
         return crossbar
 
@@ -114,9 +145,9 @@ class OnTiles(nnx.Module):
         """Undo `_crossbar`."""
         mounting = crossbar.mounting
         self.tile, self._programmed = mounting.tile, mounting if mounting.memory else None
-        self.kernel.set_value(crossbar.kernel)
-        if mounting.has_bias:
-            self.bias.set_value(crossbar.bias)
+        for param, value in zip(self._params(), (crossbar.kernel, crossbar.bias), strict=True):
+            if value is not None:
+                param.set_value(value)
         self._mark(mounting.unprogrammed)
         for name in (*OWN, *TRANSIENT):
             self._set(name, crossbar.own.get(name))
@@ -133,6 +164,32 @@ class OnTiles(nnx.Module):
             ) from error
         return crossbar.holding(**warmed)
 
+    @contextlib.contextmanager
+    def _holding_weight_noise(self) -> Iterator[None]:
+        """Within this, every call reads the same draw of weight noise."""
+        is_drawn = is_perturbed(self.tile, not self.deterministic) and not self._programmed
+        if not is_drawn or self.noise_rngs is None or "_held_key" in vars(self):
+            yield
+            return
+        keys, counts = self.noise_rngs.key[...], self.noise_rngs.count[...]
+        held = jax.vmap(jax.random.fold_in)(keys.ravel(), counts.ravel())
+        self.noise_rngs.count[...] += 1
+        self._held_key = TileVariable(held.reshape(keys.shape))
+        try:
+            yield
+        finally:
+            del self._held_key
+
+    def _next_key(self, rngs: nnx.Rngs | None) -> Array:
+        if rngs is not None or self.noise_rngs is None:
+            return _stream(rngs)()
+        if self.noise_rngs.key.ndim:
+            raise ValueError(
+                f"the layer's stream of noise has shape {self.noise_rngs.key.shape}; map over it as"
+                " over the parameters, in the in_axes of nnx.scan or nnx.vmap"
+            )
+        return self.noise_rngs()
+
     def _operands(self, rngs: nnx.Rngs | None) -> tuple[Array | None, Weights]:
         crossbar, training = self._crossbar(), not self.deterministic
         tile, is_programmed = crossbar.acting, "chip" in crossbar.own
@@ -143,18 +200,20 @@ class OnTiles(nnx.Module):
             )
         key, is_noisy = None, is_perturbed(tile, training) and not is_programmed
         if needs_key(tile) or is_noisy:
-            key = _stream(rngs)() if rngs is not None or self.rngs is None else self.rngs()
+            key = self._next_key(rngs)
+        noise_key = self._held_key[...] if "_held_key" in vars(self) else key
+        bias = self._params()[1]
         is_warming = training and "range_count" in crossbar.own and not tile.bypass
         weights = Weights(
             crossbar,
-            None if self.bias is None else self.bias[...],
+            None if bias is None else bias[...],
             self.dtype,
             self.promote_dtype,
-            self.precision,
-            key if is_noisy else None,
+            getattr(self, "precision", None),
+            noise_key if is_noisy else None,
             self._warm_up if is_warming else None,
-            getattr(self, "mask", None),
-            self.preferred_element_type,
+            getattr(self, "mask", None) if self._geometry.window else None,
+            getattr(self, "preferred_element_type", None),
         )
         return key, weights
 
@@ -167,6 +226,14 @@ def _stream(rngs: nnx.Rngs | None) -> nnx.RngStream:
         f"a noisy tile needs the RNG stream {STREAM!r} or a default one;"
         f" pass rngs=nnx.Rngs(0) or nnx.Rngs(params=0, {STREAM}=1)"
     )
+
+
+def key_for_tiles(rngs: nnx.Rngs | None, tiles: list[TileConfig]) -> Array | None:
+    """Return a key, if layers on any of these tiles draw something."""
+    if rngs is not None:
+        _checks.instance("rngs", rngs, kind=nnx.Rngs, example="nnx.Rngs(0)")
+    is_drawn = any(needs_stream(t) or "periphery" in Mounting(t, (1, 1)).starts for t in tiles)
+    return _stream(rngs)() if is_drawn else None
 
 
 def _own_stream(rngs: nnx.Rngs) -> nnx.RngStream:

@@ -82,7 +82,9 @@ class Scales:
             self._units[mount.kernel] = by_weight(scale, mount.mounting.kernel_layout)
             if mount.mounting.has_bias:
                 self.columns[mount.beside("bias")] = scale[..., -1:, :]
-                self._units[mount.beside("bias")] = scale[..., -1, :]
+                self._units[mount.beside("bias")] = by_weight(
+                    scale[..., -1:, :], mount.mounting.bias_layout
+                )
 
     def unit(self, path: str) -> Array | int:
         """Return what a device weight of 1 is worth in one analog parameter."""

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array
+from jax import Array, lax
 
 from jaxanalog import _checks, _random
 from jaxanalog._arrays import Tree
@@ -16,6 +16,7 @@ from jaxanalog.optim._leaves import all_updates, analog_traces, analog_weights, 
 from jaxanalog.optim._mounts import Scales, scaled_mounts
 from jaxanalog.optim._rule import Hidden, Rule, check_dtype, check_rate
 from jaxanalog.optim._state import PulsedState
+from jaxanalog.traces._inputs import is_on_host, to_device
 from jaxanalog.traces._paths import content, parameters
 from jaxanalog.traces._rows import Rows
 from jaxanalog.traces._trace import Trace
@@ -123,11 +124,16 @@ def step_seed(state: PulsedState, path: str) -> Array:
 def per_layer(function: Callable[..., Any], seed: Array, rows: Rows, *arrays: Any) -> Any:
     """Return `function(seed, rows, *arrays)`, mapped over the layers that a parameter stacks."""
 
-    def layer(number: Array, *arguments: Any) -> Any:
-        return function(_random.fork(seed, number), *arguments)
+    def layer(number: Array, rows: Rows, *arguments: Any) -> Any:
+        return function(_random.fork(seed, number), to_device(rows), *arguments)
 
+    def in_turn(one: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: lax.map(lambda parts: one(*parts), arguments)
+
+    # Offloaded rows are fetched, and images unfolded, for one layer at a time.
+    mapped: Any = in_turn if is_on_host(rows) or rows.inputs.unfold else jax.vmap
     for _ in rows.stack:
-        layer = jax.vmap(layer)
+        layer = mapped(layer)
     return layer(_random.counters(rows.stack), rows, *arrays)
 
 

@@ -1,5 +1,6 @@
 """Reading weights through the periphery, and writing them in a closed loop."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from jax.typing import ArrayLike
 from jaxanalog import _checks, _random
 from jaxanalog._arrays import Tree, choose
 from jaxanalog._crossbar.chip import held
-from jaxanalog._crossbar.config import TileConfig, check_tile, layout_of
+from jaxanalog._crossbar.config import TileConfig, check_tile
 from jaxanalog._crossbar.scales import by_weight
 from jaxanalog._crossbar.state import Mounting
 from jaxanalog._layout import Layout
@@ -88,7 +89,13 @@ def _periphery(
                 " the NNX model itself, or a tile= without them"
             )
         periphery = _random.fork(_random.from_floats(seed), "forward")
-    return io, layout_of(tile, w.shape, mounting.groups), periphery
+    return io, _layout(mounting, tile, path), periphery
+
+
+def _layout(mounting: Mounting, tile: TileConfig, path: str) -> Layout:
+    mounting = dataclasses.replace(mounting, tile=tile)
+    is_bias = mounting.has_bias and path.split("/")[-1] == "bias"
+    return mounting.bias_layout if is_bias else mounting.kernel_layout
 
 
 class _Loop(NamedTuple):

@@ -1,5 +1,8 @@
 """A bare tile as a model of one crossbar, and its programming."""
 
+from typing import Any
+
+import jax
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -10,15 +13,35 @@ from jaxanalog.memories._memory import Memory
 from jaxanalog.tile._state import TileState, crossbar_of, holding
 
 
-def crossbars(state: TileState) -> Crossbars:
-    """Return the tile's crossbar."""
-    _checks.instance("state", state, kind=TileState, example="the result of ja.tile.init")
-    return {"": crossbar_of(state)}
+def _is_tile(node: Any) -> bool:
+    return isinstance(node, TileState)
 
 
-def with_crossbars(state: TileState, changed: Crossbars) -> TileState:
-    """Return the tile with another."""
-    return holding(state, changed[""]) if changed else state
+def _name(keys: Any) -> str:
+    return jax.tree_util.keystr(keys, simple=True, separator="/")
+
+
+def crossbars(states: Any) -> Crossbars:
+    """Return the crossbar of a tile, or those of a container's tiles by path."""
+    nodes = jax.tree.leaves_with_path(states, is_leaf=_is_tile)
+    found = {_name(keys): crossbar_of(node) for keys, node in nodes if _is_tile(node)}
+    if not found:
+        raise TypeError(f"state is {_checks.describe(states)}; use the result of ja.tile.init")
+    return found
+
+
+def with_crossbars(states: Any, changed: Crossbars) -> Any:
+    """Return the tiles with others."""
+
+    def one(keys: Any, node: Any) -> Any:
+        return holding(node, changed[_name(keys)]) if _name(keys) in changed else node
+
+    return jax.tree.map_with_path(one, states, is_leaf=_is_tile)
+
+
+def biases(states: Any) -> dict[str, None]:
+    """A bare tile has none."""
+    return dict.fromkeys(crossbars(states))
 
 
 def program(key: Array, state: TileState, memory: Memory) -> TileState:

@@ -19,6 +19,7 @@ from jaxanalog.optim._sgd import Sgd
 from jaxanalog.optim._state import settled
 from jaxanalog.tile._product import call_seeds, prepared, product, working_dtype
 from jaxanalog.tile._state import TileState, crossbar_of, holding, with_stored_scale, written
+from jaxanalog.traces._inputs import Inputs
 from jaxanalog.traces._rows import Rows
 from jaxanalog.traces._weight import AnalogWeight
 
@@ -137,11 +138,12 @@ def update(
     x, d = x.reshape(-1, 1, x.shape[-1]), d.reshape(-1, d.shape[-1])
     crossbar, hidden = crossbar_of(state), state.hidden
     d = d if crossbar.out_scale is None else d * crossbar.out_scale[None]
+    layout = crossbar.mounting.layout
     held, kept, counts = rule.update(
         _random.seeds(key, 3)[2],  # The reads take the first two.
         hidden,
         w,
-        Rows.of(passes.clipped_inputs(crossbar, x), d, None, crossbar.mounting.layout),
+        Rows.of(Inputs.of(x, passes.limits(crossbar), None, layout), d, None, layout),
         jnp.asarray(check_rate("learning_rate", learning_rate), w.dtype),
         None,
         state.weight_scale,

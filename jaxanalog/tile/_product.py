@@ -3,7 +3,6 @@
 import functools
 from typing import Any
 
-import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,8 +12,10 @@ from jaxanalog._crossbar import chip, passes, ranges
 from jaxanalog._crossbar.config import TileConfig, needs_key
 from jaxanalog._crossbar.passes import Call, Seeds
 from jaxanalog._crossbar.state import Crossbar
+from jaxanalog.traces._inputs import Inputs, Unfold
 from jaxanalog.traces._outer import outer
 from jaxanalog.traces._rows import dense
+from jaxanalog.traces._saving import saved_input
 
 
 def call_seeds(key: Array | None, noise_key: Array | None, tile: TileConfig) -> Seeds:
@@ -60,31 +61,34 @@ def product(
     samples: int = 1,
     mask: Array | None = None,
     precision: lax.PrecisionLike = None,
+    unfold: Unfold | None = None,
 ) -> Array:
     """Return the analog product of rows and a kernel, with an analog backward pass.
 
     Args:
         key: The key of both passes' reads. A tile without noise needs none.
-        x: Inputs, `[rows, groups, n_in]`.
-        crossbar: Its kernel's last axis is the outputs of all groups, and the others are `n_in`.
+        x: Inputs, `[rows, groups, n_in]`, or what `unfold` makes those of.
+        crossbar: What is read.
         noise_key: The key of the weight noise, or None for none.
         samples: The equal parts of the rows that weight noise can tell apart.
         mask: A factor on the kernel as it is read, of its shape.
         precision: That of the matrix products. None means the highest, never TF32.
+        unfold: Makes patches of images. The backward pass and the trace keep the images.
 
     Returns:
         Outputs, `[rows, n_out]`, in the working type.
     """
-    chex.assert_rank(x, 3)
     observer, tile = crossbar.own.get("observer"), crossbar.acting
     call, crossbar, x = prepared(crossbar, x, noise_key is not None, samples, precision)
     mask = None if mask is None else jnp.asarray(mask, x.dtype)
     if observer is not None:
-        x = observer(crossbar, mask, x)
+        x, unfold = observer(crossbar, mask, unfold(x) if unfold else x), None
         crossbar = crossbar.mounted(tile=tile)
     rest = Crossbar(None, None, crossbar.own, crossbar.mounting).holding(input_range=None)  # type: ignore[arg-type]
     learned = crossbar.kernel, crossbar.bias, crossbar.own.get("input_range"), mask
-    y = _product(call, call_seeds(key, noise_key, tile), lax.stop_gradient(rest), x, *learned)
+    y = _product(
+        call, unfold, call_seeds(key, noise_key, tile), lax.stop_gradient(rest), x, *learned
+    )
     out_scale = crossbar.out_scale
     return y if out_scale is None else y * out_scale[None].astype(y.dtype)
 
@@ -93,9 +97,10 @@ def _joined(rest: Crossbar, kernel: Array, bias: Array | None, limit: Array | No
     return Crossbar(kernel, bias, rest.own, rest.mounting).holding(input_range=limit)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _product(
     call: Call,
+    unfold: Unfold | None,
     seeds: Seeds,
     rest: Crossbar,
     x: Array,
@@ -104,34 +109,37 @@ def _product(
     limit: Array | None,
     mask: Array | None,
 ) -> Array:
-    return _forward(call, seeds, rest, x, kernel, bias, limit, mask)[0]
+    crossbar = _joined(rest, kernel, bias, limit)
+    return passes.forward(call, seeds, crossbar, mask, unfold(x) if unfold else x)[0]
 
 
-def _forward(call: Call, *operands: Any) -> tuple:
+def _forward(call: Call, unfold: Unfold | None, *operands: Any) -> tuple:
     seeds, rest, x, *learned, mask = operands
-    y, clipped = passes.forward(call, seeds, _joined(rest, *learned), mask, x)  # type: ignore[arg-type]
-    return y, (operands, clipped)
+    rows = unfold(x) if unfold else x
+    y, clipped = passes.forward(call, seeds, _joined(rest, *learned), mask, rows)  # type: ignore[arg-type]
+    return y, (seeds, rest, saved_input(x), *learned, mask, clipped)
 
 
-def _backward(call: Call, residuals: tuple, d: Array) -> tuple:
-    (seeds, rest, x, kernel, bias, stored, mask), clipped = residuals
+def _backward(call: Call, unfold: Unfold | None, residuals: tuple, d: Array) -> tuple:
+    seeds, rest, x, kernel, bias, stored, mask, clipped = residuals
+    if unfold:  # Or XLA would keep the forward pass's patches, and not make them again.
+        x, d = lax.optimization_barrier((x, d))
+    rows, fold = jax.vjp(unfold or (lambda rows: rows), x)
     crossbar, mounting = _joined(rest, kernel, bias, stored), rest.mounting
-    d_x = passes.backward(call, seeds, crossbar, mask, d, clipped)
+    d_rows = passes.backward(call, seeds, crossbar, mask, d, clipped)
     layout, limit = mounting.kernel_layout, passes.limits(crossbar)
-    d_bias = d_range = d_mask = None
-    if limit is not None:
-        if mounting.is_parameter("input_range"):
-            share = 0 if clipped is None else passes.clipped_share(clipped, layout)
-            d_range = ranges.gradient(crossbar.tile.input_range, limit, x, d_x, share, layout)  # type: ignore[arg-type]
-            d_range = jnp.where(stored < 0, -d_range, d_range).astype(stored.dtype)
-        x = passes.clipped_inputs(crossbar, x)
+    inputs, d_bias, d_range, d_mask = Inputs.of(x, limit, unfold, layout), None, None, None
+    if limit is not None and mounting.is_parameter("input_range"):
+        share = 0 if clipped is None else passes.clipped_share(clipped, layout)
+        d_range = ranges.gradient(crossbar.tile.input_range, limit, rows, d_rows, share, layout)  # type: ignore[arg-type]
+        d_range = jnp.where(stored < 0, -d_range, d_range).astype(stored.dtype)
     if bias is not None:
-        d_bias = outer(
-            jnp.ones_like(x[..., :1]), d, None, mounting.layout.of_bias(), call.precision
-        )
+        ones = Inputs(jnp.ones((*rows.shape[:2], 1), rows.dtype))
+        d_bias = outer(ones, d, None, mounting.bias_layout, call.precision)
     if mask is not None:
-        d_mask = kernel * dense(x, d, None, layout, call.precision)
-    return None, None, d_x, outer(x, d, mask, layout, call.precision), d_bias, d_range, d_mask
+        d_mask = kernel * dense(inputs.rows(layout, 0), d, None, layout, call.precision)
+    d_kernel = outer(inputs, d, mask, layout, call.precision)
+    return None, None, *fold(d_rows), d_kernel, d_bias, d_range, d_mask
 
 
 _product.defvjp(_forward, _backward)

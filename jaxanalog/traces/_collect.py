@@ -11,15 +11,25 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Literal, primitives
 
+from jaxanalog._jaxprs import scan_arity, scan_options
 from jaxanalog.traces._flow import Flow, hides_rows, opaque, step, total
+from jaxanalog.traces._inputs import to_device
+from jaxanalog.traces._saving import Saving
 
 
-def collect(pullback: Callable[[Array], Sequence[Array]], cotangent: Array) -> list[Flow]:
+def collect(
+    pullback: Callable[[Array], Sequence[Array]], cotangent: Array, saving: Saving
+) -> list[Flow]:
     """Return the flow of each result of `pullback(cotangent)`."""
-    return _run(jax.make_jaxpr(pullback)(cotangent), [Flow.plain(cotangent)])
+    flows = _run(saving, jax.make_jaxpr(pullback)(cotangent), [Flow.plain(cotangent)])
+    return [_placed(saving, flow) for flow in flows]
 
 
-def _run(program: Any, inputs: Sequence[Flow]) -> list[Flow]:
+def _placed(saving: Saving, flow: Flow) -> Flow:
+    return dataclasses.replace(flow, rows=saving._placed(flow.rows))
+
+
+def _run(saving: Saving, program: Any, inputs: Sequence[Flow]) -> list[Flow]:
     jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
     flows = dict(
         zip([*jaxpr.constvars, *jaxpr.invars], [*map(Flow.plain, consts), *inputs], strict=True)
@@ -31,44 +41,37 @@ def _run(program: Any, inputs: Sequence[Flow]) -> list[Flow]:
         return flows[atom]
 
     for eqn in jaxpr.eqns:
-        results = _CONTROL.get(eqn.primitive, step)(eqn, [*map(read, eqn.invars)])
+        operands, control = [*map(read, eqn.invars)], _CONTROL.get(eqn.primitive)
+        results = control(saving, eqn, operands) if control else step(eqn, operands)
         flows.update(zip(eqn.outvars, results, strict=True))
     return [*map(read, jaxpr.outvars)]
 
 
-def _jit(eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
+def _jit(saving: Saving, eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
     is_plain = all(flow.rest is not None and flow.rows is None for flow in operands)
     if operands and is_plain and len(eqn.outvars) == 1 and not hides_rows(eqn):
         return step(eqn, operands)  # Outside jit, this keeps a tile's read compiled.
-    return _run(eqn.params["jaxpr"], operands)
+    return _run(saving, eqn.params["jaxpr"], operands)
 
 
-def _call(eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
-    return _run(eqn.params["call_jaxpr"], operands)
+def _call(saving: Saving, eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
+    return _run(saving, eqn.params["call_jaxpr"], operands)
 
 
-def _remat(eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
+def _remat(saving: Saving, eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
     if eqn.params["prevent_cse"]:  # Or XLA would keep the first results instead of recomputing.
         values = lax.optimization_barrier([flow.value for flow in operands])
         operands = [dataclasses.replace(f, value=v) for f, v in zip(operands, values, strict=True)]
-    return _run(eqn.params["jaxpr"], operands)
+    return _run(saving, eqn.params["jaxpr"], operands)
 
 
 def _parts(flow: Flow) -> Flow:
     return dataclasses.replace(flow, value=None)
 
 
-def _scan_arity(eqn: JaxprEqn) -> tuple[int, int]:
-    """Return the numbers of constants and of carried values, which JAX versions store apart."""
-    if "num_consts" in eqn.params:
-        return eqn.params["num_consts"], eqn.params["num_carry"]
-    consts, carry, _ = eqn.params["ft_in"].unpack()
-    return len(consts), len(carry)
-
-
-def _scan(eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
+def _scan(saving: Saving, eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
     """A kernel that the steps share is a carried sum, whose terms become further outputs."""
-    n_consts, n_carry = _scan_arity(eqn)
+    n_consts, n_carry = scan_arity(eqn)
     consts, first = operands[:n_consts], operands[n_consts : n_consts + n_carry]
     names = [object() for _ in first]
 
@@ -76,7 +79,7 @@ def _scan(eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
         inputs = [opaque(flow.value, [flow], "scan") for flow in consts]
         inputs += [Flow(value, carry=name) for value, name in zip(carry, names, strict=True)]
         inputs += [opaque(x, [f], "scan") for x, f in zip(xs, sliced, strict=True)]
-        results = _run(eqn.params["jaxpr"], inputs)
+        results = [_placed(saving, flow) for flow in _run(saving, eqn.params["jaxpr"], inputs)]
         terms = []
         for start, flow in zip(first, results, strict=False):
             if start.rows is None and start.carry is None and flow.rows is None:
@@ -90,7 +93,7 @@ def _scan(eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
         body,
         [flow.value for flow in first],
         [flow.value for flow in sliced],
-        **{name: eqn.params[name] for name in ("length", "reverse", "unroll")},
+        **scan_options(eqn),
     )
 
     results = []
@@ -107,17 +110,19 @@ def _scan(eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
     return results + [y if y.carry is None else opaque(y.value, [y], "scan") for y in stacked]
 
 
-def _cond(eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
+def _cond(saving: Saving, eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
     """Every branch returns the parts of all branches, with zeros for those of the others."""
     if eqn.params.get("branches_platforms") is not None:
         return step(eqn, operands)
-    runs = [functools.partial(_run, branch, operands[1:]) for branch in eqn.params["branches"]]
+    runs = [
+        functools.partial(_run, saving, branch, operands[1:]) for branch in eqn.params["branches"]
+    ]
     shapes = [[*map(_parts, jax.eval_shape(run))] for run in runs]
 
     def branch(index: int) -> tuple[list[Any], list[list[Flow]]]:
         results = runs[index]()
         parts = jax.tree.map(lambda a: jnp.zeros(a.shape, a.dtype), shapes)
-        parts[index] = [*map(_parts, results)]
+        parts[index] = to_device([*map(_parts, results)])
         return [flow.value for flow in results], parts
 
     branches = [functools.partial(branch, index) for index in range(len(runs))]

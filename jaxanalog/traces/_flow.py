@@ -12,9 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn
 
-from jaxanalog.traces._outer import outer_p
+from jaxanalog._jaxprs import bind, contains
+from jaxanalog.traces._outer import outer_p, rows_of
 from jaxanalog.traces._rows import Rows
 
 
@@ -78,9 +79,8 @@ def step(eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
     """Evaluate one equation, without looking inside it."""
     name, values = eqn.primitive.name, [operand.value for operand in operands]
     if eqn.primitive is outer_p:
-        gradient, x, d, *mask = values
-        return [Flow(gradient, Rows.of(x, d, mask[0] if mask else None, eqn.params["layout"]))]
-    results = _bind(eqn, values)
+        return [Flow(values[0], rows_of(values, **eqn.params))]
+    results = bind(eqn, values)
     if name == "add_any":
         return [total(results[0], operands)]
     if name in _RULES and len(results) == 1:
@@ -93,7 +93,7 @@ def step(eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
             rows = rule(source.rows, eqn, values, terms[0])
             if rows is not None and rows.shape == results[0].shape:
                 values[terms[0]] = source.rest
-                rest = None if source.rest is None else _bind(eqn, values)[0]
+                rest = None if source.rest is None else bind(eqn, values)[0]
                 return [Flow(results[0], rows, rest)]
     flows = [opaque(result, [*operands, Flow.plain(result)], name) for result in results]
     if hides_rows(eqn):
@@ -101,16 +101,9 @@ def step(eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
     return flows
 
 
-def _bind(eqn: JaxprEqn, values: Sequence[Any]) -> Sequence[Any]:
-    with eqn.ctx.manager:
-        result = eqn.primitive.bind(*values, **eqn.primitive.get_bind_params(eqn.params))
-    return result if eqn.primitive.multiple_results else [result]
-
-
 def hides_rows(eqn: JaxprEqn) -> bool:
     """Return whether an analog product's gradient is made somewhere inside an equation."""
-    inner = (e for jaxpr in jaxprs_in_params(eqn.params) for e in jaxpr.eqns)
-    return any(e.primitive is outer_p or hides_rows(e) for e in inner)
+    return contains(eqn, lambda inner: inner.primitive is outer_p)
 
 
 # A rule takes the rows of operand `index`, and returns those of the result, or None.

@@ -14,6 +14,7 @@ from jaxanalog._layout import Layout
 from jaxanalog.traces._collect import collect
 from jaxanalog.traces._flow import Flow
 from jaxanalog.traces._paths import content, is_variable, map_parameters
+from jaxanalog.traces._saving import Saving, following
 from jaxanalog.traces._trace import make_trace, no_rows
 from jaxanalog.traces._weight import AnalogWeight, is_analog
 
@@ -26,6 +27,8 @@ def value_and_grad(
     has_aux: bool = False,
     *,
     indirect: Indirect = "error",
+    saving: Saving = Saving(),
+    traces: bool = True,
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `jax.value_and_grad`, but each analog parameter's gradient is a `Trace`.
 
@@ -38,9 +41,15 @@ def value_and_grad(
         indirect: What to do with gradient that reaches an analog parameter other than through
             its tiles, as from a weight penalty or a tied embedding. Pulses cannot carry it.
             "error" refuses it. With "digital", optimizers add it to the weights exactly.
+        saving: What is kept in the device's memory, recomputed, or offloaded.
+        traces: With False, the gradients are ordinary ones, as for hardware-aware training.
     """
     _checks.instance("fun", fun, kind=Callable, example="a function")  # type: ignore[arg-type]
     _checks.choice("indirect", indirect, options=("error", "digital"))
+    _checks.instance("saving", saving, kind=Saving, example="ja.Saving(recompute=True)")
+    if not _checks.flag("traces", traces) and (saving.offload_errors or indirect != "error"):
+        name = "saving.offload_errors" if saving.offload_errors else "indirect"
+        raise ValueError(f"{name} is set, which needs traces=True; set that, or leave it out")
 
     @functools.wraps(fun)
     def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -58,9 +67,13 @@ def value_and_grad(
             result = fun(*(given.get(i, arg) for i, arg in enumerate(args)), **kwargs)
             return split_result(result, has_aux)
 
-        value, pullback, aux = jax.vjp(of_floats, list(filter(is_float, leaves)), has_aux=True)
-        flows = iter(collect(lambda cotangent: pullback(cotangent)[0], jnp.ones_like(value)))
-        gradient = functools.partial(_gradient, flows, indirect)
+        floats = list(filter(is_float, leaves))
+        value, pullback, aux = jax.vjp(following(saving, of_floats), floats, has_aux=True)
+        if traces:
+            flows = collect(lambda cotangent: pullback(cotangent)[0], jnp.ones_like(value), saving)
+            gradient = functools.partial(_gradient, iter(flows), indirect)
+        else:
+            gradient = functools.partial(_ordinary, iter(pullback(jnp.ones_like(value))[0]))
         grads = tuple(map_parameters(gradient, args[position]) for position in chosen)
         return (value, aux) if has_aux else value, grads if isinstance(
             argnums, Sequence
@@ -75,9 +88,12 @@ def grad(
     has_aux: bool = False,
     *,
     indirect: Indirect = "error",
+    saving: Saving = Saving(),
+    traces: bool = True,
 ) -> Callable[..., Any]:
     """Like `jax.grad`, but each analog parameter's gradient is a `Trace`. See `value_and_grad`."""
-    return drop_value(value_and_grad(fun, argnums, has_aux, indirect=indirect), has_aux)
+    both = value_and_grad(fun, argnums, has_aux, indirect=indirect, saving=saving, traces=traces)
+    return drop_value(both, has_aux)
 
 
 def drop_value(both: Callable[..., tuple[Any, Any]], has_aux: bool) -> Callable[..., Any]:
@@ -122,6 +138,10 @@ def _refuse_stream(path: str, parameter: Any) -> None:
             f"{path} is an NNX random stream, which would give the same noise at every step;"
             " use ja.nnx.value_and_grad, or differentiate the nnx.Param state alone"
         )
+
+
+def _ordinary(gradients: Iterator[Any], path: str, parameter: Any) -> Any:
+    return jax.tree.map(lambda leaf: next(gradients) if is_float(leaf) else leaf, parameter)
 
 
 def _gradient(flows: Iterator[Flow], indirect: Indirect, path: str, parameter: Any) -> Any:

@@ -7,37 +7,46 @@ in the backward pass and keeps the other operands.
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxanalog._layout import Layout
-from jaxanalog.traces._rows import dense
+from jaxanalog.traces._inputs import Inputs
+from jaxanalog.traces._rows import Rows, dense
 
 outer_p = Primitive("analog_outer")
 
 
 def outer(
-    x: Array, d: Array, mask: Array | None, layout: Layout, precision: lax.PrecisionLike
+    x: Inputs, d: Array, mask: Array | None, layout: Layout, precision: lax.PrecisionLike
 ) -> Array:
     """Return the gradient of a kernel that had inputs `x` and errors `d`."""
-    operands = (x, d) if mask is None else (x, d, mask)
-    return outer_p.bind(dense(x, d, mask, layout, precision), *operands, layout=layout)
+    operands, tree = jax.tree.flatten((x, d, mask))
+    gradient = dense(x.rows(layout, 0), d, mask, layout, precision)
+    return outer_p.bind(gradient, *operands, tree=tree, layout=layout)
 
 
-def _first(gradient: Any, *rows: Any, layout: Layout) -> Any:
+def rows_of(operands: Sequence[Array], tree: Any, layout: Layout) -> Rows:
+    """Return the rows among the primitive's operands."""
+    x, d, mask = jax.tree.unflatten(tree, operands[1:])
+    return Rows.of(x, d, mask, layout)
+
+
+def _first(gradient: Any, *rows: Any, **params: Any) -> Any:
     return gradient
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], layout: Layout) -> tuple:
+def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple:
     pairs = list(zip(operands, axes, strict=True))
     size = next(a.shape[axis] for a, axis in pairs if axis is not None)
     stacked = (batching.bdim_at_front(a, axis, size) for a, axis in pairs)
-    return outer_p.bind(*stacked, layout=layout), 0
+    return outer_p.bind(*stacked, **params), 0
 
 
 outer_p.def_impl(_first)
 outer_p.def_abstract_eval(_first)
-mlir.register_lowering(outer_p, lambda context, gradient, *rows, layout: [gradient])
+mlir.register_lowering(outer_p, lambda context, gradient, *rows, **params: [gradient])
 batching.primitive_batchers[outer_p] = _batch
-ad.primitive_jvps[outer_p] = lambda primals, tangents, layout: (primals[0], tangents[0])
+ad.primitive_jvps[outer_p] = lambda primals, tangents, **params: (primals[0], tangents[0])

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxanalog._layout import Layout
+from jaxanalog.traces._inputs import Inputs, to_device
 
 
 def dense(
@@ -15,7 +16,7 @@ def dense(
 ) -> Array:
     """Return the weight gradient `x.T @ d`, in the kernel's shape."""
     gradient = jnp.einsum("...rgi,...rgo->...igo", x, layout.by_group(d), precision=precision)
-    gradient = gradient.reshape(*x.shape[:-3], *layout.shape)
+    gradient = layout.from_matrix(lax.collapse(gradient, gradient.ndim - 2))
     return gradient if mask is None else gradient * mask
 
 
@@ -24,26 +25,33 @@ def dense(
 class Rows:
     """Rows in the order in which the backward pass met them.
 
-    Every array starts with the axes `stack`, over layers that are stacked by scan or vmap.
+    Every array starts with the axes `stack`, over layers that are stacked by scan or vmap. The
+    inputs and the errors may lie in the host's memory: each method fetches them.
 
     Attributes:
-        x: Inputs, `[*stack, rows, groups, n_in]`.
+        inputs: What gives `x`.
         d: Errors, `[*stack, rows, n_out]`.
         real: False for rows of zeros that stand in for a branch not taken, `[*stack, rows]`.
         mask: A factor on the gradient, `[*stack, *kernel]`, or None.
         layout: How one kernel lies on tiles.
     """
 
-    x: Array
+    inputs: Inputs
     d: Array
     real: Array
     mask: Array | None
     layout: Layout = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def of(cls, x: Array, d: Array, mask: Array | None, layout: Layout) -> "Rows":
+    def of(cls, x: Inputs | Array, d: Array, mask: Array | None, layout: Layout) -> "Rows":
         """Return rows that are all real."""
-        return cls(x, d, jnp.ones(d.shape[:-1], bool), mask, layout)
+        inputs = x if isinstance(x, Inputs) else Inputs(x)
+        return cls(inputs, d, jnp.ones(d.shape[:-1], bool), mask, layout)
+
+    @property
+    def x(self) -> Array:
+        """The inputs, `[*stack, rows, groups, n_in]`."""
+        return to_device(self.inputs).rows(self.layout, len(self.stack))
 
     @property
     def stack(self) -> tuple[int, ...]:
@@ -62,7 +70,7 @@ class Rows:
 
     def restack(self, change: Callable[[Array, tuple[int, ...]], Array]) -> "Rows":
         """Apply `change(array, shape after the stack)` to every array."""
-        return jax.tree.map(lambda a: change(a, a.shape[len(self.stack) :]), self)
+        return jax.tree.map(lambda a: change(a, a.shape[len(self.stack) :]), to_device(self))
 
     def join(self, other: "Rows") -> "Rows":
         """Append the rows of another use of the same kernel."""
@@ -77,9 +85,11 @@ class Rows:
                 f"a kernel of shape {self.shape} is used with two ways of splitting it over tiles;"
                 " give the layers that share it the same tile size, bias and groups"
             )
-        axis, parts = len(self.stack), (self, other)
+        axis, parts = len(self.stack), to_device((self, other))
+        is_alike = self.inputs.is_like(other.inputs, axis)
         x, d, real = jax.tree.map(
-            lambda *arrays: jnp.concatenate(arrays, axis), *((p.x, p.d, p.real) for p in parts)
+            lambda *arrays: jnp.concatenate(arrays, axis),
+            *((p.inputs if is_alike else Inputs(p.x), p.d, p.real) for p in parts),
         )
         mask = None
         if self.mask is not None or other.mask is not None:
@@ -90,9 +100,9 @@ class Rows:
     def merge(self, axis: int) -> "Rows":
         """Join the entries of one stack axis, which all belong to the same kernel."""
         last = len(self.stack) - 1
-        x, d, real = (
-            lax.collapse(jnp.moveaxis(a, axis, last), last, last + 2)
-            for a in (self.x, self.d, self.real)
+        x, d, real = jax.tree.map(
+            lambda a: lax.collapse(jnp.moveaxis(a, axis, last), last, last + 2),
+            to_device((self.inputs, self.d, self.real)),
         )
         mask = None
         if self.mask is not None and real.size:
@@ -103,9 +113,13 @@ class Rows:
     def select(self, keep: Array) -> "Rows":
         """Return the rows of `where(keep, gradient, 0)`."""
         keep = jnp.broadcast_to(keep, self.shape)
-        real = self.real & keep.reshape(*self.stack, -1).any(-1, keepdims=True)
-        x = jnp.where(real[..., None, None], self.x, 0)
-        d = jnp.where(real[..., None], self.d, 0)
+        is_used = keep.reshape(*self.stack, -1).any(-1)
+        x, d, real = jax.tree.map(
+            lambda a: jnp.where(
+                lax.expand_dims(is_used, range(is_used.ndim, a.ndim)), a, jnp.zeros((), a.dtype)
+            ),
+            to_device((self.inputs, self.d, self.real)),
+        )
         mask = jnp.where(keep, 1 if self.mask is None else self.mask, 0).astype(d.dtype)
         return Rows(x, d, real, mask, self.layout)
 

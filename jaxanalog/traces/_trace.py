@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxanalog import _checks
 from jaxanalog._layout import Layout
+from jaxanalog.traces._inputs import to_device
 from jaxanalog.traces._rows import Rows, dense
 
 _REMEDY = (
@@ -99,7 +100,7 @@ class Trace(metaclass=_NamesRemedy):
 
     def dense(self) -> Array:
         """Return the ordinary gradient."""
-        rows = self._rows
+        rows = to_device(self._rows)
         gradient = dense(rows.x, rows.d, rows.mask, rows.layout, lax.Precision.HIGHEST)
         return gradient if self._digital is None else gradient + self._digital
 
@@ -126,7 +127,7 @@ class Trace(metaclass=_NamesRemedy):
         if jnp.ndim(factor):
             raise ValueError(f"factor is {_checks.describe(jnp.asarray(factor))}; use a scalar")
         d, digital = jax.tree.map(
-            lambda a: a * jnp.asarray(factor, a.dtype), (self._rows.d, self._digital)
+            lambda a: a * jnp.asarray(factor, a.dtype), (to_device(self._rows.d), self._digital)
         )
         return dataclasses.replace(
             self, _rows=dataclasses.replace(self._rows, d=d), _digital=digital

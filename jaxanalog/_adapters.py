@@ -4,23 +4,30 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import jax
+
 from jaxanalog.tile import _crossbars
 from jaxanalog.tile._state import TileState
 
 
+def _holds(model: Any, kind: type) -> bool:
+    nodes = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, kind))
+    return any(isinstance(node, kind) for node in nodes)
+
+
 def is_nnx(model: Any) -> bool:
-    """Return whether a model is an NNX module."""
-    return "flax.nnx" in sys.modules and isinstance(model, sys.modules["flax.nnx"].Module)
+    """Return whether a model is an NNX module, or a container of some."""
+    return "flax.nnx" in sys.modules and _holds(model, sys.modules["flax.nnx"].Module)
 
 
 def adapter_of(model: Any) -> Any:
-    """Return the module that has `crossbars(model)` and `with_crossbars(model, crossbars)`."""
-    if isinstance(model, TileState):
-        return _crossbars
+    """Return the module that has `crossbars(model)`, `with_crossbars(model, crossbars)` and kin."""
     if is_nnx(model):
         from jaxanalog.nnx import _crossbars as modules
 
         return modules
+    if _holds(model, TileState):
+        return _crossbars
     if isinstance(model, Mapping):
         from jaxanalog.linen import _crossbars as variables
 

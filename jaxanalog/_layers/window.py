@@ -1,0 +1,193 @@
+"""A convolution as a matrix product: each patch of the input is one row for the tiles.
+
+A row runs through the kernel's axes in their stored order, positions first and channels last. A
+transposed convolution is an ordinary one on an input that is spread out with zeros.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxanalog import _checks
+from jaxanalog._layout import Axes
+
+_PADDINGS = ("VALID", "SAME", "SAME_LOWER", "CIRCULAR", "REFLECT", "CAUSAL")
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """Where a convolution takes its patches. Every tuple has an entry for each spatial axis."""
+
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    padding: str | tuple[tuple[int, int], ...]
+    input_dilation: tuple[int, ...]
+    kernel_dilation: tuple[int, ...]
+    groups: int
+    is_transposed: bool = False
+    is_flipped: bool = False
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> "Window":
+        """Check and read the arguments that Flax's convolutions have in common."""
+        size = arguments["kernel_size"]
+        rank = len(size) if isinstance(size, Sequence) else 1
+
+        def per_axis(name: str) -> tuple[int, ...]:
+            value = arguments.get(name)
+            values = (
+                value if isinstance(value, Sequence) else [1 if value is None else value] * rank
+            )
+            if len(values) != rank:
+                raise ValueError(f"{name} is {value}; give one number, or {rank}, like the kernel")
+            return tuple(_checks.integer(name, v, at_least=1) for v in values)
+
+        return cls(
+            per_axis("kernel_size"),
+            per_axis("strides"),
+            _padding(arguments.get("padding", "SAME"), rank),
+            per_axis("input_dilation"),
+            per_axis("kernel_dilation"),
+            _checks.integer(
+                "feature_group_count", arguments.get("feature_group_count", 1), at_least=1
+            ),
+        )
+
+    @property
+    def extent(self) -> tuple[int, ...]:
+        """The size of the dilated kernel."""
+        return tuple((k - 1) * d + 1 for k, d in zip(self.size, self.kernel_dilation, strict=True))
+
+    def kernel_shape(self, in_features: int, out_features: int) -> tuple[int, ...]:
+        """Return the shape of the kernel."""
+        if in_features % self.groups or out_features % self.groups:
+            raise ValueError(
+                f"feature_group_count is {self.groups}; use a number that divides both the"
+                f" {in_features} input features and the {out_features} output features"
+            )
+        features = (in_features // self.groups, out_features)
+        return (*self.size, *(features[::-1] if self.is_flipped else features))
+
+    @classmethod
+    def transposed(cls, arguments: Mapping[str, Any]) -> "Window":
+        """Check and read the arguments of Flax's transposed convolutions."""
+        shared = ("kernel_size", "strides", "padding", "kernel_dilation")
+        window = cls.of({name: arguments[name] for name in shared if name in arguments})
+        padding: Any = window.padding
+        if isinstance(padding, str):
+            _checks.choice("padding", padding, options=("VALID", "SAME", "CIRCULAR"))
+        if padding in ("VALID", "SAME"):
+            sizes = zip(window.extent, window.strides, strict=True)
+            padding = tuple(_spread_padding(padding, *pair) for pair in sizes)
+        return dataclasses.replace(
+            window,
+            strides=(1,) * len(window.size),
+            padding=padding,
+            input_dilation=window.strides,
+            is_transposed=True,
+            is_flipped=bool(arguments.get("transpose_kernel")),
+        )
+
+    @property
+    def axes(self) -> Axes | None:
+        """The kernel's rows and columns, if they are not the usual ones."""
+        rank = len(self.size)
+        return Axes((*range(rank), rank + 1), (rank,)) if self.is_flipped else None
+
+    def positions(self, size: tuple[int, ...]) -> tuple[int, ...]:
+        """Return the size of the output, for an input of this size."""
+        image = jax.ShapeDtypeStruct((1, *size, self.groups), jnp.float32)
+        return _patches.eval_shape(image, self).shape[1:-2]
+
+    def __call__(self, images: Array) -> Array:
+        """Return `[rows, groups, n_in]` for `[batch, *size, features]`."""
+        return lax.collapse(_patches(images, self), 0, len(self.size) + 1)
+
+
+def _spread_padding(name: str, extent: int, stride: int) -> tuple[int, int]:
+    """Return the padding that gives `n * stride` outputs, or for "VALID" all there are."""
+    if name == "VALID":
+        return extent - 1, max(extent, stride) - 1
+    low = min(extent - 1, (extent + stride - 1) // 2)
+    return low, extent + stride - 2 - low
+
+
+def _wrapped(x: Array, window: Window) -> Array:
+    """Spread `x` over a ring, so that each output of a circular transposed convolution is one read.
+
+    Flax centres the outputs of "VALID" on the ring, and rounds the other way for a flipped kernel.
+    """
+    for axis, (extent, stride) in enumerate(zip(window.extent, window.input_dilation, strict=True)):
+        spread = [
+            (0, stride - 1, stride - 1) if i == axis + 1 else (0, 0, 0) for i in range(x.ndim)
+        ]
+        x = lax.pad(x, jnp.zeros((), x.dtype), spread)
+        ring = x.shape[axis + 1]
+        shift = (-max(extent - stride, 0) % (2 * ring) + (not window.is_flipped)) // 2
+        places = (np.arange(ring + extent - 1) - shift - extent + 1) % ring
+        x = jnp.take(x, places, axis + 1, mode="clip")
+    return x
+
+
+def _padding(padding: Any, rank: int) -> str | tuple[tuple[int, int], ...]:
+    if isinstance(padding, str):
+        if padding.upper() == "CAUSAL" and rank != 1:
+            raise ValueError(f"padding is 'CAUSAL' on {rank} axes; use it on one, or give numbers")
+        return _checks.choice("padding", padding.upper(), options=_PADDINGS)
+    axes = padding if isinstance(padding, Sequence) else [padding] * rank
+    pairs = [tuple(p) if isinstance(p, Sequence) else (p, p) for p in axes]
+    if len(pairs) != rank or any(
+        len(p) != 2 or not all(isinstance(n, int) for n in p) for p in pairs
+    ):
+        raise ValueError(
+            f"padding is {padding}; give a name, a number, or {rank} (low, high) pairs"
+        )
+    return tuple(pairs)
+
+
+def _pad(x: Array, window: Window) -> Array:
+    """Pad and dilate `[batch, *size, features]` as Flax and `lax.conv_general_dilated` do."""
+    padding: Any = window.padding
+    if window.is_transposed and padding == "CIRCULAR":
+        return _wrapped(x, window)
+    if padding in ("CIRCULAR", "REFLECT", "CAUSAL"):
+        pads = [
+            (k - 1, 0) if padding == "CAUSAL" else ((k - 1) // 2, k // 2) for k in window.extent
+        ]
+        mode = {"CIRCULAR": "wrap", "REFLECT": "reflect", "CAUSAL": "constant"}[padding]
+        x, padding = jnp.pad(x, [(0, 0), *pads, (0, 0)], mode), "VALID"
+    if isinstance(padding, str):
+        if set(window.input_dilation) - {1}:
+            raise ValueError(
+                f"padding is {window.padding!r} with input_dilation {window.input_dilation};"
+                " give the padding as numbers"
+            )
+        padding = lax.padtype_to_pads(x.shape[1:-1], window.extent, window.strides, padding)
+    spatial = [
+        (low, high, d - 1) for (low, high), d in zip(padding, window.input_dilation, strict=True)
+    ]
+    return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0), *spatial, (0, 0, 0)])
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _patches(x: Array, window: Window) -> Array:
+    """Return `[batch, *positions, groups, n_in]`, by slicing one axis at a time, the last first."""
+    shape, x = x.shape, _pad(x, window)
+    x = x.reshape(*x.shape[:-1], window.groups, x.shape[-1] // window.groups)
+    for axis in reversed(range(len(window.size))):
+        reach = x.shape[axis + 1] - window.extent[axis] + 1
+        if reach < 1:
+            raise ValueError(
+                f"inputs has size {shape[1:-1]}, smaller than the kernel's {window.extent};"
+                " use larger inputs, or more padding"
+            )
+        starts = range(0, window.extent[axis], window.kernel_dilation[axis])
+        taps = [lax.slice_in_dim(x, s, s + reach, window.strides[axis], axis + 1) for s in starts]
+        x = jnp.concatenate(taps[::-1] if window.is_flipped else taps, axis=-1)
+    return x

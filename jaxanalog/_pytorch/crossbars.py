@@ -1,0 +1,26 @@
+"""Analog layers that have got weights from a state dict."""
+
+import numpy as np
+
+from jaxanalog._convert.mounting import restarted
+from jaxanalog._models.calibration import with_ranges
+from jaxanalog._models.programming import Crossbars
+from jaxanalog._pytorch.links import Module
+
+
+def loaded(
+    crossbars: Crossbars, ranges: dict[tuple[str, tuple], np.ndarray], modules: dict[str, Module]
+) -> Crossbars:
+    """Start their scales again, and give them aihwkit's input ranges.
+
+    Where the tiles may hold other inputs, as in a model with convolutions, all get the largest.
+    """
+    changed = {path: restarted(path, crossbar) for path, crossbar in crossbars.items()}
+    for (path, index), given in ranges.items():
+        if path in changed and "input_range" in changed[path].own:
+            new = np.zeros(changed[path].own["input_range"].shape)
+            has_convs = any(module.kind == "conv" for module in modules.values())
+            is_alike = len(given) == new.shape[-1] and not has_convs
+            new[index] = given if is_alike else given.max()
+            changed[path] = with_ranges("input_range", changed[path], new)
+    return changed

@@ -1,0 +1,1 @@
+"""What is analog in a model."""

@@ -1,0 +1,99 @@
+"""Working out a summary."""
+
+import functools
+import math
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxanalog import _checks
+from jaxanalog._adapters import is_nnx
+from jaxanalog._convert import counting
+from jaxanalog._crossbar.state import Crossbar
+from jaxanalog._models.calibration import observed
+from jaxanalog._summary.table import Row, Summary
+
+
+def summary(model: Any, *args: Any, batch_size: int | None = None, **kwargs: Any) -> Summary:
+    """Return a table of a model's layers and their tiles, with the shares that are analog.
+
+    With example inputs the model is traced, and not run, to count its reads and operations. Both
+    are those of the forward pass, without the repeats of bound management.
+
+    Args:
+        model: An NNX module, or a Linen module.
+        args: The arguments of a call; in Linen those of `apply`, which start with the variables.
+        batch_size: The number of inputs in them; by default the first array's first axis, or 1 for
+            a vector.
+        kwargs: Further keywords of the call. `method=` names another one than `__call__`.
+
+    >>> import jaxanalog as ja
+    >>> from flax import nnx
+    >>> model = ja.nnx.AnalogConv(64, 128, (3, 3), tile=ja.presets.training_tile, rngs=nnx.Rngs(0))
+    >>> summary(model, jnp.ones((1, 8, 8, 64)))
+    layer         shape  tiles  area used  reads per input  hardware
+    (model)  3x3x64x128      2      14.1%               64  training_tile
+    <BLANKLINE>
+    Analog weights: 99.8% of 73,856 parameters. Tiles: 2.
+    Analog operations: 100.0% of 4,718,592 multiply-adds an input.
+    """
+    if is_nnx(model):
+        from jaxanalog.nnx._inventory import Inventory as OfModules
+
+        inventory: Any = OfModules(model)
+    else:
+        from jaxanalog.linen._inventory import Inventory as OfVariables
+
+        inventory, args = OfVariables(model, *args[:1]), args[1:]
+    crossbars, reads, operations, analog = inventory.crossbars, {}, None, None
+    if args or kwargs:
+        size = _batch_size(batch_size, (args, kwargs))
+        hooked = {p: observed(c, functools.partial(_mark, p)) for p, c in crossbars.items()}
+        counts, reads = inventory.count(hooked, args, kwargs), dict.fromkeys(crossbars, 0.0)
+        for path, times, rows in counts.sites:
+            reads[path] += times * rows / size
+        operations = counts.operations / size
+        analog = sum(
+            reads[p] * _cells(c) for p, c in crossbars.items() if not c.mounting.tile.bypass
+        )
+    elif batch_size is not None:
+        raise ValueError(f"batch_size is {batch_size}, which needs example inputs; pass them")
+
+    table = {path: Row(shape, math.prod(shape)) for path, shape in inventory.digital.items()}
+    table |= {path: _row(crossbar, reads.get(path)) for path, crossbar in crossbars.items()}
+    ordered = {path: table[path] for path in sorted(table, key=_naturally)}
+    # A weight that several layers share lies on each one's tiles.
+    return Summary(ordered, inventory.parameters + inventory.copies, operations, analog)
+
+
+def _mark(path: str, number: Array, crossbar: Crossbar, mask: Any, x: Array) -> Array:
+    return counting.mark(path, len(x), x, number)
+
+
+def _batch_size(given: int | None, examples: Any) -> int:
+    if given is not None:
+        return _checks.integer("batch_size", given, at_least=1)
+    shape: Any = next((a.shape for a in jax.tree.leaves(examples) if counting.is_array(a)), ())
+    return max(shape[0], 1) if len(shape) > 1 else 1
+
+
+def _cells(crossbar: Crossbar) -> int:
+    return crossbar.mounting.layout.n_in * crossbar.mounting.layout.n_out
+
+
+def _row(crossbar: Crossbar, reads: float | None) -> Row:
+    mounting, layers = crossbar.mounting, math.prod(crossbar.stack)
+    tile, layout = mounting.tile, mounting.layout
+    if tile.bypass:
+        return Row(crossbar.kernel.shape, jnp.size(crossbar.kernel))
+    tiles = layout.groups * len(layout.inputs.sizes) * len(layout.outputs.sizes)
+    size = (tile.max_inputs or layout.n_in) * (tile.max_outputs or layout.outputs.shape[1])
+    area, weights = _cells(crossbar) / (tiles * size), layers * _cells(crossbar)
+    return Row(crossbar.kernel.shape, weights, layers * tiles, area, reads, tile, mounting.memory)
+
+
+def _naturally(path: str) -> list[Any]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path))]

@@ -1,0 +1,105 @@
+"""Making a model's layers analog, and digital again."""
+
+from typing import Any
+
+import jax
+from flax import linen as nn
+from jax import Array
+
+from jaxanalog._convert import mounting
+from jaxanalog._convert.rules import Rules, choose
+from jaxanalog._crossbar.config import TileConfig
+from jaxanalog._crossbar.state import OWN
+from jaxanalog._models.programming import named
+from jaxanalog.linen import _crossbars
+from jaxanalog.linen._converted import Plan, following
+from jaxanalog.linen._survey import Survey, check_model
+from jaxanalog.traces._paths import content, with_content
+from jaxanalog.traces._weight import AnalogWeight
+
+
+def convert(
+    model: nn.Module,
+    tile: TileConfig | None,
+    variables: Any,
+    *example_args: Any,
+    rules: Rules = (),
+    key: Array | None = None,
+    **options: Any,
+) -> tuple[Any, Any]:
+    """Return a model whose dense layers, einsums and convolutions run on tiles, and its variables.
+
+    The model is of a subclass of the original's class. An analog layer gets the new tile, keeps its
+    weights and input ranges, and loses any programming.
+
+    Args:
+        model: The module.
+        tile: That of the layers that no rule matches. With None they are digital.
+        variables: Its variables.
+        example_args: Arguments of `model.apply`, which is traced to find the layers. Only the
+            shapes of arrays count, so they may be `jax.ShapeDtypeStruct`s.
+        rules: As in `ja.nnx.convert`.
+        key: The source of the peripheries' fixed variations, if they have any.
+        options: Further keywords of `model.apply`, such as `method=` or the model's own.
+
+    >>> import jax.numpy as jnp, jaxanalog as ja
+    >>> model, x = nn.Sequential([nn.Dense(8), nn.relu, nn.Dense(2)]), jnp.ones((1, 4))
+    >>> variables = model.init(jax.random.key(0), x)
+    >>> model, variables = convert(model, ja.presets.training_tile, variables, x)
+    >>> model.apply(variables, x, rngs={"noise": jax.random.key(1)}).shape
+    (1, 2)
+    """
+    check_model(model)
+    old, plain = _crossbars.crossbars(variables, needs_any=False), digital_variables(variables)
+    survey = Survey(model, plain, example_args, options)
+    chosen, result, changed = (
+        choose(survey.candidates(), tile, rules),
+        _crossbars.unfrozen(plain),
+        {},
+    )
+    for path, own_tile in chosen.items():
+        if isinstance(geometry := survey.layers[path], Exception):
+            message = f"{named(path)}: {geometry}, or exclude the layer with a rule"
+            raise type(geometry)(message)
+        params = _crossbars.at(result["params"], tuple(filter(None, path.split("/"))))
+        weights = jax.tree.map(
+            jax.numpy.asarray, (content(params["kernel"]), content(params.get("bias")))
+        )
+        changed[path] = new = mounting.mounted(
+            path, geometry, own_tile, weights, key, old.get(path)
+        )
+        for name in ("kernel", "bias")[: 1 + new.mounting.has_bias]:
+            params[name] = AnalogWeight(params[name], _mounting=new.mounting)
+    lifted = tuple(pair for pair in survey.lifted.items() if pair[0] in chosen)
+    plan = Plan(tuple(chosen.items()), lifted, survey.has_analog_classes)
+    result = _crossbars.with_crossbars(_crossbars.same_kind(variables, result), changed)
+    return following(model, plan), jax.tree.map(_copy, result)
+
+
+def to_digital(model: nn.Module, variables: Any) -> tuple[Any, Any]:
+    """Return a model that runs Flax's own layers, and its variables.
+
+    Learned output scales move into the weights. Programmed variables give their targets.
+    """
+    check_model(model)
+    plan = vars(type(model)).get("_plan", Plan())._replace(tiles=(), lifted=())
+    return following(model, plan), jax.tree.map(_copy, digital_variables(variables))
+
+
+def _copy(leaf: Any) -> Any:
+    """Either set of variables can then be donated."""
+    return jax.numpy.copy(leaf) if isinstance(leaf, Array) else leaf
+
+
+def digital_variables(variables: Any) -> Any:
+    """Return the variables without the marks, and without what the tiles keep."""
+    found, result = _crossbars.crossbars(variables, needs_any=False), _crossbars.unfrozen(variables)
+    for path, params in list(_crossbars.marked_layers(result["params"])):
+        weights = mounting.digital(found["/".join(path)])
+        for name, value in zip(("kernel", "bias"), weights, strict=True):
+            if value is not None:
+                params[name] = with_content(params[name].value, value)
+        for name in OWN:
+            params.pop(name, None)
+            _crossbars.at(result, (_crossbars.COLLECTION, *path)).pop(name, None)
+    return _crossbars.same_kind(variables, result)

@@ -1,0 +1,104 @@
+"""Weights from PyTorch, and back."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from flax import linen as nn
+
+from jaxanalog._layers.geometry import Geometry
+from jaxanalog._models.placement import like
+from jaxanalog._pytorch import mapping
+from jaxanalog._pytorch.crossbars import loaded
+from jaxanalog._pytorch.layout import TorchLayout
+from jaxanalog._pytorch.links import Kind, Module
+from jaxanalog.linen import _crossbars
+from jaxanalog.linen._convert import digital_variables
+from jaxanalog.linen._survey import NORMS, Survey, arrays
+
+_STATISTICS = "batch_stats"
+_KINDS: dict[Any, Kind] = {
+    (nn.Dense, nn.DenseGeneral): "dense",
+    (nn.Conv, nn.ConvTranspose): "conv",
+    NORMS: "norm",
+    nn.MultiHeadDotProductAttention: "attention",
+    (nn.LSTMCell, nn.OptimizedLSTMCell, nn.SimpleCell): "cell",
+    nn.GRUCell: "gru",
+    nn.RNN: "rnn",
+    nn.Bidirectional: "bidirectional",
+    nn.Sequential: "sequential",
+}
+
+
+def from_torch(
+    model: nn.Module,
+    variables: Any,
+    source: Any,
+    *example_args: Any,
+    layout: TorchLayout = TorchLayout(),
+    **options: Any,
+) -> Any:
+    """Return the variables with the weights and batch statistics of a PyTorch model.
+
+    `source` and `layout` are as in `ja.nnx.from_torch`, and the other arguments as in `convert`.
+    """
+    described = _described(model, variables, example_args, options)
+    new, ranges = mapping.imported(described, source, layout)
+    result = _crossbars.unfrozen(variables)
+    for collection in {"params", _STATISTICS} & result.keys():
+        for path in arrays(result[collection]).keys() & new.keys():
+            *outer, name = path.split("/")
+            holder = _crossbars.at(result[collection], tuple(outer))
+            (old, *rest), structure = jax.tree.flatten(holder[name])
+            holder[name] = jax.tree.unflatten(structure, [like(old, new[path]), *rest])
+    result = _crossbars.same_kind(variables, result)
+    crossbars = _crossbars.crossbars(result, needs_any=False)
+    return _crossbars.with_crossbars(result, loaded(crossbars, ranges, described.modules))
+
+
+def to_torch(
+    model: nn.Module,
+    variables: Any,
+    *example_args: Any,
+    layout: TorchLayout = TorchLayout(),
+    **options: Any,
+) -> dict[str, np.ndarray]:
+    """Return the state dict of the model's digital counterpart in PyTorch, as arrays."""
+    return mapping.exported(_described(model, variables, example_args, options), layout)
+
+
+def _described(model: nn.Module, variables: Any, args: tuple, options: Any) -> mapping.Model:
+    plain = digital_variables(variables)
+    survey = Survey(model, plain, args, options)
+    if unreached := [p for p, a in survey.stored.items() if p not in survey.shapes and "/" in p]:
+        raise ValueError(
+            f"example_args do not reach {', '.join(unreached)}, whose layout is therefore unknown;"
+            " pass the method= and the arguments that do"
+        )
+
+    def module(path: str, cls: type) -> Module:
+        kind: Kind = next(
+            (kind for types, kind in _KINDS.items() if issubclass(cls, types)), "other"
+        )
+        geometry = survey.layers.get(path)
+        if isinstance(geometry, Geometry) and (
+            kind == "conv" or (kind == "dense" and geometry.groups == 1)
+        ):
+            return Module(kind, geometry)
+        if kind in ("dense", "conv") and not isinstance(geometry, Geometry):
+            raise ValueError(
+                f"{path} has a product of its own, whose layout is unknown; use Flax's"
+            )
+        return Module(kind)
+
+    depths = {p: a.ndim - len(survey.shapes.get(p, a.shape)) for p, a in survey.stored.items()}
+    statistics = arrays(plain.get(_STATISTICS, {}))
+    depths |= {path: a.ndim - 1 for path, a in statistics.items()}
+    # An array that stands at two paths is not shared, so each gets an object of its own.
+    found = {
+        path: np.asarray(a)[...]
+        if not isinstance(a, jax.ShapeDtypeStruct)
+        else np.empty(a.shape, a.dtype)
+        for path, a in (survey.stored | statistics).items()
+    }
+    return mapping.Model({p: module(p, cls) for p, cls in survey.kinds.items()}, found, depths)

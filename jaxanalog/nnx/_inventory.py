@@ -1,0 +1,50 @@
+"""What a summary needs to know about an NNX model."""
+
+from typing import Any
+
+from flax import nnx
+
+from jaxanalog._convert import counting
+from jaxanalog._models.programming import Crossbars
+from jaxanalog.nnx import _graph
+from jaxanalog.nnx._crossbars import found_layers
+from jaxanalog.nnx._layers import TWINS, twin_of
+
+
+class Inventory:
+    """A model's weights.
+
+    Attributes:
+        crossbars: Those of its analog layers.
+        digital: The shapes of its other weight matrices, by path.
+        parameters: The size of the digital model.
+        copies: The further weights that tiles hold, where analog layers share a kernel.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model, layers = model, found_layers(model)
+        self.crossbars = {path: layer._crossbar() for path, layer in layers.items()}
+        self.digital = {path: v.shape for path, v in _graph.loose_matrices(model).items()} | {
+            path: getattr(module, TWINS[twin]._KERNEL).shape
+            for path, module in _graph.modules(model).items()
+            if (twin := twin_of(module)) and path not in layers
+        }
+        self.parameters = sum(getattr(v, "size", 0) for v in _graph.parameters(model).values())
+        kernels = [layer._params()[0] for layer in layers.values()]
+        distinct = {id(kernel): kernel for kernel in kernels}.values()
+        self.copies = sum(k.size for k in kernels) - sum(k.size for k in distinct)
+
+    def count(self, hooked: Crossbars, args: tuple, kwargs: dict[str, Any]) -> counting.Counts:
+        """Trace a call on other crossbars."""
+        method = kwargs.pop("method", "__call__")
+        model = nnx.clone(self._model)
+        for path, layer in found_layers(model).items():
+            layer._hold(hooked[path])
+        graph, state = nnx.split(model)
+
+        def call(state: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+            model = nnx.merge(graph, state, copy=True)
+            function = getattr(type(model), method) if isinstance(method, str) else method
+            function(model, *args, **kwargs)
+
+        return counting.count(call, state, args, kwargs)

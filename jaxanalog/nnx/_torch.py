@@ -1,0 +1,89 @@
+"""Weights from PyTorch, and back."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from jaxanalog._convert.rules import join
+from jaxanalog._models.placement import like
+from jaxanalog._pytorch import mapping
+from jaxanalog._pytorch.crossbars import loaded
+from jaxanalog._pytorch.layout import TorchLayout
+from jaxanalog._pytorch.links import Kind, Module
+from jaxanalog.nnx import _graph
+from jaxanalog.nnx._convert import to_digital
+from jaxanalog.nnx._crossbars import M, copied, found_layers, with_crossbars
+from jaxanalog.nnx._layers import TWINS, twin_of
+
+_KINDS: dict[Any, Kind] = {
+    (nnx.Linear, nnx.LinearGeneral): "dense",
+    (nnx.Conv, nnx.ConvTranspose): "conv",
+    _graph.NORMS: "norm",
+    nnx.MultiHeadAttention: "attention",
+    (nnx.LSTMCell, nnx.OptimizedLSTMCell, nnx.SimpleCell): "cell",
+    nnx.GRUCell: "gru",
+    nnx.RNN: "rnn",
+    nnx.Bidirectional: "bidirectional",
+    nnx.Sequential: "sequential",
+}
+
+
+def from_torch(model: M, source: Any, layout: TorchLayout = TorchLayout()) -> M:
+    """Return a copy of the model with the weights and batch statistics of a PyTorch model.
+
+    Args:
+        model: A digital or an analog model. It may be abstract, from `nnx.eval_shape`.
+        source: A `state_dict()`, of tensors or arrays, which may be aihwkit's; or the path of a
+            safetensors file, or of a folder of them. Nothing is unpickled.
+        layout: How the two models differ.
+
+    >>> layer = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+    >>> from_torch(layer, {"weight": np.eye(2, 3), "bias": np.ones(2)})(np.arange(3.0))
+    Array([1., 2.], dtype=float32)
+    """
+    model = nnx.clone(model)
+    described = _described(model)
+    arrays, ranges = mapping.imported(described, source, layout)
+    for path, variable in described.arrays.items():
+        variable.set_value(like(variable.get_value(), arrays[path]))
+    if not (layers := found_layers(model)):
+        return model if _is_abstract(model) else copied(model)
+    crossbars = {path: layer._crossbar() for path, layer in layers.items()}
+    return with_crossbars(model, loaded(crossbars, ranges, described.modules))
+
+
+def to_torch(model: Any, layout: TorchLayout = TorchLayout()) -> dict[str, np.ndarray]:
+    """Return the state dict of the model's digital counterpart in PyTorch, as arrays.
+
+    `safetensors.numpy.save_file` stores it.
+    """
+    described = _described(to_digital(model))
+    arrays = {path: variable.get_value() for path, variable in described.arrays.items()}
+    return mapping.exported(described._replace(arrays=arrays), layout)
+
+
+def _is_abstract(model: Any) -> bool:
+    return any(isinstance(a, jax.ShapeDtypeStruct) for a in jax.tree.leaves(nnx.state(model)))
+
+
+def _module(module: Any) -> Module:
+    kind: Kind = next(
+        (kind for types, kind in _KINDS.items() if isinstance(module, types)), "other"
+    )
+    if kind not in ("dense", "conv") or getattr(module, "batch_axis", None):
+        return Module(kind)
+    return Module(kind, TWINS[twin_of(module)]._measure(module))  # type: ignore[index]
+
+
+def _described(model: Any) -> mapping.Model:
+    """Return the model with its variables in place of arrays."""
+    found = _graph.modules(model)
+    variables = _graph.parameters(model, nnx.Param | nnx.BatchStat)
+    known = set(map(id, variables.values()))
+    for path, module in found.items():  # A shared weight has a key in each of its layers.
+        variables |= {join(path, n): v for n, v in vars(module).items() if id(v) in known}
+    depths = _graph.depths(found)
+    by_array = {path: depths[_graph.around(path, found)[0]] for path in variables}
+    return mapping.Model({path: _module(m) for path, m in found.items()}, variables, by_array)
