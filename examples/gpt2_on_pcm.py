@@ -23,7 +23,7 @@ from tokenizers import Tokenizer
 
 import jaxanalog as ja
 
-LENGTH, BATCH, TESTED = 128, 4, 32
+LENGTH, BATCH, TESTED = 128, 4, 16
 TIMES = {"1 s": 1.0, "1 hour": 3600.0, "1 day": 86_400.0, "1 year": 31_536_000.0}
 TILE = ja.presets.inference_tile.replace(weight_noise=ja.WeightNoise(additive=0.02))
 RULES = [(nnx.Embed, None)]  # The embeddings, and the head that is tied to them, stay digital.
