@@ -227,6 +227,20 @@ def test_containers_types_and_metadata_stay():
     assert not set(map(id, jax.tree.leaves(analog))) & set(map(id, jax.tree.leaves(models)))
 
 
+def test_a_stack_that_splits_its_streams_has_fresh_noise_in_each_layer_and_call():
+    @nnx.jit
+    @nnx.split_rngs(splits=3)
+    @nnx.vmap
+    def call(block):
+        return block.layers[0](X)
+
+    blocks = zoo.Stack(nnx.Rngs(0)).blocks
+    blocks.layers[0].kernel[...] *= 0
+    analog = ja.nnx.convert(blocks, NOISY, rngs=nnx.Rngs(1))
+    noise = np.stack([call(analog) - call(blocks) for _ in "ab"])
+    assert len(np.unique(noise)) == noise.size
+
+
 class Echo(nnx.SimpleCell):
     def __call__(self, carry, inputs):
         return carry, self.dense_i(inputs)

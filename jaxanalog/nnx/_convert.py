@@ -16,7 +16,8 @@ from jaxanalog.nnx import _graph
 from jaxanalog.nnx._classes import become, mixed, unmixed
 from jaxanalog.nnx._crossbars import M, copied, found_layers, with_streams
 from jaxanalog.nnx._layers import TWINS, twin_of
-from jaxanalog.nnx._on_tiles import ATTRIBUTES, OnTiles, key_for_tiles
+from jaxanalog.nnx._on_tiles import ATTRIBUTES, OnTiles
+from jaxanalog.nnx._streams import draws, source
 from jaxanalog.nnx._recurrent import AnalogRNN
 
 _LOOKUP = (
@@ -53,7 +54,7 @@ def convert(
     chosen = choose(list(_candidates(model, found)), tile, rules)
     old = {path: layer._crossbar() for path, layer in found_layers(model).items()}
     is_evaluating, model = _is_evaluating(found), _digital(model)
-    found, key = _graph.modules(model), key_for_tiles(rngs, list(chosen.values()))
+    found, key = _graph.modules(model), source(rngs)() if any(map(draws, chosen.values())) else None
     firsts: dict[Any, Any] = {}
     for path, own_tile in chosen.items():
         layer: Any = found[path]

@@ -11,7 +11,8 @@ from jaxanalog._models.placement import beside
 from jaxanalog._models.programming import Crossbars, named
 from jaxanalog._models.settings import layer_key
 from jaxanalog.nnx._graph import modules
-from jaxanalog.nnx._on_tiles import STREAM, OnTiles, needs_stream
+from jaxanalog.nnx._on_tiles import OnTiles
+from jaxanalog.nnx._streams import STREAM, Stream, needs_stream
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -108,7 +109,7 @@ def with_streams(model: M, key: Array | None, only_missing: bool = False) -> M:
         if needs_stream(layer.tile) and not (only_missing and old is not None):
             shape = layer._crossbar().stack if old is None else old.key.shape
             keys = jax.random.split(layer_key(key, path, "a stream of noise"), shape)
-            stream = beside(layer._params()[0].get_value(), nnx.RngStream(keys, tag=STREAM))
+            stream = beside(layer._params()[0].get_value(), Stream(keys, tag=STREAM))
             layer.noise_rngs = nnx.data(stream)
     return model
 

@@ -15,9 +15,13 @@ from jaxanalog._crossbar.state import OWN, TRANSIENT, Crossbar, Mounting
 from jaxanalog._layers.dense import Weights
 from jaxanalog._layers.geometry import Geometry
 from jaxanalog.nnx._classes import become, mixed, unmixed
+from jaxanalog.nnx._streams import draws, needs_stream, own_stream, source
 
-STREAM = "noise"
 _MOUNTING = "mounting"
+_REMEDY = (
+    "change a layer's tile with ja.inference.configure, and in nnx.scan or nnx.vmap map over each"
+    " ja.nnx.TileVariable as over the parameters"
+)
 ATTRIBUTES = ("tile", "noise_rngs", "_geometry", "_programmed", "_held_key", *OWN, *TRANSIENT)
 """What an analog layer can have beside its twin's attributes, and `deterministic`."""
 
@@ -37,11 +41,6 @@ class AnalogParam(nnx.Param):
 
 class TileVariable(nnx.Variable):
     """What a layer keeps about its tiles and does not learn, such as its programmed devices."""
-
-
-def needs_stream(tile: TileConfig) -> bool:
-    """Return whether a layer on these tiles can draw noise."""
-    return needs_key(tile) or is_perturbed(tile, training=True)
 
 
 class OnTiles(nnx.Module):
@@ -69,7 +68,7 @@ class OnTiles(nnx.Module):
     def _put_on_tiles(self, tile: TileConfig, rngs: nnx.Rngs) -> None:
         self._adopt(tile, deterministic=False)
         mounting = self._mounting()
-        stream = _own_stream(rngs) if needs_stream(tile) or "periphery" in mounting.starts else None
+        stream = own_stream(rngs) if draws(tile) else None
         for name in mounting.starts:
             self._set(name, mounting.initial(name, stream))  # type: ignore[arg-type]
         self.noise_rngs = nnx.data(stream if needs_stream(tile) else None)
@@ -138,7 +137,7 @@ class OnTiles(nnx.Module):
             mounting = dataclasses.replace(mounting, memory=was.memory)
         kernel, bias = self._params()
         crossbar = Crossbar(kernel[...], bias[...] if mounting.has_bias else None, own, mounting)
-        crossbar.check("change a layer's tile with ja.inference.configure")
+        crossbar.check(_REMEDY)
         return crossbar
 
     def _hold(self, crossbar: Crossbar) -> None:
@@ -171,10 +170,7 @@ class OnTiles(nnx.Module):
         if not is_drawn or self.noise_rngs is None or "_held_key" in vars(self):
             yield
             return
-        keys, counts = self.noise_rngs.key[...], self.noise_rngs.count[...]
-        held = jax.vmap(jax.random.fold_in)(keys.ravel(), counts.ravel())
-        self.noise_rngs.count[...] += 1
-        self._held_key = TileVariable(held.reshape(keys.shape))
+        self._held_key = TileVariable(self.noise_rngs.keys())
         try:
             yield
         finally:
@@ -182,7 +178,7 @@ class OnTiles(nnx.Module):
 
     def _next_key(self, rngs: nnx.Rngs | None) -> Array:
         if rngs is not None or self.noise_rngs is None:
-            return _stream(rngs)()
+            return source(rngs)()
         if self.noise_rngs.key.ndim:
             raise ValueError(
                 f"the layer's stream of noise has shape {self.noise_rngs.key.shape}; map over it as"
@@ -216,31 +212,3 @@ class OnTiles(nnx.Module):
             getattr(self, "preferred_element_type", None),
         )
         return key, weights
-
-
-def _stream(rngs: nnx.Rngs | None) -> nnx.RngStream:
-    for name in (STREAM, "default"):
-        if isinstance(rngs, nnx.Rngs) and name in rngs:
-            return rngs[name]
-    raise ValueError(
-        f"a noisy tile needs the RNG stream {STREAM!r} or a default one;"
-        f" pass rngs=nnx.Rngs(0) or nnx.Rngs(params=0, {STREAM}=1)"
-    )
-
-
-def key_for_tiles(rngs: nnx.Rngs | None, tiles: list[TileConfig]) -> Array | None:
-    """Return a key, if layers on any of these tiles draw something."""
-    if rngs is not None:
-        _checks.instance("rngs", rngs, kind=nnx.Rngs, example="nnx.Rngs(0)")
-    is_drawn = any(needs_stream(t) or "periphery" in Mounting(t, (1, 1)).starts for t in tiles)
-    return _stream(rngs)() if is_drawn else None
-
-
-def _own_stream(rngs: nnx.Rngs) -> nnx.RngStream:
-    stream = _stream(rngs)
-    if stream is not rngs.params:
-        return nnx.RngStream(stream(), tag=STREAM)
-    # Drawing a key would give later layers other initial weights than in the digital twin.
-    # The count is new for each layer, since its kernel has just drawn from the stream.
-    aside = jax.random.fold_in(stream.key[...], 2**32 - 1)
-    return nnx.RngStream(jax.random.fold_in(aside, stream.count[...]), tag=STREAM)
