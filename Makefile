@@ -28,6 +28,7 @@ bench: $(VENV)/installed $(AIHWKIT_VENV)/installed
 	$(BIN)/python benchmarks/training_step.py --data '$(DATA)' --aihwkit $(AIHWKIT_VENV)/bin/python
 
 validate: $(VENV)/installed-test
+	XLA_FLAGS= $(BIN)/python -m pytest -n auto --maxprocesses 4
 	for group in io device update compound inference; do $(CHECK) --group $$group || exit; done
 	$(BIN)/python examples/product_error.py
 	$(CHECK) --cases tests/reference/more_cases.jsonl

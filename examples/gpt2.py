@@ -12,6 +12,13 @@ from pretrained import file_of
 import jaxanalog as ja
 
 MODEL = "distilbert/distilgpt2"
+FIXED = {
+    "activation_function": "gelu_new",
+    "layer_norm_epsilon": 1e-5,
+    "scale_attn_by_inverse_layer_idx": False,
+    "scale_attn_weights": True,
+    "tie_word_embeddings": True,
+}
 LAYOUT = ja.TorchLayout(
     rename={
         r"\.qkv\.": ".attn.c_attn.",
@@ -65,6 +72,9 @@ class GPT2(nnx.Module):
 def load(source: str = MODEL) -> GPT2:
     """Return the trained network."""
     config = json.loads(file_of(source, "config.json").read_bytes())
+    for name, value in FIXED.items():
+        if config.get(name, value) != value:
+            raise SystemExit(f"{source} has {name} = {config[name]}; this GPT-2 needs {value}")
     stored = safetensors.numpy.load_file(file_of(source, "model.safetensors"))
     weights = {key.removeprefix("transformer."): array for key, array in stored.items()}
     return ja.nnx.from_torch(nnx.eval_shape(lambda: GPT2(config, nnx.Rngs(0))), weights, LAYOUT)

@@ -1,7 +1,13 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+# The tests' time is mostly that of compiling small programs. `make validate`, and CI's run of the
+# demo, have the usual settings.
+_OLD_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * jax.__version__.startswith("0.10.")
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0" + _OLD_EMITTERS)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 # Each example compiles, so there are few of them, and no shrinking.

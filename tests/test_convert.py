@@ -115,6 +115,8 @@ def test_bad_input_names_its_cause_and_changes_nothing():
     ]:
         with refused(message):
             ja.nnx.convert(nnx.Sequential(layer), IDEAL)
+    with refused("model is abstract"):
+        ja.nnx.convert(nnx.eval_shape(Model), IDEAL)
     with refused("use an NNX module"):
         ja.nnx.convert(print, IDEAL)
     ja.nnx.to_digital(ja.nnx.convert(model, ja.presets.inference_tile, rngs=rngs))
@@ -153,20 +155,43 @@ def test_a_subclass_keeps_its_behaviour():
     assert_close(abs(ja.nnx.convert(digital, clipping)(X)).max(), 0.01)
 
 
+def test_a_programmed_subclass_may_not_swap_its_kernel():
+    class Centred(nnx.Linear):
+        def __call__(self, x):
+            self.kernel[...] -= self.kernel[...].mean()
+            return super().__call__(x)
+
+    @nnx.eval_shape
+    def _():
+        rngs = nnx.Rngs(0)
+        model = ja.nnx.convert(nnx.Sequential(Doubled(rngs), Centred(4, 4, rngs=rngs)), IDEAL)
+        model.eval()
+        chip = ja.nnx.program(model, ja.presets.pcm_memory, key=KEY)
+        with refused("Centred changes its kernel in each call"):
+            chip(X)
+
+
 def test_what_stays_digital_is_named_unless_it_is_excluded():
     rngs = nnx.Rngs(0)
     model = nnx.Dict(
         lora=nnx.LoRALinear(4, 4, lora_rank=2, rngs=rngs),
         bare=Bare(4, 4, rngs=rngs),
+        normed=nnx.WeightNorm(nnx.Linear(4, 4, rngs=rngs), rngs=rngs),
         embed=nnx.Embed(3, 4, rngs=rngs),
         norms=nnx.vmap(lambda _: nnx.LayerNorm(4, rngs=nnx.Rngs(0)))(jnp.ones(2)),
     )
     with pytest.warns(ja.DigitalLayerWarning) as caught:
         assert list(tiles_of(ja.nnx.convert(model, IDEAL))) == ["lora"]
     names = [str(warning.message).split()[0] for warning in caught]
-    assert sorted(names) == ["bare", "embed", "lora/lora/lora_a", "lora/lora/lora_b"]
+    assert sorted(names) == [
+        "bare",
+        "embed",
+        "lora/lora/lora_a",
+        "lora/lora/lora_b",
+        "normed/layer_instance",
+    ]
     assert {warning.filename for warning in caught} == {__file__}
-    ja.nnx.convert(model, IDEAL, rules=[(nnx.LoRA, None), ("bare", None), (nnx.Embed, None)])
+    ja.nnx.convert(model, IDEAL, rules=[(nnx.LoRA, None), ("[bn]*", None), (nnx.Embed, None)])
 
 
 def test_shared_layers_and_weights_stay_shared():
@@ -184,6 +209,10 @@ def test_shared_layers_and_weights_stay_shared():
     digital = ja.nnx.to_digital(analog)
     assert digital.layers[0].kernel is digital.layers[1].kernel
     assert_close(digital(X), analog(X))
+    with refused("kernel of layers/0 is shared"):
+        ja.models.set_weights(
+            analog, ja.models.get_weights(analog) | {"layers/0": (np.eye(4), None)}
+        )
     half = ja.nnx.convert(model, tile, rules=[("layers/2", None)])
     assert list(tiles_of(half)) == ["layers/1"]
     half.layers[1].out_scale[...] *= 2

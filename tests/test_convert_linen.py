@@ -181,6 +181,60 @@ def test_noise_and_state_get_through_lifts_that_do_not_name_them():
         model.apply(variables, x, rngs=streams)
 
 
+def test_jitted_blocks_share_no_program_with_each_other_or_with_the_original():
+    block = nn.jit(Doubled)
+    digital = nn.Sequential([block(4), block(4)])
+    plain = digital.init(KEY, X)
+    exact = digital.apply(plain, X)
+    for _ in "ab":
+        model, variables = ja.linen.convert(
+            digital, CLIPPING, plain, X, rules=[("layers_0", IDEAL)]
+        )
+    for state in (variables, model.init(KEY, X)):
+        assert [layer.tile for layer in ja.models.layers(state).values()] == [IDEAL, CLIPPING]
+        assert_close(abs(model.apply(state, X)).max(), 0.02)
+    assert_close(digital.apply(plain, X), exact)
+
+
+class Centred(nn.Dense):
+    def param(self, name, *args):
+        value = super().param(name, *args)
+        return value - value.mean()
+
+
+def test_a_kernel_that_is_worked_out_in_each_call_stays_digital():
+    digital = nn.Sequential([Centred(4), nn.WeightNorm(nn.Dense(4)), nn.Dense(4)])
+    with pytest.warns(ja.DigitalLayerWarning, match="worked out anew") as caught:
+        model, variables = converted(digital, IDEAL, X)
+    assert len(caught) == 2
+    assert_close(model.apply(variables, X), digital.apply(digital.init(KEY, X), X))
+
+
+def test_a_module_refuses_variables_of_another_conversion():
+    model, variables = converted(nn.Dense(2), CLIPPING, X)
+    with refused("being used digitally"):
+        nn.Dense(2).apply(variables, X)
+    with refused("has another tile than its variables"):
+        model.apply(converted(nn.Dense(2), IDEAL, X)[1], X)
+    outer = nn.Sequential([model])
+    digital, plain = ja.linen.to_digital(*converted(outer, IDEAL, X))
+    assert abs(digital.apply(plain, X)).max() > 0.1
+
+
+def test_repeated_noise_and_a_lost_warm_up_are_warned_of():
+    class Mapped(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return jax.vmap(nn.Dense(2))(x)
+
+    with pytest.warns(UserWarning, match="Dense_0 runs inside jax.vmap"):
+        converted(Mapped(), ja.presets.training_tile, X)
+    tile = ja.TileConfig(input_range=ja.InputRange(warm_up=3))
+    model, variables = converted(zoo.Scanned(), tile, X)
+    with pytest.warns(UserWarning, match="cannot warm up"):
+        jax.eval_shape(lambda: model.apply(variables, X, mutable=["analog"]))
+
+
 def test_partitioned_kernels_keep_their_names():
     init = nn.with_partitioning(nn.initializers.ones, (None, "model"))
     model, variables = converted(nn.Dense(2, kernel_init=init), IDEAL, X)

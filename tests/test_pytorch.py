@@ -208,6 +208,13 @@ def test_what_would_differ_silently_is_refused():
             ja.nnx.to_torch(strided)
         assert ja.nnx.to_torch(strided, ja.TorchLayout(check_padding=False))
 
+    weight, einsum = normal(0, 2, 2), abstract(lambda r: nnx.Einsum("i,io->o", (2, 2), rngs=r))
+    assert_close(ja.nnx.from_torch(einsum, {"weight": weight})(np.ones(2)), weight.sum(1))
+    with refused("missing: kernel; extra: weight"):
+        ja.nnx.from_torch(nnx.Dict(kernel=nnx.Param(weight)), {"weight": weight})
+    with refused("abstract, and rngs/count has no value"):
+        ja.nnx.from_torch(nnx.eval_shape(lambda: nnx.Dropout(0.5, rngs=nnx.Rngs(0))), {})
+
     state, x, _ = case("gru")
     gru, twin = abstract(lambda rngs: nnx.RNN(nnx.GRUCell(6, 3, rngs=rngs))), LINEN["gru"]()
     with refused("bias_hh_l0 has a bias that the reset gate multiplies"):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from types import CodeType
 
 OWN_PRODUCT = "its __call__ does not use super().__call__, so it makes its own product"
+REWRITTEN = "its kernel is worked out anew in each call; put the result into a plain layer"
 UNKNOWN = "this weight is in no dense layer, einsum or convolution of Flax's"
 
 

@@ -23,7 +23,6 @@ Kind = Literal[
 ]
 _Change = Callable[..., Sequence[np.ndarray]]
 
-_WEIGHTS = ("kernel", "embedding")
 _OF_NORMS = {"scale": "weight", "mean": "running_mean", "var": "running_var"}
 _GATES = [
     (["dense_i"], ["dense_h"]),
@@ -40,6 +39,11 @@ class Module(NamedTuple):
 
     kind: Kind
     geometry: Geometry | None = None
+
+    @classmethod
+    def of(cls, kind: Kind, geometry: Geometry) -> "Module":
+        """Return a layer that has a product. PyTorch has no dense layer with groups."""
+        return cls(kind, geometry if kind == "conv" or geometry.groups == 1 else None)
 
 
 class Link(NamedTuple):
@@ -65,7 +69,7 @@ def plain(module: Module, name: str, shape: tuple[int, ...], channels: int = 1) 
         return _conv(geometry) if geometry.window else _dense(geometry, channels)
     if geometry and name == "bias":
         return _one(name, name, np.ravel, lambda a: a.reshape(shape))
-    names = _OF_NORMS if module.kind == "norm" else dict.fromkeys(_WEIGHTS, "weight")
+    names = _OF_NORMS if module.kind == "norm" else {"embedding": "weight"}
     return _one(name, names.get(name, name), np.asarray, np.asarray)
 
 

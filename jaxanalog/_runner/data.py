@@ -190,6 +190,11 @@ def _read_npz(path: Path) -> list[_Stored]:
     return stored
 
 
+def _are_tokens(array: np.ndarray) -> bool:
+    """Bytes are taken for pixels."""
+    return array.dtype.kind in "iu" and array.dtype != np.uint8
+
+
 def _are_counts(array: np.ndarray) -> bool:
     return bool(array.min() >= 0 and (array == np.floor(array)).all())
 
@@ -199,7 +204,7 @@ def _examples(images: _Stored, labels: _Stored, are_images: bool) -> Examples:
         if array.dtype.kind not in "buif" or not array.size or not np.isfinite(array).all():
             raise ValueError(f"{name} is empty, or has values that are not finite numbers; mend it")
     x, y = np.atleast_1d(images.array), _as_labels(labels)
-    x = _as_images(images) if are_images else x.astype(np.int32 if x.dtype.kind == "i" else "f")
+    x = _as_images(images) if are_images else x.astype(np.int32 if _are_tokens(x) else "f")
     if len(x) != len(y):
         raise ValueError(
             f"{images.name} has {len(x)} images and {labels.name} has {len(y)} labels;"

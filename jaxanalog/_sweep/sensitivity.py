@@ -27,7 +27,7 @@ class Sensitivity(SweepTable):
     baseline: float
 
     def rules(self, worst: int) -> list[tuple[str, None]]:
-        """Return the rules for `convert` that keep so many of the worst layers digital."""
+        """Return rules that keep so many of the worst layers digital. Put them before your own."""
         count = _checks.integer("worst", worst, at_least=0, at_most=len(self))
         return [(layer, None) for layer in self.labels["layer"][:count]]
 

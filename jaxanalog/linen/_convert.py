@@ -1,5 +1,6 @@
 """Making a model's layers analog, and digital again."""
 
+import warnings
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ from jax import Array
 
 from jaxanalog._convert import mounting
 from jaxanalog._convert.rules import Rules, choose
-from jaxanalog._crossbar.config import TileConfig
+from jaxanalog._crossbar.config import TileConfig, needs_key
 from jaxanalog._crossbar.state import OWN
 from jaxanalog._models.programming import named
 from jaxanalog.linen import _crossbars
@@ -16,6 +17,11 @@ from jaxanalog.linen._converted import Plan, following
 from jaxanalog.linen._survey import Survey, check_model
 from jaxanalog.traces._paths import content, with_content
 from jaxanalog.traces._weight import AnalogWeight
+
+_REPEATED = (
+    "runs inside jax.vmap or a lax loop, so each step gets the same read noise; call it on the"
+    " whole batch, or use nn.vmap or nn.scan with split_rngs={'noise': True}"
+)
 
 
 def convert(
@@ -61,6 +67,8 @@ def convert(
         if isinstance(geometry := survey.layers[path], Exception):
             message = f"{named(path)}: {geometry}, or exclude the layer with a rule"
             raise type(geometry)(message)
+        if path in survey.repeated and needs_key(own_tile):
+            warnings.warn(f"{named(path)} {_REPEATED}", stacklevel=2)
         params = _crossbars.at(result["params"], tuple(filter(None, path.split("/"))))
         weights = jax.tree.map(
             jax.numpy.asarray, (content(params["kernel"]), content(params.get("bias")))
@@ -71,7 +79,9 @@ def convert(
         for name in ("kernel", "bias")[: 1 + new.mounting.has_bias]:
             params[name] = AnalogWeight(params[name], _mounting=new.mounting)
     lifted = tuple(pair for pair in survey.lifted.items() if pair[0] in chosen)
-    plan = Plan(tuple(chosen.items()), lifted, survey.has_analog_classes)
+    earlier = vars(type(model)).get("_plan")
+    is_analog = earlier.has_analog_classes if earlier else bool(old) or survey.has_analog_classes
+    plan = Plan(tuple(chosen.items()), lifted, is_analog)
     result = _crossbars.with_crossbars(_crossbars.same_kind(variables, result), changed)
     return following(model, plan), jax.tree.map(_copy, result)
 

@@ -7,12 +7,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 from flax import linen as nn
 
 from jaxanalog._crossbar.config import TileConfig
 from jaxanalog.linen import _lifts
-from jaxanalog.linen._intercept import Interception, is_intercepted
+from jaxanalog.linen._intercept import Interception, Novel, children, is_intercepted
 from jaxanalog.linen._on_tiles import on_tiles
 from jaxanalog.traces._weight import is_analog
 
@@ -42,15 +41,16 @@ class Plan(NamedTuple):
 
 class _Following(Interception):
     def __init__(self, module: Any) -> None:
-        super().__init__(type(module), module.path)
-        self._tiles, self._lifted = dict(module._plan.tiles), dict(module._plan.lifted)
+        flag = Novel() if module.is_initializing() else hash(module._plan)
+        super().__init__(type(module), module.path, flag)
+        self.flag(module)
+        self._tiles = dict(module._plan.tiles)
         self._turns: collections.Counter[str] = collections.Counter()
 
     def on_layer(self, path: str, layer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if path in self._tiles:
             self._turns[path] += 1
-            turn = self._turns[path] if path in self._lifted else None
-            return on_tiles(layer, self._tiles[path], args, kwargs, turn)
+            return on_tiles(layer, self._tiles[path], args, kwargs, self._turns[path])
         if is_analog(layer.get_variable("params", "kernel")):
             raise ValueError(
                 f"{path or 'the layer'} is digital in this model, but analog in its variables; use"
@@ -85,12 +85,10 @@ def _hand_down(module: Any) -> None:
     """Give submodules their plans, so that a bound model's can be called by themselves."""
     if module.scope is None:
         return
-    attributes = [value for name, value in vars(module).items() if not name.startswith("_parent")]
-    for child in jax.tree.leaves(attributes):
-        if isinstance(child, nn.Module) and child.scope and child.path[:-1] == module.path:
-            kind = _converted(original(type(child)), module._plan.within(child.path[-1]))
-            object.__setattr__(child, "__class__", kind)
-            _hand_down(child)
+    for child in children(module):
+        kind = _converted(original(type(child)), module._plan.within(child.path[-1]))
+        object.__setattr__(child, "__class__", kind)
+        _hand_down(child)
 
 
 @functools.cache

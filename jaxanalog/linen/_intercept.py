@@ -2,9 +2,11 @@
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
+import jax
 from flax import linen as nn
 from flax.core import FrozenDict
 
@@ -16,11 +18,36 @@ _CURRENT: contextvars.ContextVar["Interception | None"] = contextvars.ContextVar
 _ANALOG_CALLS = [bare_call(kind) for kind in LAYERS]
 
 
-class Interception:
-    """Hands each layer within a converted module to `on_layer`, by its path from that module."""
+class Novel:
+    """A flag under which `nn.jit` traces every call anew."""
 
-    def __init__(self, kind: type, prefix: tuple[str, ...]) -> None:
-        self._kind, self._prefix = kind, prefix
+    _numbers = itertools.count()
+
+    def __hash__(self) -> int:
+        return next(self._numbers)
+
+
+def children(module: Any) -> list[Any]:
+    """Return the bound submodules that are attributes of a module."""
+    attributes = [value for name, value in vars(module).items() if not name.startswith("_parent")]
+    found = (leaf for leaf in jax.tree.leaves(attributes) if isinstance(leaf, nn.Module))
+    return [child for child in found if child.scope and child.path[:-1] == module.path]
+
+
+class Interception:
+    """Hands each layer within a converted module to `on_layer`, by its path from that module.
+
+    `nn.jit` knows nothing of interceptors, and would reuse a program that was traced under another
+    one, or for another path. It does tell scopes apart by their flags, so each gets `flag`.
+    """
+
+    def __init__(self, kind: type, prefix: tuple[str, ...], flag: Hashable) -> None:
+        self._kind, self._prefix, self._flag = kind, prefix, flag
+
+    def flag(self, module: Any) -> None:
+        """Flag a module's scope, and those of its attributes. Later submodules inherit it."""
+        for one in (module, *children(module)):
+            one.scope.flags = FrozenDict({**one.scope.flags, "jaxanalog": self._flag})
 
     def on_layer(self, path: str, layer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         """Return the output of a layer that has a product."""
@@ -54,6 +81,7 @@ class Interception:
         if (path := self._path(module)) is None:
             return call(*args, **kwargs)
 
+        self.flag(module)
         twin = twin_of(type(module))
         if twin and method in (bare_call(twin), *_ANALOG_CALLS):
             result = self.on_layer(path, module, args, kwargs)

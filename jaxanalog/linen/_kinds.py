@@ -129,6 +129,11 @@ def bare_call(kind: Any) -> Callable[..., Any]:
     return inspect.unwrap(kind.__call__)
 
 
+def changes_its_kernel(kind: Any) -> bool:
+    """Return whether a layer may use another kernel than it stores, as a standardised one does."""
+    return kind.param is not nn.Module.param
+
+
 def refuse_hooks(layer: Any) -> None:
     """Refuse the arguments that replace a layer's product."""
     for name in _HOOKS:

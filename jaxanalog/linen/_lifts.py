@@ -22,7 +22,7 @@ from jaxanalog.linen._crossbars import (
 from jaxanalog.traces._weight import AnalogWeight, is_analog
 
 READS, WEIGHTS = "noise", "weight_noise"
-CARRIED = "carried"
+CARRIED, WARMING = "carried", "warming"
 
 
 def carrying(module: Any, lifted: Mapping[str, bool], function: Callable[[Any], Any]) -> Any:
@@ -44,6 +44,7 @@ def carrying(module: Any, lifted: Mapping[str, bool], function: Callable[[Any], 
                     for stream, key in keys.items()
                     if stream == WEIGHTS or not lifted[name]
                 }
+                carried |= {WARMING: None} if module.is_mutable_collection(COLLECTION) else {}
                 held = (box._held or {}) | {CARRIED: carried}
                 params["kernel"] = dataclasses.replace(box, _held=held)
         return variables

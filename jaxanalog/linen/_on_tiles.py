@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from typing import Any
 
 import jax
@@ -12,8 +13,8 @@ from jaxanalog._crossbar.config import TileConfig, is_perturbed, needs_key
 from jaxanalog._crossbar.state import Crossbar, Mounting
 from jaxanalog._layers.dense import Weights
 from jaxanalog.linen._crossbars import COLLECTION, REMEDY, UNMARKED
-from jaxanalog.linen._kinds import USES, bare_call, twin_of
-from jaxanalog.linen._lifts import CARRIED, READS, WEIGHTS
+from jaxanalog.linen._kinds import USES, bare_call, changes_its_kernel, twin_of
+from jaxanalog.linen._lifts import CARRIED, READS, WARMING, WEIGHTS
 from jaxanalog.traces._paths import content
 from jaxanalog.traces._weight import AnalogWeight, is_analog
 
@@ -23,9 +24,13 @@ def on_tiles(
 ) -> Array:
     """Run one call of a Flax layer on tiles, creating its variables if it has none.
 
-    `turn` numbers the calls of a converted layer inside a lifted transformation.
+    `turn` numbers the calls of a converted layer. Its kernel must have been converted with it.
     """
     twin = twin_of(type(layer))
+    if changes_its_kernel(type(layer)):
+        raise TypeError(
+            f"{_name(layer)} overrides param, but tiles read the stored kernel; remove that"
+        )
     use = USES[twin](layer, *args, **kwargs)
     mounting = use.geometry.on(tile)
     if not layer.has_variable("params", "kernel"):
@@ -37,7 +42,7 @@ def on_tiles(
     box, bias = meta.unbox(layer.get_variable("params", "kernel")), _bias(layer, use.geometry)
     held = dict(getattr(box, "_held", None) or {})
     carried = held.pop(CARRIED, {})
-    mounting = _in_force(layer, box, mounting, bool(held))
+    mounting = _in_force(layer, box, mounting, bool(held) or turn is not None)
     own = held | _own(layer, mounting, carried, turn is not None)
     crossbar = Crossbar(jax.tree.leaves(box)[0], bias if mounting.has_bias else None, own, mounting)
     crossbar.check(REMEDY)
@@ -48,6 +53,12 @@ def on_tiles(
     key, acting = functools.partial(_key, layer, carried, turn), crossbar.acting
     is_noisy = _is_noisy(layer, crossbar, layer.has_rng(WEIGHTS) or WEIGHTS in carried)
     is_warming = "range_count" in own and not (acting.bypass or layer.is_initializing())
+    if is_warming and WARMING in carried and not layer.is_mutable_collection(COLLECTION):
+        warnings.warn(
+            f"{_name(layer)} cannot warm up its input range inside its lift; use"
+            " ja.inference.calibrate, and input_range.warm_up=None",
+            stacklevel=1,
+        )
     is_warming &= layer.is_mutable_collection(COLLECTION)
     weights = Weights(
         crossbar,
@@ -81,7 +92,7 @@ def _bias(layer: Any, geometry: Any) -> Array | None:
     return bias
 
 
-def _in_force(layer: Any, box: Any, asked: Mounting, holds_state: bool) -> Mounting:
+def _in_force(layer: Any, box: Any, asked: Mounting, is_binding: bool) -> Mounting:
     """Return the layer's own mounting, or its kernel's if that has been changed since."""
     if not isinstance(box, AnalogWeight):
         _refuse_if_others_are_programmed(layer)
@@ -92,20 +103,20 @@ def _in_force(layer: Any, box: Any, asked: Mounting, holds_state: bool) -> Mount
             f"{_name(layer)} sums over other axes than its kernel lies on tiles for; keep one"
             " einsum_str, or use a layer for each"
         )
-    if not (holds_state or first):
+    if stored is None or not (is_binding or first):
         return asked
     known = [tile.replace(bypass=False) for tile in (stored.tile, first) if tile]
     if asked.tile.replace(bypass=False) not in known:
         raise ValueError(
-            f"{_name(layer)} has another tile than its variables were made for; change them"
-            " with ja.inference.configure before they are programmed or overridden"
+            f"{_name(layer)} has another tile than its variables were made for; use the module"
+            " that goes with them, or change them with ja.inference.configure"
         )
     is_asked = asked.tile.bypass and asked.tile != first
     is_bypassed = (stored.tile.bypass or is_asked) if first else asked.tile.bypass
     return dataclasses.replace(stored, tile=stored.tile.replace(bypass=is_bypassed))
 
 
-def _own(layer: Any, mounting: Mounting, carried: dict, is_lifted: bool) -> dict[str, Array]:
+def _own(layer: Any, mounting: Mounting, carried: dict, is_converted: bool) -> dict[str, Array]:
     """Return the arrays that the config asks for. `init` creates them."""
     own = {}
     for name in mounting.starts:
@@ -118,7 +129,7 @@ def _own(layer: Any, mounting: Mounting, carried: dict, is_lifted: bool) -> dict
         elif layer.is_initializing() and is_mutable:
             own[name] = mounting.initial(name, functools.partial(layer.make_rng, "params"))
             layer.put_variable(collection, name, own[name])
-        elif layer.is_initializing() and is_lifted:  # The model stores it, outside the lift.
+        elif layer.is_initializing() and is_converted:  # The model stores it, outside the lift.
             own[name] = mounting.initial(name, lambda: jax.random.key(0))
     return own
 

@@ -11,12 +11,12 @@ from flax import traverse_util
 from jaxanalog import _checks
 from jaxanalog._convert import counting
 from jaxanalog._convert.rules import Candidate, join, outer_paths
-from jaxanalog._convert.subclasses import OWN_PRODUCT, UNKNOWN
+from jaxanalog._convert.subclasses import OWN_PRODUCT, REWRITTEN, UNKNOWN
 from jaxanalog._layers.geometry import Geometry
 from jaxanalog.linen._converted import Plan, following
 from jaxanalog.linen._crossbars import check_variables, unfrozen
-from jaxanalog.linen._intercept import Interception
-from jaxanalog.linen._kinds import USES, refuse_hooks, twin_of
+from jaxanalog.linen._intercept import Interception, Novel
+from jaxanalog.linen._kinds import USES, changes_its_kernel, refuse_hooks, twin_of
 from jaxanalog.linen._layers import LAYERS
 from jaxanalog.traces._paths import content
 
@@ -66,6 +66,7 @@ class Survey(Interception):
         shapes: Each parameter's shape, without the axes of stacked layers.
         layers: The geometry of each layer that has a product, or why it cannot be analog.
         lifted: For those inside a lifted transformation, whether its steps share their kernel.
+        repeated: Those that JAX's own map or loop runs several times, and so with one key.
     """
 
     def __init__(self, model: nn.Module, variables: Any, args: tuple, options: Any) -> None:
@@ -77,15 +78,19 @@ class Survey(Interception):
                 " arguments of model.apply after the variables"
             )
         model = following(model, Plan())
-        super().__init__(type(model), ())
+        super().__init__(type(model), (), Novel())
         self.kinds: dict[str, type] = {"": type(model)}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.layers: dict[str, Geometry | Exception] = {}
         self.lifted: dict[str, bool] = {}
+        self.repeated: set[str] = set()
+        self._rewritten: set[str] = set()
         self.stored = arrays(variables["params"])
         with self.active():
             sites = traced(model, variables, args, options, _PROBE).sites
         for path, times, _ in sites:
+            if times > 1 and path not in self.lifted:
+                self.repeated.add(path)
             if path in self.lifted:
                 kernel = join(path, "kernel")
                 self.lifted[path] |= (
@@ -101,6 +106,8 @@ class Survey(Interception):
             self.layers[path] = error
         if not layer.has_variable("params", "kernel"):
             raise ValueError(f"variables lacks {join(path, 'kernel')}; pass those of this model")
+        if changes_its_kernel(type(layer)):
+            self._rewritten.add(path)
         if not layer.has_rng(_PROBE):
             self.lifted[path] = False
         y = super().on_layer(path, layer, args, kwargs)
@@ -109,6 +116,9 @@ class Survey(Interception):
     def on_module(self, path: str, module: Any) -> None:
         """Record a module's class and its own parameters."""
         self.kinds[path] = type(module)
+        if isinstance(module, nn.WeightNorm | nn.SpectralNorm):
+            inner = f"{self._path(module.layer_instance)}/"
+            self._rewritten |= {layer for layer in self.layers if f"{layer}/".startswith(inner)}
         for name, value in module.variables.get("params", {}).items():
             if not isinstance(value, Mapping) and (array := content(value)) is not None:
                 self.shapes[join(path, name)] = jax.numpy.shape(array)
@@ -127,7 +137,9 @@ class Survey(Interception):
                 (path,), tuple(self.kinds[p] for p in outers if p in self.kinds), obstacle
             )
 
-        found = [candidate(path, None) for path in self.layers]
+        found = [
+            candidate(path, REWRITTEN if path in self._rewritten else None) for path in self.layers
+        ]
         for path, array in self.stored.items():
             owner, _, name = path.rpartition("/")
             kind, shape = self.kinds.get(owner), self.shapes.get(path, jax.numpy.shape(array))

@@ -18,7 +18,7 @@ from jaxanalog.linen._survey import NORMS, Survey, arrays
 
 _STATISTICS = "batch_stats"
 _KINDS: dict[Any, Kind] = {
-    (nn.Dense, nn.DenseGeneral): "dense",
+    (nn.Dense, nn.DenseGeneral, nn.Einsum): "dense",
     (nn.Conv, nn.ConvTranspose): "conv",
     NORMS: "norm",
     nn.MultiHeadDotProductAttention: "attention",
@@ -80,25 +80,20 @@ def _described(model: nn.Module, variables: Any, args: tuple, options: Any) -> m
         kind: Kind = next(
             (kind for types, kind in _KINDS.items() if issubclass(cls, types)), "other"
         )
-        geometry = survey.layers.get(path)
-        if isinstance(geometry, Geometry) and (
-            kind == "conv" or (kind == "dense" and geometry.groups == 1)
-        ):
-            return Module(kind, geometry)
-        if kind in ("dense", "conv") and not isinstance(geometry, Geometry):
-            raise ValueError(
-                f"{path} has a product of its own, whose layout is unknown; use Flax's"
-            )
-        return Module(kind)
+        if kind not in ("dense", "conv"):
+            return Module(kind)
+        if not isinstance(geometry := survey.layers.get(path), Geometry):
+            raise ValueError(f"{path} makes its own product, so its layout is unknown; use Flax's")
+        return Module.of(kind, geometry)
 
     depths = {p: a.ndim - len(survey.shapes.get(p, a.shape)) for p, a in survey.stored.items()}
     statistics = arrays(plain.get(_STATISTICS, {}))
     depths |= {path: a.ndim - 1 for path, a in statistics.items()}
-    # An array that stands at two paths is not shared, so each gets an object of its own.
-    found = {
-        path: np.asarray(a)[...]
-        if not isinstance(a, jax.ShapeDtypeStruct)
-        else np.empty(a.shape, a.dtype)
-        for path, a in (survey.stored | statistics).items()
-    }
+    found = {path: _apart(array) for path, array in (survey.stored | statistics).items()}
     return mapping.Model({p: module(p, cls) for p, cls in survey.kinds.items()}, found, depths)
+
+
+def _apart(array: Any) -> np.ndarray:
+    """Return an object of its own: in Linen, one array at two paths is not a shared weight."""
+    is_abstract = isinstance(array, jax.ShapeDtypeStruct)
+    return np.empty(array.shape, array.dtype) if is_abstract else np.asarray(array).view()

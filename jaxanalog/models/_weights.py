@@ -46,7 +46,25 @@ def set_weights(model: M, weights: Mapping[str, tuple[Any, Any]]) -> M:
     """Return the model with other kernels and biases in some layers. None keeps what is there.
 
     Those layers lose their programming, and their weight scales and output scales start again.
+    Layers that share a kernel all get the new one.
     """
+    new = _with_weights(model, weights)
+    adapter, stale = adapter_of(new), {}
+    for path, crossbar in adapter.crossbars(new).items():
+        given = weights.get(path, (None, None))[0]
+        if given is not None and _checks.is_anywhere(
+            like(crossbar.kernel, given) != crossbar.kernel
+        ):
+            raise ValueError(
+                f"kernel of {named(path)} is shared with a layer that is given another one; give"
+                " both the same, or leave one out"
+            )
+        if "chip" in crossbar.own and _checks.is_anywhere(~crossbar.over_stack(chip.is_current)):
+            stale[path] = restarted(path, crossbar)
+    return adapter.with_crossbars(new, stale) if stale else new
+
+
+def _with_weights(model: M, weights: Mapping[str, tuple[Any, Any]]) -> M:
     example = "a dict of (kernel, bias) by layer, as ja.models.get_weights returns"
     _checks.instance("weights", weights, kind=Mapping, example=example)
     adapter, old = adapter_of(model), get_weights(model)
@@ -138,7 +156,7 @@ def reset(
         weights[path] = kernel, None if bias is None else jnp.zeros_like(bias)
     learned = ("values", "input_range", "range_count", "adc_range")
     fresh = {p: restarted(p, c, *learned) for p, c in crossbars.items()}
-    return set_weights(adapter.with_crossbars(model, fresh), weights)
+    return _with_weights(adapter.with_crossbars(model, fresh), weights)
 
 
 def _drawn(init: Callable[..., Array], key: Array, crossbar: Crossbar) -> Array:

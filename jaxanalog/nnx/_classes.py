@@ -29,4 +29,5 @@ def unmixed(kind: type, analog: type, twin: type, method: str = "__call__") -> t
 def _joined(kind: type, base: type, **more: Any) -> type:
     names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
     options = {} if getattr(kind, "_pytree__is_pytree", True) else {"pytree": False}
+    names |= base._around(kind) if hasattr(base, "_around") and not more else {}
     return type(base)(kind.__name__, (kind, base), {"_made_from": kind, **names, **more}, **options)

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxanalog._convert import mounting
 from jaxanalog._convert.rules import Candidate, Rules, choose
-from jaxanalog._convert.subclasses import OWN_PRODUCT, UNKNOWN, calls_parent
+from jaxanalog._convert.subclasses import OWN_PRODUCT, REWRITTEN, UNKNOWN, calls_parent
 from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._crossbar.state import Crossbar
 from jaxanalog._models.programming import named
@@ -17,13 +17,14 @@ from jaxanalog.nnx._classes import become, mixed, unmixed
 from jaxanalog.nnx._crossbars import M, copied, found_layers, with_streams
 from jaxanalog.nnx._layers import TWINS, twin_of
 from jaxanalog.nnx._on_tiles import ATTRIBUTES, OnTiles
-from jaxanalog.nnx._streams import draws, source
 from jaxanalog.nnx._recurrent import AnalogRNN
+from jaxanalog.nnx._streams import draws, source
 
 _LOOKUP = (
     "a lookup is no product. If attend is used as a tied head, a rule for its type or its path puts"
     " that on tiles"
 )
+_NORMALISERS = (nnx.WeightNorm, nnx.SpectralNorm)
 _SHARED = ("weight_scale", "out_scale")
 
 
@@ -51,6 +52,7 @@ def convert(
     ['AnalogLinear', 'Linear']
     """
     found = _graph.modules(model)
+    _graph.refuse_abstract(model, "convert the real one, or convert inside nnx.eval_shape")
     chosen = choose(list(_candidates(model, found)), tile, rules)
     old = {path: layer._crossbar() for path, layer in found_layers(model).items()}
     is_evaluating, model = _is_evaluating(found), _digital(model)
@@ -92,8 +94,11 @@ def _candidates(model: Any, found: dict[str, nnx.Module]) -> Iterator[Candidate]
     for path, module in found.items():
         if (twin := twin_of(module)) is not None:
             method, base = _product(twin), TWINS[twin]
-            if not calls_parent(mixed(type(module), base, twin), base, method):
+            kind = vars(type(module)).get("_made_from", type(module))
+            if not calls_parent(kind, base if issubclass(kind, base) else twin, method):
                 yield candidate(path, OWN_PRODUCT.replace("__call__", method))
+            elif any(isinstance(found[p], _NORMALISERS) for p in _graph.around(path, found)):
+                yield candidate(path, REWRITTEN)
             elif twin is nnx.Embed and path not in found_layers(model):
                 yield candidate(path, _LOOKUP, is_on_request=True)
             else:

@@ -22,6 +22,13 @@ def modules(model: Any) -> dict[str, nnx.Module]:
     return {joined(path): m for path, m in nnx.iter_graph(model) if isinstance(m, nnx.Module)}
 
 
+def refuse_abstract(model: Any, remedy: str) -> None:
+    """Refuse a model in which a variable is only a shape."""
+    for path, variable in nnx.to_flat_state(nnx.state(model)):
+        if any(isinstance(a, jax.ShapeDtypeStruct) for a in jax.tree.leaves(variable)):
+            raise ValueError(f"model is abstract, and {joined(path)} has no value; {remedy}")
+
+
 def around(path: str, found: dict[str, nnx.Module]) -> list[str]:
     """Return the paths of the modules that hold something, the innermost first."""
     return [outer for outer in dict.fromkeys([*outer_paths(path), ""]) if outer in found]

@@ -23,6 +23,8 @@ class Inventory:
 
     def __init__(self, model: Any) -> None:
         self._model, layers = model, found_layers(model)
+        if layers:
+            _graph.refuse_abstract(model, "summarise the real one, or do so inside nnx.eval_shape")
         self.crossbars = {path: layer._crossbar() for path, layer in layers.items()}
         self.digital = {path: v.shape for path, v in _graph.loose_matrices(model).items()} | {
             path: getattr(module, TWINS[twin]._KERNEL).shape

@@ -1,15 +1,15 @@
 """What the analog NNX layers add to their Flax twins."""
 
 import contextlib
+import contextvars
 import dataclasses
+import functools
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-import jax
 from flax import errors, nnx
 from jax import Array
 
-from jaxanalog import _checks
 from jaxanalog._crossbar.config import TileConfig, check_tile, is_perturbed, needs_key
 from jaxanalog._crossbar.state import OWN, TRANSIENT, Crossbar, Mounting
 from jaxanalog._layers.dense import Weights
@@ -18,6 +18,7 @@ from jaxanalog.nnx._classes import become, mixed, unmixed
 from jaxanalog.nnx._streams import draws, needs_stream, own_stream, source
 
 _MOUNTING = "mounting"
+_ENTERED: contextvars.ContextVar[tuple] = contextvars.ContextVar("entered", default=(None, None))
 _REMEDY = (
     "change a layer's tile with ja.inference.configure, and in nnx.scan or nnx.vmap map over each"
     " ja.nnx.TileVariable as over the parameters"
@@ -57,6 +58,20 @@ class OnTiles(nnx.Module):
     def _measure(layer: Any) -> Geometry:
         """Return the geometry of such a layer, or of its twin."""
         raise NotImplementedError
+
+    @classmethod
+    def _around(cls, subclass: type) -> dict[str, Any]:
+        """Return the methods of a converted subclass, which watch whether it swaps its kernel."""
+
+        @functools.wraps(subclass.__call__)
+        def call(self: OnTiles, /, *args: Any, **kwargs: Any) -> Any:
+            token = _ENTERED.set((self, self._params()[0].get_raw_value()))
+            try:
+                return subclass.__call__(self, *args, **kwargs)
+            finally:
+                _ENTERED.reset(token)
+
+        return {"__call__": call} if subclass.__call__ is not cls.__bases__[-1].__call__ else {}
 
     def _refuse_hooks(self, arguments: dict[str, Any]) -> None:
         for hook, default in self._HOOKS.items():
@@ -193,6 +208,12 @@ class OnTiles(nnx.Module):
             raise ValueError(
                 "a programmed layer is in training mode, but its devices are written once; call"
                 " eval() on it, and train the model that was passed to program"
+            )
+        caller, kernel = _ENTERED.get()
+        if is_programmed and caller is self and kernel is not self._params()[0].get_raw_value():
+            raise ValueError(
+                f"{type(self).__name__} changes its kernel in each call, but its devices are"
+                " written once; put the result into a plain layer before you program it"
             )
         key, is_noisy = None, is_perturbed(tile, training) and not is_programmed
         if needs_key(tile) or is_noisy:

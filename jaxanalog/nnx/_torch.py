@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from flax import nnx
 
@@ -18,7 +17,7 @@ from jaxanalog.nnx._crossbars import M, copied, found_layers, with_crossbars
 from jaxanalog.nnx._layers import TWINS, twin_of
 
 _KINDS: dict[Any, Kind] = {
-    (nnx.Linear, nnx.LinearGeneral): "dense",
+    (nnx.Linear, nnx.LinearGeneral, nnx.Einsum): "dense",
     (nnx.Conv, nnx.ConvTranspose): "conv",
     _graph.NORMS: "norm",
     nnx.MultiHeadAttention: "attention",
@@ -34,7 +33,8 @@ def from_torch(model: M, source: Any, layout: TorchLayout = TorchLayout()) -> M:
     """Return a copy of the model with the weights and batch statistics of a PyTorch model.
 
     Args:
-        model: A digital or an analog model. It may be abstract, from `nnx.eval_shape`.
+        model: A digital or an analog model. A digital one without random streams may be abstract,
+            from `nnx.eval_shape`.
         source: A `state_dict()`, of tensors or arrays, which may be aihwkit's; or the path of a
             safetensors file, or of a folder of them. Nothing is unpickled.
         layout: How the two models differ.
@@ -48,8 +48,9 @@ def from_torch(model: M, source: Any, layout: TorchLayout = TorchLayout()) -> M:
     arrays, ranges = mapping.imported(described, source, layout)
     for path, variable in described.arrays.items():
         variable.set_value(like(variable.get_value(), arrays[path]))
+    _graph.refuse_abstract(model, "no state dict has one, so build it without nnx.eval_shape")
     if not (layers := found_layers(model)):
-        return model if _is_abstract(model) else copied(model)
+        return copied(model)
     crossbars = {path: layer._crossbar() for path, layer in layers.items()}
     return with_crossbars(model, loaded(crossbars, ranges, described.modules))
 
@@ -64,17 +65,13 @@ def to_torch(model: Any, layout: TorchLayout = TorchLayout()) -> dict[str, np.nd
     return mapping.exported(described._replace(arrays=arrays), layout)
 
 
-def _is_abstract(model: Any) -> bool:
-    return any(isinstance(a, jax.ShapeDtypeStruct) for a in jax.tree.leaves(nnx.state(model)))
-
-
 def _module(module: Any) -> Module:
     kind: Kind = next(
         (kind for types, kind in _KINDS.items() if isinstance(module, types)), "other"
     )
-    if kind not in ("dense", "conv") or getattr(module, "batch_axis", None):
+    if kind not in ("dense", "conv"):
         return Module(kind)
-    return Module(kind, TWINS[twin_of(module)]._measure(module))  # type: ignore[index]
+    return Module.of(kind, TWINS[twin_of(module)]._measure(module))  # type: ignore[index]
 
 
 def _described(model: Any) -> mapping.Model:

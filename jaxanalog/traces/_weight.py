@@ -46,6 +46,11 @@ class AnalogWeight:
         return np.array(self._array, dtype, copy=copy)
 
     def __jax_array__(self) -> jax.Array:
+        if self._mounting is not None:  # Or a digital layer would read it, and skip the tiles.
+            raise TypeError(
+                "an analog weight is being used digitally; run it with its analog layer, or the"
+                " module that convert returned, and write weight[...] for its array"
+            )
         return jnp.asarray(self._array)
 
 
