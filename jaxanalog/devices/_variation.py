@@ -19,5 +19,5 @@ def spreads(seed: Array, shape: tuple[int, ...], **sizes: float | None) -> dict[
         streams = np.array([zlib.crc32(name.encode()) for name in names], np.uint32)
         streams = streams.reshape(-1, *(1 for _ in shape))
         normals = _random.normal(seed, _random.counters(shape)[None], streams)
-        drawn |= {name: sizes[name] * row for name, row in zip(names, normals, strict=True)}
+        drawn |= {name: (sizes[name] or 0) * row for name, row in zip(names, normals, strict=True)}
     return drawn
