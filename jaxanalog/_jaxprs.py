@@ -1,9 +1,22 @@
-"""Reading and evaluating JAX's programs, in each supported version."""
+"""Reading, marking and evaluating JAX's programs, in each supported version."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params
+from jax.interpreters import batching
+
+
+def batch_at_front(primitive: Primitive) -> None:
+    """Make `vmap` give each of a primitive's operands, and its result, a new first axis."""
+
+    def rule(operands: Sequence[Any], axes: Sequence[int | None], **params: Any) -> tuple:
+        pairs = list(zip(operands, axes, strict=True))
+        size = next(a.shape[axis] for a, axis in pairs if axis is not None)
+        stacked = (batching.bdim_at_front(a, axis, size) for a, axis in pairs)
+        return primitive.bind(*stacked, **params), 0
+
+    batching.primitive_batchers[primitive] = rule
 
 
 def bind(eqn: JaxprEqn, values: Sequence[Any]) -> Sequence[Any]:

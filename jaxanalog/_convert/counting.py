@@ -1,14 +1,16 @@
 """Counting a model's reads and operations in its traced program, without running it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params, primitives
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
+
+from jaxanalog._jaxprs import batch_at_front
 
 _mark_p = Primitive("analog_mark")
 
@@ -35,12 +37,6 @@ def mark(path: str, rows: int, x: Array, anchor: Array) -> Array:
     return x * one.astype(x.dtype)
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple:
-    pairs = list(zip(operands, axes, strict=True))
-    size = next(a.shape[axis] for a, axis in pairs if axis is not None)
-    return _mark_p.bind(*(batching.bdim_at_front(a, i, size) for a, i in pairs), **params), 0
-
-
 def _ones(x: Array, anchor: Array, **params: Any) -> Array:
     return jax.numpy.ones_like(anchor)
 
@@ -48,7 +44,7 @@ def _ones(x: Array, anchor: Array, **params: Any) -> Array:
 _mark_p.def_impl(_ones)
 _mark_p.def_abstract_eval(lambda x, anchor, **params: anchor)
 mlir.register_lowering(_mark_p, mlir.lower_fun(_ones, multiple_results=False))
-batching.primitive_batchers[_mark_p] = _batch
+batch_at_front(_mark_p)
 
 
 def count(function: Callable[..., Any], *arguments: Any) -> Counts:

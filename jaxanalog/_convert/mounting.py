@@ -11,15 +11,13 @@ from jaxanalog._models.programming import named
 from jaxanalog._models.settings import completed, ranges_for
 
 
-def stack_of(path: str, geometry: Geometry, kernel: Array) -> tuple[int, ...]:
-    """Return the axes along which a stored kernel stacks layers."""
+def _check_stack(path: str, geometry: Geometry, kernel: Array) -> None:
     depth = kernel.ndim - len(geometry.shape)
     if depth < 0 or kernel.shape[depth:] != geometry.shape:
         raise ValueError(
             f"{named(path)} has a kernel of shape {kernel.shape}, for a layer of {geometry.shape};"
             " stack layers along the first axes, or exclude it with a rule"
         )
-    return kernel.shape[:depth]
 
 
 def mounted(
@@ -32,7 +30,7 @@ def mounted(
 ) -> Crossbar:
     """Return the crossbar of a kernel and a bias. It has the input ranges of `old`."""
     kernel, bias = weights
-    stack_of(path, geometry, kernel)
+    _check_stack(path, geometry, kernel)
     try:
         mounting = geometry.on(tile)
     except ValueError as error:

@@ -7,7 +7,7 @@ from flax import nnx
 from jax import Array
 
 from jaxanalog._convert import mounting
-from jaxanalog._convert.rules import Candidate, Rules, choose
+from jaxanalog._convert.rules import Candidate, Rules, choose, joined
 from jaxanalog._convert.subclasses import OWN_PRODUCT, REWRITTEN, UNKNOWN, calls_parent
 from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._crossbar.state import Crossbar
@@ -54,8 +54,9 @@ def convert(
     found = _graph.modules(model)
     _graph.refuse_abstract(model, "convert the real one, or convert inside nnx.eval_shape")
     chosen = choose(list(_candidates(model, found)), tile, rules)
-    old = {path: layer._crossbar() for path, layer in found_layers(model).items()}
-    is_evaluating, model = _is_evaluating(found), _digital(model)
+    analog = found_layers(model)
+    old = {path: layer._crossbar() for path, layer in analog.items()}
+    is_evaluating, model = _is_evaluating(found, analog), _digital(model)
     found, key = _graph.modules(model), source(rngs)() if any(map(draws, chosen.values())) else None
     firsts: dict[Any, Any] = {}
     for path, own_tile in chosen.items():
@@ -112,12 +113,10 @@ def _product(twin: type) -> str:
     return "attend" if twin is nnx.Embed else "__call__"
 
 
-def _is_evaluating(found: dict[str, Any]) -> bool:
+def _is_evaluating(found: dict[str, Any], layers: dict[str, OnTiles]) -> bool:
     flags = [m.deterministic for m in found.values() if isinstance(m, nnx.Dropout)]
     flags += [m.use_running_average for m in found.values() if isinstance(m, nnx.BatchNorm)]
-    analog = [
-        m.deterministic for m in found.values() if isinstance(m, OnTiles) and "tile" in vars(m)
-    ]
+    analog = [layer.deterministic for layer in layers.values()]
     return all(analog or flags or [False])
 
 
@@ -172,7 +171,7 @@ def _refuse_untied(model: Any, scaled: list[str]) -> None:
     """Refuse output scales that would move into a kernel whose other users lack them."""
     found = _graph.modules(model)
     for places in nnx.find_duplicates(model, only=nnx.Param) if scaled else ():
-        owners = ["/".join(map(str, place[:-1])) for place in places]
+        owners = [joined(place[:-1]) for place in places]
         scales = {id(vars(found[owner]).get("out_scale")) for owner in owners if owner in found}
         if len(scales) > 1 and (touched := set(owners) & set(scaled)):
             raise ValueError(

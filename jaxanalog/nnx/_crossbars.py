@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from jaxanalog._convert.rules import joined
 from jaxanalog._models.placement import beside
 from jaxanalog._models.programming import Crossbars, named
 from jaxanalog._models.settings import layer_key
@@ -86,7 +87,7 @@ def evaluate(model: Any) -> None:
 
 def _refuse_shared(model: nnx.Module, path: str) -> None:
     for places in nnx.find_duplicates(model, only=nnx.Param):
-        if any("/".join(map(str, place[:-1])) == path for place in places):
+        if any(joined(place[:-1]) == path for place in places):
             raise ValueError(
                 f"out_scale of {named(path)} would move into a kernel that another layer shares;"
                 " keep out_scale as it is"

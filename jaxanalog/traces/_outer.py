@@ -10,8 +10,9 @@ from typing import Any
 import jax
 from jax import Array, lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
+from jaxanalog._jaxprs import batch_at_front
 from jaxanalog._layout import Layout
 from jaxanalog.traces._inputs import Inputs
 from jaxanalog.traces._rows import Rows, dense
@@ -38,15 +39,8 @@ def _first(gradient: Any, *rows: Any, **params: Any) -> Any:
     return gradient
 
 
-def _batch(operands: Sequence[Array], axes: Sequence[int | None], **params: Any) -> tuple:
-    pairs = list(zip(operands, axes, strict=True))
-    size = next(a.shape[axis] for a, axis in pairs if axis is not None)
-    stacked = (batching.bdim_at_front(a, axis, size) for a, axis in pairs)
-    return outer_p.bind(*stacked, **params), 0
-
-
 outer_p.def_impl(_first)
 outer_p.def_abstract_eval(_first)
 mlir.register_lowering(outer_p, lambda context, gradient, *rows, **params: [gradient])
-batching.primitive_batchers[outer_p] = _batch
+batch_at_front(outer_p)
 ad.primitive_jvps[outer_p] = lambda primals, tangents, **params: (primals[0], tangents[0])
