@@ -7,6 +7,9 @@ from jaxanalog import (
     aihwkit,
     cells,
     checkpoint,
+    circuits,
+    costs,
+    design,
     devices,
     inference,
     memories,
@@ -22,9 +25,12 @@ from jaxanalog._convert.rules import DigitalLayerWarning
 from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._crossbar.ranges import InputRange
 from jaxanalog._crossbar.scales import WeightScaling
+from jaxanalog._crossbar.slicing import Slicing
 from jaxanalog._crossbar.weight_noise import WeightNoise
+from jaxanalog._crossbar.wires import Wires
 from jaxanalog._diagnosis.survey import diagnose
 from jaxanalog._diagnosis.table import Diagnosis
+from jaxanalog._matrix import AnalogMatrix
 from jaxanalog._pulses.config import Pulses
 from jaxanalog._pytorch.layout import TorchLayout
 from jaxanalog._quantize import quantize
@@ -47,6 +53,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "IO",
+    "AnalogMatrix",
     "AnalogWeight",
     "Diagnosis",
     "DigitalLayerWarning",
@@ -54,6 +61,7 @@ __all__ = [
     "Pulses",
     "Saving",
     "Sensitivity",
+    "Slicing",
     "Summary",
     "SweepTable",
     "TileConfig",
@@ -61,9 +69,13 @@ __all__ = [
     "Trace",
     "WeightNoise",
     "WeightScaling",
+    "Wires",
     "aihwkit",
     "cells",
     "checkpoint",
+    "circuits",
+    "costs",
+    "design",
     "devices",
     "diagnose",
     "fit",

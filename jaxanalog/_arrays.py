@@ -47,6 +47,15 @@ def abs_max(x: Array, axis: int) -> Array:
     return lax.bitcast_convert_type(bits.max(axis), x.dtype)
 
 
+@jax.custom_jvp
+def root(x: Array) -> Array:
+    """Return the square root, whose derivative at 0 counts as 0."""
+    return jnp.sqrt(x)
+
+
+root.defjvps(lambda dx, y, x: dx * jnp.where(y > 0, 0.5 / jnp.where(y > 0, y, 1), 0))
+
+
 def when(condition: Array, change: Callable[[T], T], state: T) -> T:
     """Return `change(state)` if the condition holds. Unlike `lax.cond`, this updates in place."""
     return _loops.fori_loop(0, jnp.int32(condition), lambda _, state: change(state), state)

@@ -12,7 +12,9 @@ from jaxanalog._config import Config
 from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._crossbar.ranges import InputRange
 from jaxanalog._crossbar.scales import WeightScaling
+from jaxanalog._crossbar.slicing import Slicing
 from jaxanalog._crossbar.weight_noise import WeightNoise
+from jaxanalog._crossbar.wires import Wires
 from jaxanalog._reads.config import IO
 from jaxanalog.memories import _mappings
 from jaxanalog.optim._algorithms import RULES, name_of
@@ -29,8 +31,10 @@ _PARTS = {
     "drift_table": memories.DriftTable,
     "input_range": InputRange,
     "remap": WeightScaling,
+    "slicing": Slicing,
     "weight_noise": WeightNoise,
     "weight_scaling": WeightScaling,
+    "wires": Wires,
 }
 """Fields that can hold a config, though they need not."""
 

@@ -143,6 +143,11 @@ class Layout:
         """The columns of the matrix, over all groups."""
         return self.groups * sum(self.outputs.sizes)
 
+    @property
+    def tiles(self) -> int:
+        """The number of tiles."""
+        return self.groups * len(self.inputs.sizes) * len(self.outputs.sizes)
+
     def of_kernel(self, shape: tuple[int, ...], axes: Axes, has_bias: bool) -> "Layout":
         """Return the layout of the kernel that has these rows, but for the last if it is a bias."""
         *full, last = self.inputs.sizes

@@ -27,8 +27,17 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Array, T], T], start: T) -
     return _like(start, lax.fori_loop(lower, upper, trip, _squeezed(alike(start, upper))))
 
 
-def while_loop(goes_on: Callable[[T], Array], body: Callable[[T], T], start: T) -> T:
-    """As `lax.while_loop`."""
+def while_loop(
+    goes_on: Callable[[T], Array], body: Callable[[T], T], start: T, most: int | None = None
+) -> T:
+    """As `lax.while_loop`. With a limit on its trips it has a reverse derivative."""
+    if most is not None:
+
+        @jax.checkpoint
+        def if_due(_: Array, now: T) -> T:
+            return lax.cond(goes_on(now), lambda now: alike(body(now), now), lambda now: now, now)
+
+        return fori_loop(0, most, if_due, start)
 
     def trip(now: T) -> T:
         return _squeezed(alike(body(_like(start, now)), now))

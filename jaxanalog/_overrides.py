@@ -40,6 +40,11 @@ def is_continuous(config: Config, path: str) -> bool:
     return "limits" in owner.__dataclass_fields__[name].metadata
 
 
+def value_at(config: Config, path: str) -> Any:
+    """Return the field at a dotted path."""
+    return getattr(*_owner(config, path))
+
+
 def checked(config: Config, path: str, value: Any) -> Array:
     """Return a number that is to override a field. A bad traced one becomes NaN."""
     if not is_continuous(config, path):

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn, Primitive, jaxprs_in_params, primitives
 from jax.interpreters import mlir
 
+from jaxanalog._events import SIMULATION
 from jaxanalog._jaxprs import batch_at_front
 
 _mark_p = Primitive("analog_mark")
@@ -68,8 +69,13 @@ def is_array(leaf: Any) -> bool:
     return isinstance(leaf, Array | np.ndarray | jax.ShapeDtypeStruct)
 
 
-def _counted(jaxpr: Any) -> Counts:
-    return _total([_of_equation(eqn) for eqn in jaxpr.eqns])
+def digital_products(eqn: JaxprEqn) -> int:
+    """Return the multiply-adds of an equation, less those that simulate the tiles."""
+    return _of_equation(eqn, SIMULATION).operations
+
+
+def _counted(jaxpr: Any, skipped: str | None = None) -> Counts:
+    return _total([_of_equation(eqn, skipped) for eqn in jaxpr.eqns])
 
 
 def _total(parts: list[Counts], times: int = 1) -> Counts:
@@ -77,7 +83,9 @@ def _total(parts: list[Counts], times: int = 1) -> Counts:
     return Counts(times * sum(part.operations for part in parts), sites)
 
 
-def _of_equation(eqn: JaxprEqn) -> Counts:
+def _of_equation(eqn: JaxprEqn, skipped: str | None) -> Counts:
+    if skipped and skipped in str(eqn.source_info.name_stack):
+        return Counts(0, [])
     avals: list[Any] = [atom.aval for atom in (*eqn.invars, *eqn.outvars)]
     if eqn.primitive is _mark_p:
         return Counts(0, [Site(eqn.params["path"], avals[-1].size, eqn.params["rows"])])
@@ -87,7 +95,7 @@ def _of_equation(eqn: JaxprEqn) -> Counts:
     if eqn.primitive is lax.conv_general_dilated_p:
         outputs = avals[1].shape[eqn.params["dimension_numbers"].rhs_spec[0]]
         return Counts(avals[-1].size * avals[1].size // max(outputs, 1), [])
-    parts = [_counted(inner) for inner in jaxprs_in_params(eqn.params)]
+    parts = [_counted(inner, skipped) for inner in jaxprs_in_params(eqn.params)]
     if eqn.primitive is primitives.cond_p:
         return max(parts, key=lambda part: part.operations)
     return _total(parts, eqn.params["length"] if eqn.primitive is primitives.scan_p else 1)

@@ -1,9 +1,9 @@
 """Programming one layer's devices, and letting them drift.
 
-A programmed crossbar's "chip" holds, as matrices like the kernel's with its bias:
+A programmed crossbar's "chip" holds, as matrices like the kernel's with its bias and any slices:
 
     programmed, conductances   each device after programming, and now
-    weights                    what the second stands for
+    weights                    what the second stands for, through linear wires
     gain                       the drift compensation, `[input tiles, n_out]`
     seed, readout              the seeds of the devices, and of the last compensation's reads
     has_drifted, is_measured   flags; the second says that the programming's result was imported
@@ -11,6 +11,7 @@ A programmed crossbar's "chip" holds, as matrices like the kernel's with its bia
     memory                     a checksum of what gives conductances their meaning
 """
 
+import functools
 import zlib
 from typing import Any
 
@@ -19,9 +20,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxanalog import _random
+from jaxanalog import _events, _random
 from jaxanalog._arrays import Tree
-from jaxanalog._crossbar import compensation, devices
+from jaxanalog._crossbar import compensation, devices, wires
 from jaxanalog._crossbar.state import Crossbar
 
 
@@ -71,45 +72,70 @@ def is_current(crossbar: Crossbar) -> Array:
 
 
 def held(crossbar: Crossbar) -> tuple[Array, Array | None]:
-    """Return the device weights that a read meets, by tile, and each column's digital factor."""
-    w, scale = crossbar.device_weights, crossbar.scale
+    """Return the device weights that a read meets, by tile, and each column's digital factor.
+
+    The factor of slices leaves out the weight scale, which applies to their sum.
+    """
+    tile = crossbar.mounting.tile
+    w, scale = crossbar.wide_weights, None if tile.slicing else crossbar.scale
     if "chip" not in crossbar.own:
         return w, scale
     chip, is_kept = crossbar.own["chip"], is_current(crossbar)
-    stored = crossbar.mounting.layout.to_tiles(chip["weights"]).astype(w.dtype)
+    stored = crossbar.mounting.wide_layout.to_tiles(chip["weights"]).astype(w.dtype)
     gain = jnp.where(is_kept, chip["gain"], 1)
-    return jnp.where(is_kept, stored, w), gain if scale is None else gain * scale
+    w = jnp.where(is_kept, stored, jnp.nan if tile.wires else w)  # A read does not solve again.
+    return w, gain if scale is None else gain * scale
 
 
-def _span(crossbar: Crossbar) -> tuple[devices.Span, Array]:
+def devices_of(crossbar: Crossbar) -> int:
+    """Return the devices of a weight, or of a digit. Before programming they are a pair."""
+    if "chip" in crossbar.own:
+        return crossbar.own["chip"]["conductances"].shape[-3]
+    sliced = crossbar.mounting.tile.slicing
+    return 1 if sliced and sliced.offset_column else 2
+
+
+def span_of(crossbar: Crossbar) -> tuple[devices.Span, Array]:
     """Return what the mapping covers, and the target conductances."""
-    mounting, w = crossbar.mounting, lax.stop_gradient(crossbar.device_weights)
-    span = devices.Span.of(crossbar.memory, w, mounting.layout, "weight_scale" in crossbar.own)
+    mounting, w = crossbar.mounting, lax.stop_gradient(crossbar.wide_weights)
+    span = devices.Span.of(crossbar.memory, w, mounting.wide_layout, crossbar.is_scaled)
     return span, span.targets(crossbar.memory, w)
 
 
-def _now(crossbar: Crossbar, span: devices.Span, g: Array) -> Tree:
-    from_tiles = crossbar.mounting.layout.from_tiles
-    weights = from_tiles(span.weights(crossbar.memory, g))
-    return {"conductances": jax.vmap(from_tiles)(g), "weights": weights}
+def _weights(crossbar: Crossbar, span: devices.Span, g: Array) -> Array:
+    if wires.is_linear(own := crossbar.tile.wires):
+        g = wires.effective(own, g, crossbar.mounting.wide_layout)
+    return span.weights(crossbar.memory, g)
+
+
+def _now(crossbar: Crossbar, g: Array, weights: Array) -> Tree:
+    from_tiles = crossbar.mounting.wide_layout.from_tiles
+    return {"conductances": jax.vmap(from_tiles)(g), "weights": from_tiles(weights)}
 
 
 def _fresh(crossbar: Crossbar, span: devices.Span, g: Array) -> Tree:
-    now, layout = _now(crossbar, span, g), crossbar.mounting.layout
+    now, layout = _now(crossbar, g, _weights(crossbar, span, g)), crossbar.mounting.wide_layout
     gain = jnp.ones((len(layout.inputs.sizes), layout.n_out), g.dtype)
     return now | {"programmed": jnp.copy(now["conductances"]), "gain": gain}
 
 
 def _later(crossbar: Crossbar, span: devices.Span, g: Array, readout: Array) -> Tree:
     chip, memory = crossbar.own["chip"], crossbar.memory
-    start = span.weights(memory, jax.vmap(crossbar.mounting.layout.to_tiles)(chip["programmed"]))
+    first = jax.vmap(crossbar.mounting.wide_layout.to_tiles)(chip["programmed"])
+    weights = functools.partial(_weights, crossbar, span)
+    if memory.compensation in (None, "exact_reference"):
+        start, now = span.weights(memory, span_of(crossbar)[1]), weights(g)
+    elif wires.is_linear(crossbar.mounting.tile.wires):  # The solver is compiled once.
+        start, now = lax.map(weights, jnp.stack([first, g]))
+    else:
+        start, now = weights(first), weights(g)
     seeds = _random.fork(_random.from_floats(chip["seed"]), "baseline"), readout
-    gain = compensation.gain(seeds, crossbar, start, span.weights(memory, g))
-    return _now(crossbar, span, g) | {"gain": gain, "readout": _random.to_floats(readout)}
+    gain = compensation.gain(seeds, crossbar, start, now)
+    return _now(crossbar, g, now) | {"gain": gain, "readout": _random.to_floats(readout)}
 
 
 def _program(seed: Array, crossbar: Crossbar) -> Tree:
-    span, targets = _span(crossbar)
+    span, targets = span_of(crossbar)
     return _fresh(crossbar, span, devices.programmed(seed, crossbar.memory, targets)) | {
         "seed": _random.to_floats(seed),
         "readout": jnp.zeros(4, jnp.float32),
@@ -122,18 +148,20 @@ def _program(seed: Array, crossbar: Crossbar) -> Tree:
 
 
 @jax.jit
+@_events.simulation
 def program(seed: Array, crossbar: Crossbar) -> Tree:
     """Return the chip of a crossbar that is mounted on a memory."""
     return crossbar.each(_program, seed)
 
 
 @jax.jit
+@_events.simulation
 def drift(seed: Array, crossbar: Crossbar, seconds: Array) -> Tree:
     """Return the chip at a time after its programming."""
 
     def one(seed: Array, crossbar: Crossbar, seconds: Array) -> Tree:
-        chip, (span, targets) = crossbar.own["chip"], _span(crossbar)
-        start = jax.vmap(crossbar.mounting.layout.to_tiles)(chip["programmed"])
+        chip, (span, targets) = crossbar.own["chip"], span_of(crossbar)
+        start = jax.vmap(crossbar.mounting.wide_layout.to_tiles)(chip["programmed"])
         own = _random.from_floats(chip["seed"])
         g = devices.drifted(seed, own, crossbar.memory, targets, start, seconds)
         later = _later(crossbar, span, g, _random.fork(seed, "readout"))
@@ -143,12 +171,13 @@ def drift(seed: Array, crossbar: Crossbar, seconds: Array) -> Tree:
 
 
 @jax.jit
+@_events.simulation
 def measured(crossbar: Crossbar, conductances: Array) -> Tree:
     """Return the chip with other conductances: those of its programming, unless it has drifted."""
 
     def one(crossbar: Crossbar, g: Array) -> Tree:
-        chip, (span, _) = crossbar.own["chip"], _span(crossbar)
-        g = jax.vmap(crossbar.mounting.layout.to_tiles)(g)
+        chip, (span, _) = crossbar.own["chip"], span_of(crossbar)
+        g = jax.vmap(crossbar.mounting.wide_layout.to_tiles)(g)
         later = chip | _later(crossbar, span, g, _random.from_floats(chip["readout"]))
         fresh = chip | _fresh(crossbar, span, g) | {"is_measured": jnp.float32(1)}
         return {k: jnp.where(chip["has_drifted"] > 0, later[k], fresh[k]) for k in chip}

@@ -23,8 +23,8 @@ _FAINTEST = 1e-4
 
 
 def gain(seeds: tuple[Array, Array], crossbar: Crossbar, start: Array, now: Array) -> Array:
-    """Return `[input tiles, n_out]`, from the tiled device weights after programming and now."""
-    method, layout = crossbar.memory.compensation, crossbar.mounting.layout
+    """Return `[input tiles, n_out]`, from the tiled device weights to compare with, and now."""
+    method, layout = crossbar.memory.compensation, crossbar.mounting.wide_layout
     if method is None:
         return jnp.ones((len(layout.inputs.sizes), layout.n_out), now.dtype)
 
@@ -34,7 +34,7 @@ def gain(seeds: tuple[Array, Array], crossbar: Crossbar, start: Array, now: Arra
         return read_lines(*part, lines, io, layout, crossbar.periphery("forward"))
 
     if method == "exact_reference":
-        before, after = crossbar.device_weights, read((seeds[1], now))
+        before, after = start, read((seeds[1], now))
     else:  # One loop, so that the periphery is compiled once.
         before, after = lax.map(read, (jnp.stack(seeds), jnp.stack([start, now])))
     if callable(method):

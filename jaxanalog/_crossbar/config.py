@@ -7,7 +7,9 @@ from jaxanalog import _checks
 from jaxanalog._config import Config, setting
 from jaxanalog._crossbar.ranges import InputRange
 from jaxanalog._crossbar.scales import PER, Per, WeightScaling
+from jaxanalog._crossbar.slicing import Slicing, check_memory
 from jaxanalog._crossbar.weight_noise import WeightNoise
+from jaxanalog._crossbar.wires import Wires
 from jaxanalog._reads.config import IO, check_io, is_random
 
 
@@ -34,6 +36,8 @@ class TileConfig(Config):
         adc_range: Give each "tile", or each "column" of each tile, a forward ADC bound of its own,
             which `calibrate` sets. The layer's `adc_range` holds their shares of `adc_bound`.
         weight_noise: A perturbation of the weights during training.
+        slicing: Spread each weight over several devices.
+        wires: Their resistance, solved exactly. `IO.ir_drop` is the approximate model.
         block_clipped_errors: Pass no error back to the inputs from an output at the ADC's bound.
         bypass: Switch every effect off, and compute the digital product.
     """
@@ -48,6 +52,8 @@ class TileConfig(Config):
     input_range: InputRange | None = _part(InputRange)
     adc_range: Per | None = setting(None, _checks.choice, options=PER)
     weight_noise: WeightNoise | None = _part(WeightNoise)
+    slicing: Slicing | None = _part(Slicing)
+    wires: Wires | None = _part(Wires)
     block_clipped_errors: bool = setting(False, _checks.flag)
     bypass: bool = setting(False, _checks.flag)
 
@@ -62,6 +68,30 @@ class TileConfig(Config):
             raise ValueError(f"input_range.min_unclipped needs {needs}; set that, or leave it out")
         if self.weight_noise and self.weight_noise.spare_bias and not self.analog_bias:
             raise ValueError("weight_noise.spare_bias needs analog_bias; set that, or leave it out")
+        for name in ("forward", "backward"):
+            if self.wires and (factor := getattr(self, name).ir_drop):
+                raise ValueError(
+                    f"{name}.ir_drop is {factor}, and wires would count the same loss again; set"
+                    " one of them to None"
+                )
+        if self.slicing:
+            self._check_slices(self.slicing)
+
+    def _check_slices(self, slicing: Slicing) -> None:
+        if slicing.adc_scales and (self.adc_range or not self.forward.adc_bound):
+            raise ValueError(
+                "slicing.adc_scales needs a finite forward.adc_bound, and no adc_range; set those,"
+                " or leave it out"
+            )
+        if slicing.offset_column and self.backward != IO():
+            raise ValueError(
+                "slicing.offset_column serves forward reads alone, but backward is not ideal; set"
+                " backward=ja.IO(), or use pairs"
+            )
+        if self.weight_noise and self.weight_noise.step:
+            raise ValueError("weight_noise.step would round the slices' digits again; leave it out")
+        if self.weight_noise and self.weight_noise.memory:
+            check_memory(slicing, self.weight_noise.memory, "weight_noise.memory")
 
 
 def check_tile(name: str, value: Any) -> TileConfig:

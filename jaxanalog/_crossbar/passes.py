@@ -2,23 +2,21 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxanalog import _meshes, _random
-from jaxanalog._crossbar import chip, ranges
+from jaxanalog import _events, _meshes, _random
+from jaxanalog._crossbar import arrays, chip, ranges, slicing
 from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._crossbar.state import Crossbar
-from jaxanalog._crossbar.weight_noise import perturbed
 from jaxanalog._layout import Layout, Split
-from jaxanalog._reads.analog import Read, Wiring
+from jaxanalog._reads.analog import Read
 from jaxanalog._reads.config import IO
-from jaxanalog._reads.lines import BACKWARD, FORWARD
-from jaxanalog._reads.periphery import read_tiles, still_clipped
+from jaxanalog._reads.lines import FORWARD
+from jaxanalog._reads.periphery import Reading, read_tiles, still_clipped
 from jaxanalog._reads.scaling import peaks, to_dac
 
 
@@ -48,24 +46,14 @@ class Seeds(NamedTuple):
 def _is_digital(call: Call, crossbar: Crossbar, io: IO) -> bool:
     tile = crossbar.mounting.tile
     is_plain = not (call.draws or tile.input_range or tile.block_clipped_errors)
+    is_plain &= not (tile.slicing or tile.wires)
     return tile.bypass or (io == IO() and is_plain and "chip" not in crossbar.own)
 
 
 def _digital(equation: str, call: Call, crossbar: Crossbar, mask: Array | None, a: Array) -> Array:
     layout, w = crossbar.mounting.layout, crossbar.matrix
-    w = w if mask is None else w * _mask_matrix(crossbar, mask)
+    w = w if mask is None else w * arrays.mask_matrix(crossbar, mask)
     return jnp.einsum(equation, a, layout.by_group(w), precision=call.precision)
-
-
-def _mask_matrix(crossbar: Crossbar, mask: Array) -> Array:
-    bias = None if crossbar.bias is None else jnp.ones_like(crossbar.bias)
-    return dataclasses.replace(crossbar, kernel=mask, bias=bias).matrix
-
-
-def _masked(crossbar: Crossbar, mask: Array | None, w: Array) -> Array:
-    """Return tiled weights as a mask lets them be read."""
-    layout = crossbar.mounting.layout
-    return w if mask is None else w * layout.to_tiles(_mask_matrix(crossbar, mask))
 
 
 def _on_tiles(a: Array, split: Split) -> Array:
@@ -104,65 +92,95 @@ def _inputs(crossbar: Crossbar, x: Array) -> tuple[Array, Array | int]:
 
 
 def _through(
-    read: Callable[[Array, Array, Array], Array],
-    seed: Array,
+    is_forward: bool,
     seeds: Seeds,
     call: Call,
     crossbar: Crossbar,
     mask: Array | None,
     w: Array,
     rows: Array,
-) -> Array:
-    """Return `read(seed, rows, weights)`, each draw of weight noise on its share of the rows."""
-    layout, noise = crossbar.mounting.layout, crossbar.tile.weight_noise
+) -> Reading:
+    """Read rows, each draw of weight noise on its share of them."""
+    tile, seed = crossbar.tile, seeds.forward if is_forward else seeds.backward
 
-    def one(seed: Array, draw: Array, rows: Array) -> Array:
-        new = w
-        if call.draws and noise:
-            spares = noise.spare_bias and crossbar.mounting.has_bias
-            new = perturbed(draw, noise, w, layout, "weight_scale" in crossbar.own, spares)
-        return read(seed, rows, _masked(crossbar, mask, new))
+    def one(seed: Array, draw: Array, rows: Array) -> Reading:
+        new = arrays.noisy(draw, crossbar, w) if call.draws else w
+        new, wiring = arrays.met(crossbar, mask, new, is_forward, call.precision)
+        return read_tiles(seed, rows, new, tile.forward if is_forward else tile.backward, wiring)
 
     if call.draws <= 1:
         return one(seed, seeds.weights, rows)
 
-    def sample(number: Array, rows: Array) -> Array:
+    def sample(number: Array, rows: Array) -> Reading:
         return one(_random.fork(seed, number), _random.fork(seeds.weights, number), rows)
 
     rows = rows.reshape(*rows.shape[:3], call.draws, -1, rows.shape[4])
-    return lax.collapse(jax.vmap(sample, (0, 3), 3)(jnp.arange(call.draws), rows), 3, 5)
+    readings = jax.vmap(sample, (0, 3), 3)(jnp.arange(call.draws), rows)
+    return jax.tree.map(lambda a: lax.collapse(a, 3, 5), readings)
 
 
 def _watches_clipping(tile: TileConfig) -> bool:
     return tile.block_clipped_errors or bool(tile.input_range and tile.input_range.min_unclipped)
 
 
+def _at_bound(crossbar: Crossbar, reading: Reading) -> Array | None:
+    io, shares = crossbar.tile.forward, crossbar.adc_range
+    if io.bit_serial == "digital" or crossbar.mounting.tile.slicing:  # Outputs do not show it.
+        return reading.clipped
+    bound = 0.999 * io.adc_bound * (1 if io.out_gain is None else abs(io.out_gain))  # type: ignore[operator]
+    return jnp.abs(reading.y) >= bound * (1 if shares is None else shares)
+
+
+def _slice_unit(crossbar: Crossbar) -> Array:
+    """Return the weight of a sliced one's unit, broadcasting against the tiles' outputs."""
+    step, scale = crossbar.slice_step, crossbar.scale
+    unit = step if scale is None else step * crossbar.mounting.layout.spread(scale)
+    return unit.transpose(FORWARD)
+
+
+def _counted(crossbar: Crossbar, is_forward: bool, result: Array, repeats: Array | None) -> Array:
+    """Return a pass's result, and report its events if the layer is being counted."""
+    if (path := _events.path_of(crossbar.own)) is None or not len(result):
+        return result
+    tile, wide, rows = crossbar.mounting.tile, crossbar.mounting.wide_layout, len(result)
+    layout = crossbar.mounting.layout
+    if tile.bypass:
+        products = float(rows * layout.n_in * layout.n_out)
+        return _events.reported(path, {"multiply_adds": products}, result)
+    io, sides = (tile.forward, (wide.inputs, wide.outputs))
+    if not is_forward:
+        io, sides = tile.backward, sides[::-1]
+    events = _events.of_reads(io, wide.groups, *sides, chip.devices_of(crossbar), rows, repeats)
+    if io.input_scaling or (is_forward and tile.input_range):
+        lines = layout.groups * layout.n_in if is_forward else layout.n_out
+        events["digital_operations"] += float(rows * lines)
+    return _events.reported(path, events, result)
+
+
 @functools.partial(jax.jit, static_argnums=0)
+@_events.simulation
 def forward(
     call: Call, seeds: Seeds, crossbar: Crossbar, mask: Array | None, x: Array
 ) -> tuple[Array, Array | None]:
     """Return `[rows, n_out]` for `x[rows, groups, n_in]`, and if asked for which tiles' outputs
     are at their ADC's bound."""
-    mounting, layout = crossbar.mounting, crossbar.mounting.layout
+    mounting, wide = crossbar.mounting, crossbar.mounting.wide_layout
     if _is_digital(call, crossbar, mounting.tile.forward) or not len(x):
         x = jnp.pad(x, ((0, 0), (0, 0), (0, mounting.has_bias)), constant_values=1)
-        return lax.collapse(_digital("rgi,igo->rgo", call, crossbar, mask, x), 1), None
-    io, (w, factor), (x, limit) = crossbar.tile.forward, chip.held(crossbar), _inputs(crossbar, x)
-    fixed = crossbar.periphery("forward"), crossbar.adc_range
-    wiring = Wiring(layout.inputs, layout.outputs, call.precision, *fixed)
-
-    def read(seed: Array, x: Array, w: Array) -> Array:
-        return read_tiles(seed, x, w.transpose(FORWARD), io, wiring)
-
-    y, clipped = _through(read, seeds.forward, seeds, call, crossbar, mask, w, x), None
-    if _watches_clipping(mounting.tile):
-        bound = 0.999 * io.adc_bound * (1 if io.out_gain is None else abs(io.out_gain))  # type: ignore[operator]
-        clipped = jnp.abs(y) >= bound * (1 if wiring.adc_range is None else wiring.adc_range)
-    y *= limit if factor is None else limit * layout.spread(factor).transpose(FORWARD)
-    return lax.collapse(_summed(y, layout.outputs), 1), clipped
+        y = lax.collapse(_digital("rgi,igo->rgo", call, crossbar, mask, x), 1)
+        return _counted(crossbar, True, y, None), None
+    (w, factor), (x, limit) = chip.held(crossbar), _inputs(crossbar, x)
+    reading = _through(True, seeds, call, crossbar, mask, w, x)
+    clipped = _at_bound(crossbar, reading) if _watches_clipping(mounting.tile) else None
+    y = reading.y * (limit if factor is None else limit * wide.spread(factor).transpose(FORWARD))
+    if mounting.tile.slicing:
+        y = slicing.summed(mounting.tile.slicing, y) * _slice_unit(crossbar)
+    y = lax.collapse(_summed(y, mounting.layout.outputs), 1)
+    return _counted(crossbar, True, y, reading.repeats), clipped
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@_events.simulation
 def backward(
     call: Call,
     seeds: Seeds,
@@ -172,22 +190,29 @@ def backward(
     clipped: Array | None,
 ) -> Array:
     """Return `[rows, groups, n_in]` for `d[rows, n_out]`."""
-    mounting, layout = crossbar.mounting, crossbar.mounting.layout
-    d, n_in = layout.by_group(d), layout.n_in - mounting.has_bias
+    mounting, layout, wide = (
+        crossbar.mounting,
+        crossbar.mounting.layout,
+        crossbar.mounting.wide_layout,
+    )
+    d, n_in, sliced = layout.by_group(d), layout.n_in - mounting.has_bias, mounting.tile.slicing
     if _is_digital(call, crossbar, mounting.tile.backward) or not len(d):
-        return _digital("rgo,igo->rgi", call, crossbar, mask, d)[..., :n_in]
+        z = _digital("rgo,igo->rgi", call, crossbar, mask, d)[..., :n_in]
+        return _counted(crossbar, False, z, None)
     (w, factor), d = chip.held(crossbar), _on_tiles(d, layout.outputs)
+    if sliced:
+        scale = crossbar.scale
+        d = d if scale is None else d * layout.spread(scale).transpose(FORWARD).swapaxes(1, 2)
+        d = slicing.spread(sliced, d)
     if factor is not None:
-        d *= layout.spread(factor).transpose(FORWARD).swapaxes(1, 2)
+        d *= wide.spread(factor).transpose(FORWARD).swapaxes(1, 2)
     if clipped is not None and mounting.tile.block_clipped_errors:
         d = jnp.where(clipped.swapaxes(1, 2), 0, d)
-    wiring = Wiring(layout.outputs, layout.inputs, call.precision, crossbar.periphery("backward"))
-
-    def read(seed: Array, d: Array, w: Array) -> Array:
-        return read_tiles(seed, d, w.transpose(BACKWARD), crossbar.tile.backward, wiring)
-
-    z = _through(read, seeds.backward, seeds, call, crossbar, mask, w, d)
-    return _summed(z, layout.inputs)[..., :n_in]
+    z, _, repeats = _through(False, seeds, call, crossbar, mask, w, d)
+    if sliced:
+        step = crossbar.slice_step.transpose(FORWARD)
+        z = (slicing.weighed(sliced, z.swapaxes(1, 2)) * step).swapaxes(1, 2)
+    return _counted(crossbar, False, _summed(z, layout.inputs)[..., :n_in], repeats)
 
 
 def clipped_share(clipped: Array, layout: Layout) -> Array:
@@ -196,15 +221,13 @@ def clipped_share(clipped: Array, layout: Layout) -> Array:
 
 
 def clipping(seed: Array, crossbar: Crossbar, mask: Array | None, x: Array) -> tuple[Array, Array]:
-    """Return each row's share of inputs that clip, and of conversions that still do when kept."""
-    layout, io = crossbar.mounting.layout, crossbar.tile.forward
-    w = _masked(crossbar, mask, chip.held(crossbar)[0]).transpose(FORWARD)
-    fixed = crossbar.periphery("forward"), crossbar.adc_range
+    """Return each row's share of inputs that clip, and of outputs that still do when kept."""
+    layout, io = crossbar.mounting.wide_layout, crossbar.tile.forward
+    w, wiring = arrays.met(crossbar, mask, chip.held(crossbar)[0], True)
     (v, limit), x = _inputs(crossbar, x), _input_lines(crossbar, x)
     is_large = jnp.abs(x) > (jnp.inf if limits(crossbar) is None else limit)
     if io.dac_bound is not None:
         is_large |= jnp.abs(to_dac(v, peaks(v, io), io)) > io.dac_bound
-    wiring = Wiring(layout.inputs, layout.outputs, lax.Precision.HIGHEST, *fixed)
     inputs, outputs = (
         a.sum((0, 1, 2, 4)) for a in (is_large, still_clipped(seed, v, w, io, wiring))
     )
@@ -215,12 +238,14 @@ def clipping(seed: Array, crossbar: Crossbar, mask: Array | None, x: Array) -> t
 
 @jax.jit
 def adc_inputs(crossbar: Crossbar, mask: Array | None, x: Array) -> Array:
-    """Return what reaches each ADC in a first read without output noise, `[rows, tiles, n_out]`."""
-    layout, io = crossbar.mounting.layout, crossbar.tile.forward
-    w = _masked(crossbar, mask, chip.held(crossbar)[0])
-    wiring = Wiring(layout.inputs, layout.outputs, periphery=crossbar.periphery("forward"))
+    """Return what reaches each ADC in a first read without output noise, `[rows, tiles, n_out]`.
+
+    The rows are repeated for each of their conversions.
+    """
+    layout, io = crossbar.mounting.wide_layout, crossbar.tile.forward
+    w, wiring = arrays.met(crossbar, mask, chip.held(crossbar)[0], True)
     read = Read(jnp.zeros(2, jnp.uint32), 0, io, wiring)
     x, _ = _inputs(crossbar, x)
-    sums = read.currents(to_dac(x, peaks(x, io), io), w.transpose(FORWARD))
+    sums = read.currents(to_dac(x, peaks(x, io), io), w)
     u = jnp.concatenate([read.shaped(u) for _, u in sums], 3).transpose(3, 1, 0, 2, 4)
     return lax.collapse(layout.outputs.undo(u, 3), 2)

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxanalog import _meshes, _random
 from jaxanalog._arrays import Tree
-from jaxanalog._crossbar import ranges, scales
+from jaxanalog._crossbar import ranges, scales, slicing
 from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._layout import Axes, Layout
 from jaxanalog._overrides import overridden
@@ -61,6 +61,16 @@ class Mounting:
         shape = (rows + self.has_bias, columns)
         return Layout.of(shape, self.groups, self.tile.max_inputs, self.tile.max_outputs)
 
+    @functools.cached_property
+    def wide_layout(self) -> Layout:
+        """How the devices do: with the tiles of every slice, and their offset columns."""
+        return slicing.widened(self.tile.slicing, self.layout) if self.tile.slicing else self.layout
+
+    @property
+    def binding(self) -> tuple:
+        """What a programming is made for, and void without."""
+        return self.layout, self.tile.weight_scaling, self.tile.slicing, self.tile.wires
+
     @property
     def kernel_layout(self) -> Layout:
         """How the kernel alone does."""
@@ -89,7 +99,7 @@ class Mounting:
             if limits.warm_up:
                 found["range_count"] = (found["input_range"][0], 0.0)
         if tile.adc_range:
-            found["adc_range"] = (columns, 1.0)
+            found["adc_range"] = ((columns[0], self.wide_layout.n_out), 1.0)
         if is_varied(tile.forward) or is_varied(tile.backward):
             found["periphery"] = ((4,), 0.0)
         return found
@@ -104,6 +114,11 @@ class Mounting:
         """Return whether the same outputs share each learned scale in both."""
         is_alike = self.tile.out_scale == "column" or self.layout.outputs == other.layout.outputs
         return is_alike and self.tile.out_scale == other.tile.out_scale
+
+    def has_adc_ranges_of(self, other: "Mounting") -> bool:
+        """Return whether each calibrated ADC sees the same weights in both."""
+        first, second = ((m.layout, m.tile.slicing, m.tile.adc_range) for m in (self, other))
+        return first == second
 
     def is_parameter(self, name: str) -> bool:
         """Return whether optimizers see one of them."""
@@ -182,7 +197,8 @@ class Crossbar:
     def memory(self) -> Memory:
         """Likewise."""
         assert self.mounting.memory is not None
-        return overridden(self.mounting.memory, self.own.get("values", {}), "memory.")
+        memory = overridden(self.mounting.memory, self.own.get("values", {}), "memory.")
+        return slicing.memory_of(self.mounting.tile.slicing, memory, self.mounting.wide_layout)
 
     @property
     def matrix(self) -> Array:
@@ -227,6 +243,25 @@ class Crossbar:
         return w if scale is None else w / layout.spread(scale)
 
     @property
+    def is_scaled(self) -> bool:
+        """Whether a weight of 1 on `wide_weights` is meant for the top of the conductance range."""
+        return "weight_scale" in self.own or self.mounting.tile.slicing is not None
+
+    @property
+    def slice_step(self) -> Array:
+        """The device weight of a sliced weight's unit, by tile."""
+        assert self.mounting.tile.slicing is not None
+        is_scaled = "weight_scale" in self.own
+        return slicing.step(self.mounting.tile.slicing, self.device_weights, is_scaled)
+
+    @property
+    def wide_weights(self) -> Array:
+        """`device_weights` on the tiles of `wide_layout`."""
+        if not (sliced := self.mounting.tile.slicing):
+            return self.device_weights
+        return slicing.cut(sliced, self.device_weights, self.slice_step, self.mounting.wide_layout)
+
+    @property
     def out_scale(self) -> Array | None:
         """The learned factor on each output, `[n_out]`."""
         values, layout = self.own.get("out_scale"), self.mounting.layout
@@ -240,11 +275,14 @@ class Crossbar:
         return None if stored is None else _random.fork(_random.from_floats(stored), direction)
 
     @property
-    def adc_range(self) -> Array | None:
+    def adc_range(self) -> Any:
         """The forward ADCs' shares of their bound, as `Wiring` takes them."""
-        if "adc_range" not in self.own:
-            return None
-        return self.mounting.layout.spread(self.own["adc_range"]).transpose(2, 0, 3, 1, 4)
+        layout, sliced = self.mounting.wide_layout, self.mounting.tile.slicing
+        if "adc_range" in self.own:
+            return layout.spread(self.own["adc_range"]).transpose(2, 0, 3, 1, 4)
+        return (
+            slicing.by_tile(sliced.adc_scales, layout, 2) if sliced and sliced.adc_scales else None
+        )
 
     def check(self, remedy: str) -> None:
         """Refuse arrays that are missing, or were made for other tiles."""

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxanalog import _meshes, _random
+from jaxanalog import _meshes, _random, _taps
 from jaxanalog._crossbar import passes
 from jaxanalog._crossbar.state import Crossbar
-from jaxanalog._models import taps
 from jaxanalog._models.calibration import observed
 
 
@@ -34,7 +33,7 @@ def _observe(
     if not len(x) or crossbar.mounting.tile.bypass:
         return x
     seed = _random.fork(seed, path, number.astype(jnp.int32))
-    return x * taps.tap(path, number, _meshes.automatic(_sums, seed, crossbar, mask, x))
+    return x * _taps.tap(path, number, _meshes.automatic(_sums, seed, crossbar, mask, x))
 
 
 def measured(
@@ -53,7 +52,7 @@ def measured(
     @jax.jit
     def watch(*arguments: Any) -> dict[str, Array]:
         start = {path: jnp.zeros(total.shape, jnp.float32) for path, total in totals.items()}
-        return taps.folded(record, start, call, *arguments)
+        return _taps.folded(record, start, call, *arguments)
 
     for number, batch in enumerate(data):
         for path, sums in watch(model, jax.random.fold_in(key, number), *batch).items():

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxanalog import _checks, _meshes
+from jaxanalog import _checks, _meshes, _taps
 from jaxanalog._crossbar import passes
 from jaxanalog._crossbar.state import Crossbar
-from jaxanalog._models import taps
 from jaxanalog._models.magnitudes import Magnitudes
 from jaxanalog._models.programming import Crossbars, named
 
@@ -50,7 +49,7 @@ def call(model: Callable[..., Any], batch: tuple) -> Any:
 
 def _sets(name: str, crossbar: Crossbar) -> np.ndarray:
     """Return the number of the range that each observed line has."""
-    layout = crossbar.mounting.layout
+    layout = crossbar.mounting.wide_layout
     tiles = len(layout.inputs.sizes)
     if name == "input_range":
         rows = np.repeat(np.arange(tiles), crossbar.mounting.kernel_layout.inputs.sizes)
@@ -71,7 +70,7 @@ def _observe(
         is_real = jnp.resize((x != 0).any((1, 2)), (len(values),))  # Rows of zeros are padding.
         return jax.lax.collapse(values, 1), is_real
 
-    return x * taps.tap(path, number, *_meshes.automatic(seen, crossbar, mask, x)) if len(x) else x
+    return x * _taps.tap(path, number, *_meshes.automatic(seen, crossbar, mask, x)) if len(x) else x
 
 
 def _calibrated(crossbars: Crossbars, run: Run, name: str, **settings: Any) -> Crossbars:
@@ -91,7 +90,7 @@ def _calibrated(crossbars: Crossbars, run: Run, name: str, **settings: Any) -> C
 
     @functools.partial(jax.jit, static_argnums=0)
     def watch(call: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
-        return taps.folded(
+        return _taps.folded(
             record, {k: one.no_tally() for k, one in found.items()}, call, *arguments
         )
 

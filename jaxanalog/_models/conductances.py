@@ -21,7 +21,7 @@ def _slices(split: Split, groups: int = 1) -> list[slice]:
 
 def places(path: str, crossbar: Crossbar) -> Iterator[tuple[str, tuple]]:
     """Yield each tile's name, and its place in the crossbar's matrix."""
-    layout = crossbar.mounting.layout
+    layout = crossbar.mounting.wide_layout
     rows, columns = _slices(layout.inputs), _slices(layout.outputs, layout.groups)
     for (i, down), (j, along) in itertools.product(enumerate(rows), enumerate(columns)):
         yield f"{path}/tile_{i}_{j}".removeprefix("/"), (..., down, along)

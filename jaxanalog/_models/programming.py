@@ -1,12 +1,11 @@
 """Programming crossbars, and letting them drift."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from jax import Array
 
 from jaxanalog import _checks, _random
-from jaxanalog._crossbar import chip
+from jaxanalog._crossbar import chip, slicing, wires
 from jaxanalog._crossbar.state import Crossbar
 from jaxanalog.memories._memory import Memory, check_memory, check_seconds
 
@@ -18,14 +17,16 @@ def named(path: str) -> str:
     return path or "the layer"
 
 
-def program(
-    crossbars: Crossbars, memory: Memory, key: Array, values: Mapping[str, Array] | None = None
-) -> Crossbars:
-    """Program each crossbar anew. `values` override fields of the memory."""
+def program(crossbars: Crossbars, memory: Memory, key: Array) -> Crossbars:
+    """Program each crossbar anew."""
     memory, seed = check_memory("memory", memory), _random.seeds(key)
 
     def one(path: str, crossbar: Crossbar) -> Crossbar:
-        crossbar = crossbar.holding(chip=None).mounted(memory=memory).with_values(values or {})
+        if (tile := crossbar.mounting.tile).slicing:
+            slicing.check_memory(tile.slicing, memory)
+        if tile.wires:
+            wires.check_memory(memory)
+        crossbar = crossbar.holding(chip=None).mounted(memory=memory)
         return crossbar.holding(chip=chip.program(_random.fork(seed, "program", path), crossbar))
 
     return {path: one(path, crossbar) for path, crossbar in crossbars.items()}

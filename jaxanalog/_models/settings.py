@@ -51,10 +51,20 @@ def override(crossbars: Crossbars, values: Mapping[str, Any]) -> Crossbars:
             except ValueError as error:
                 errors.append(error)
             else:
+                check_unbound(path, crossbar, name)
                 changed[path] = changed.get(path, crossbar).with_values({name: number})
         if len(errors) == len(crossbars):
             raise errors[0]
     return changed
+
+
+def check_unbound(path: str, crossbar: Crossbar, name: str) -> None:
+    """Refuse to change a field that a programming has built in."""
+    if name.startswith("wires.") and "chip" in crossbar.own:
+        raise ValueError(
+            f"{name} cannot change in {named(path)}, which is programmed; change it in the model"
+            " that was passed to program"
+        )
 
 
 def configure(
@@ -85,10 +95,12 @@ def _refitted(
     is_rescaled = is_moved or tile.weight_scaling != was.weight_scaling
     is_rescaled |= any(name.startswith("weight_scaling") for name in given)
     is_folded = "out_scale" in old.own and not new.mounting.has_out_scales_of(old.mounting)
-    if "chip" in old.own and (is_rescaled or is_folded):
+    is_rewired = any(name.startswith("wires.") for name in old.own.get("values", ()))
+    is_void = is_rescaled or is_folded or is_rewired or new.mounting.binding != old.mounting.binding
+    if "chip" in old.own and is_void:
         raise ValueError(
-            f"{named(path)} is programmed, and this change moves its weights to other devices;"
-            " configure the model before it is programmed"
+            f"{named(path)} is programmed, and this change moves its weights to other devices or"
+            " wires; configure the model before it is programmed"
         )
     if is_folded:
         kernel, bias = old.over_stack(Crossbar.folded)
@@ -96,7 +108,7 @@ def _refitted(
 
     void = {"weight_scale": is_rescaled, "out_scale": is_folded} | dict.fromkeys(_RANGES, True)
     kept = {k: v for k, v in old.own.items() if k in new.mounting.starts and not void.get(k)}
-    if is_moved or tile.adc_range != was.adc_range:
+    if not new.mounting.has_adc_ranges_of(old.mounting):
         _drop_adc_range(path, kept)
     if {"input_range", "input_range.initial"}.isdisjoint(given):
         kept |= ranges_for(new, old)

@@ -3,6 +3,7 @@
 Arrays are `[groups, source tiles, target tiles, rows or sources, lines]`.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,9 +11,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxanalog import _checks, _random
+from jaxanalog._arrays import root
 from jaxanalog._layout import Split
 from jaxanalog._overrides import is_on
 from jaxanalog._quantize import level, straight_through
+from jaxanalog._reads import serial
 from jaxanalog._reads.config import IO, Converter, adc, dac
 
 _DAC, _INPUT, _OUTPUT, _ADC, _STREAMS = range(5)
@@ -27,13 +30,18 @@ class Wiring(NamedTuple):
         precision: That of the matrix products.
         periphery: The seed of their fixed variations, if they have any.
         adc_range: Each ADC's bound as a share of the nominal one, if they differ.
+        worth: A factor on each tile's outputs. It is applied in double precision to the ADC's
+            step, so that a step that is worth a whole number gives whole numbers.
+        circuit: What the wires add to `v @ w`, from `v`, if that has to be solved for each input.
     """
 
     source: Split
     target: Split
     precision: lax.PrecisionLike = lax.Precision.HIGHEST
     periphery: Array | None = None
-    adc_range: Array | None = None
+    adc_range: Any = None
+    worth: Any = None
+    circuit: Callable[[Array], Array] | None = None
 
 
 class Read(NamedTuple):
@@ -48,14 +56,20 @@ class Read(NamedTuple):
         """Return each tile's outputs, and which of them clipped."""
         results = [read._finish(u) for read, u in self.currents(x, w)]
         y, clipped = results[0]
-        return (y, clipped) if len(results) == 1 else (y + results[1][0], clipped | results[1][1])
+        if len(results) > 1:
+            y, clipped = y + results[1][0], clipped | results[1][1]
+        if self.io.bit_serial == "digital":
+            return serial.summed(y, self.io), serial.by_pass(clipped, self.io).any(3)
+        return y, clipped
 
     def currents(self, x: Array, w: Array) -> list[tuple["Read", Array]]:
         """Return the sums that each get a conversion, with the read that is to make it."""
         io, shape = self.io, (*w.shape[:3], *x.shape[3:])
         v, _ = self._convert(x, dac(io), _DAC, shape)
+        if io.bit_serial:
+            v = serial.cut(v, io)
         if is_on(io.in_noise):
-            v = v + io.in_noise * self._draw(_INPUT, shape)
+            v = v + io.in_noise * self._draw(_INPUT, (*shape[:3], *v.shape[3:]))
         if self.wiring.source.is_padded and (is_on(io.in_noise) or io.dac_function):
             v = jnp.where(self.wiring.source.used[None, :, None, None], v, 0)
         v = _lopsided(v, io.in_asymmetry)
@@ -90,6 +104,8 @@ class Read(NamedTuple):
             return jnp.matmul(a, b, precision=self.wiring.precision)
 
         u = times(v, w)
+        if self.wiring.circuit:
+            u += self.wiring.circuit(v)
         if is_on(io.ir_drop):
             n = np.array(self.wiring.source.sizes, v.dtype)[None, :, None, None, None]
             place = 1 - (1 - np.arange(v.shape[-1], dtype=v.dtype) / n) ** 2
@@ -103,8 +119,8 @@ class Read(NamedTuple):
             z = _random.normal(
                 _random.fork(self.seed, "weights"), _random.counters(u.shape), self.attempt
             )
-            u += io.read_noise * jnp.sqrt(power) * z
-        return u
+            u += io.read_noise * root(power) * z
+        return serial.summed(u, io) * serial.first_worth(io) if io.bit_serial == "analog" else u
 
     def _loaded(self, u: Array, reference: Array) -> Array:
         """Apply the voltage offsets and the series resistance to a line and to its reference."""
@@ -138,30 +154,46 @@ class Read(NamedTuple):
             u = u + self._varied("out_noise", u) * self._draw(_OUTPUT, u.shape)
         if self.wiring.adc_range is not None:
             converter = converter._replace(bound=converter.bound * self.wiring.adc_range)
-        y, clipped = self._convert(u, converter, _ADC, u.shape)
+        worth = self.wiring.worth
+        if self.io.bit_serial == "digital":
+            worth = serial.first_worth(self.io) * (1 if worth is None else worth)
+        y, clipped = self._convert(u, converter, _ADC, u.shape, worth)
         return y, clipped if self.io.reread_negative else clipped & (y > 0)
 
     def _convert(
-        self, x: Array, converter: Converter, stream: int, shape: tuple[int, ...]
+        self, x: Array, converter: Converter, stream: int, shape: tuple[int, ...], worth: Any = None
     ) -> tuple[Array, Array]:
-        """Round and clip. Return the values, and which of them clipped."""
+        """Round and clip. Return the values, times any `worth`, and which of them clipped.
+
+        For derivatives the rounding error is a fixed share of the step, as noise would be.
+        """
         name, steps, bound, is_stochastic, function = converter
+
+        def scaled(a: Any) -> Any:
+            return a if worth is None else a * worth
+
+        def typed(a: Any) -> Any:
+            return a.astype(x.dtype) if isinstance(a, np.ndarray) else a
+
         if function:
             key = _random.as_key(_random.fork(self.seed, name, self.attempt))
             x = jnp.broadcast_to(x, shape)
             converted = _checks.result(f"{name}_function", function(key, x), shape)
             x = straight_through(x, converted.astype(x.dtype))
-        if bound is None:
-            return x, jnp.zeros_like(x, bool)
         if steps is None:
-            clipped = jnp.abs(x) > bound
+            clipped = jnp.zeros_like(x, bool) if bound is None else jnp.abs(x) > typed(bound)
+            x = x if worth is None else x * typed(worth)
         else:
             uniform = self._draw(stream, shape) if is_stochastic else None
-            levels = level(x * (steps / (2 * bound)), uniform)  # Unlike x / step, this keeps ties.
+            position = x * typed(steps / (2 * bound))  # Unlike x / step, this keeps ties.
+            levels = level(position, uniform)
             # Whole levels are compared: the top one times the step can round past the bound.
             clipped = jnp.abs(levels) > steps / 2
-            x = straight_through(jnp.broadcast_to(x, levels.shape), levels * (2 * bound / steps))
-        return jnp.clip(x, -bound, bound), clipped
+            levels = straight_through(jnp.broadcast_to(position, levels.shape), levels)
+            x = levels * typed(scaled(2 * bound / steps))
+        if bound is None:
+            return x, clipped
+        return jnp.clip(x, -typed(scaled(bound)), typed(scaled(bound))), clipped
 
 
 def _lines(u: Array) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from jaxanalog._overrides import is_on
 from jaxanalog._quantize import MAX_BITS, ROUNDINGS, Rounding, steps_of
 
 _DEFAULT_REREADS = 10
+_MOST_SERIAL_BITS = 22
 
 
 class Converter(NamedTuple):
@@ -90,6 +91,10 @@ class IO(Config):
         reference_weight: The conductance, in weight units, that each line's reference cells have.
         two_pass: Read the positive and the negative inputs apart, and add the results before the
             ADC ("analog") or after it ("digital").
+        bit_serial: Apply the magnitude of the DAC's code a few bits at a time, with its sign. Each
+            pass is a read whose top digit is `dac_bound`. The passes are shifted and added before
+            the ADC ("analog"), or each has a conversion of its own ("digital").
+        bits_per_pass: For that.
         polarity_variation: Device-to-device standard deviation of the weight under a negative
             input, as a share of it.
         input_scaling: What `s` brings to `dac_bound`, or to 1 if there is none: each row's largest
@@ -138,6 +143,10 @@ class IO(Config):
     two_pass: Literal["analog", "digital"] | None = setting(
         None, _checks.choice, options=("analog", "digital")
     )
+    bit_serial: Literal["analog", "digital"] | None = setting(
+        None, _checks.choice, options=("analog", "digital")
+    )
+    bits_per_pass: int = setting(1, _checks.integer, at_least=1)
     polarity_variation: float | None = _amount()
     input_scaling: Scaling | None = setting(None, _checks.choice, options=SCALINGS)
     max_input: float | None = continuous(None, above=0)
@@ -165,6 +174,11 @@ class IO(Config):
         for name, needs in _NEEDS.items():
             is_present = any(getattr(self, other) is not None for other in needs)
             self._refuse_idle(name, " or ".join(needs), is_present)
+        if self.bit_serial and not self.bits_per_pass < (self.dac_bits or 0) <= _MOST_SERIAL_BITS:
+            raise ValueError(
+                f"dac_bits is {self.dac_bits}, with its sign; for bit_serial use more than"
+                f" bits_per_pass, {self.bits_per_pass}, and at most {_MOST_SERIAL_BITS}"
+            )
         is_worst = "worst_case" in (self.input_scaling, self.bound_management)
         is_reduced = is_worst or bool(self.bound_management and not self.max_rereads)
         self._refuse_idle("bound_management", "a finite adc_bound", bool(self.adc_bound))
@@ -188,6 +202,8 @@ _NEEDS = {
     "wire_conductance": ["ir_drop"],
     "reference_weight": ["offset_variation", "series_resistance"],
     "polarity_variation": ["two_pass"],
+    "bit_serial": ["dac_bits"],
+    "bits_per_pass": ["bit_serial"],
     "max_input": ["input_scaling"],
     "max_rereads": ["bound_management"],
     "reread_negative": ["bound_management"],
@@ -208,6 +224,11 @@ def adc(io: IO) -> Converter:
     """Return the output converter."""
     steps = steps_of(io.adc_bits) if io.adc_bits else io.adc_steps
     return Converter("adc", steps, io.adc_bound, io.adc_rounding == "stochastic", io.adc_function)
+
+
+def passes(io: IO) -> int:
+    """Return the bit-serial passes of one input, which is 1 without them."""
+    return -(-(io.dac_bits - 1) // io.bits_per_pass) if io.bit_serial and io.dac_bits else 1
 
 
 def most_reduction(io: IO) -> float:

@@ -34,10 +34,10 @@ def read_lines(
         index = jnp.arange(size)[None] if lines.index is None else lines.index
         x = jax.nn.one_hot(index, size, dtype=w.dtype)[None, :, None]
         wiring = Wiring(source, target, periphery=periphery)
-        return read_tiles(seed, x, w.transpose(order), io, wiring).transpose(UNDO[order])
+        return read_tiles(seed, x, w.transpose(order), io, wiring).y.transpose(UNDO[order])
     # The other lines add nothing, so each line can stand in as a tile of its own.
     part = lines.take(w).transpose(order).swapaxes(2, 3)
     alone = lax.collapse(part, 1, 3)[:, :, :, None]
     x = jnp.ones((1, 1, 1, 1, 1), w.dtype)
-    y = read_tiles(seed, x, alone, io, Wiring(Split((1,)), target))
+    y = read_tiles(seed, x, alone, io, Wiring(Split((1,)), target)).y
     return y.reshape(part.shape).swapaxes(2, 3).transpose(UNDO[order])

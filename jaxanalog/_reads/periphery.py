@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from jaxanalog import _loops
+from jaxanalog import _loops, _modes
 from jaxanalog._arrays import SetBits, pack_flags
 from jaxanalog._overrides import overridden
 from jaxanalog._reads.analog import Read, Wiring
@@ -28,22 +28,35 @@ class _Rows(NamedTuple):
     first: Array | None
 
 
-def read_tiles(seed: Array, x: Array, w: Array, io: IO, wiring: Wiring) -> Array:
-    """Return each tile's own outputs.
+class Reading(NamedTuple):
+    """Arrays `[groups, source tiles, target tiles, rows, lines]`.
 
-    Arrays are `[groups, source tiles, target tiles, rows or sources, lines]`.
+    Attributes:
+        y: Each tile's own outputs.
+        clipped: Which of them did, if reads are never repeated.
+        repeats: Otherwise how often each row's was, without the last axis, if that is counted.
     """
+
+    y: Array
+    clipped: Array | None = None
+    repeats: Array | None = None
+
+
+def read_tiles(seed: Array, x: Array, w: Array, io: IO, wiring: Wiring) -> Reading:
+    """Read rows, with `w` as `[groups, source tiles, target tiles, sources, lines]`."""
     rows, scale = _scaled(x, io)
 
     def attempt(rows: _Rows, halvings: Array | int, count: Array | int) -> tuple[Array, Array]:
         y, clipped = _read(Read(seed, count, io, wiring), w, rows, halvings)
         return y, clipped.any(-1)
 
-    if rereads(io):
-        y = (_repeat_all if x.shape[3] <= _FEW else _repeat_some)(attempt, rows, rereads(io))
+    if not rereads(io):
+        reading = Reading(*_read(Read(seed, 0, io, wiring), w, rows, 0))
+    elif x.shape[3] <= _FEW or _modes.differentiating.value:
+        reading = _repeat_all(attempt, rows, rereads(io))
     else:
-        y, _ = attempt(rows, 0, 0)
-    return y * (scale if io.out_gain is None else scale * io.out_gain)
+        reading = _repeat_some(attempt, rows, rereads(io))
+    return reading._replace(y=reading.y * (scale if io.out_gain is None else scale * io.out_gain))
 
 
 def still_clipped(seed: Array, x: Array, w: Array, io: IO, wiring: Wiring) -> Array:
@@ -56,14 +69,14 @@ def still_clipped(seed: Array, x: Array, w: Array, io: IO, wiring: Wiring) -> Ar
         )
         return found, due.any(-1)
 
-    return _repeat_all(attempt, rows, rereads(io))
+    return _repeat_all(attempt, rows, rereads(io)).y
 
 
 def _scaled(x: Array, io: IO) -> tuple[_Rows, Array | float]:
     peak, first = peaks(x, io), None
     scale = 1.0 if peak is None else peak / dac(io).bound
     if io.bound_management == "worst_case":
-        first = worst_case(lax.stop_gradient(x), io) / jnp.where(scale == 0, jnp.inf, scale)
+        first = worst_case(x, io) / jnp.where(scale == 0, jnp.inf, scale)
         first = jnp.where(first == 0, 1, first)
     return _Rows(x, peak, first), scale
 
@@ -78,20 +91,24 @@ def _read(read: Read, w: Array, rows: _Rows, halvings: Array | int) -> tuple[Arr
     return y * factor, clipped
 
 
-def _repeat_all(attempt: _Attempt, rows: _Rows, most: int) -> Array:
+def _repeat_all(attempt: _Attempt, rows: _Rows, most: int) -> Reading:
     """Read until no row clips, and keep each row's first read that does not."""
 
     def read(state: tuple) -> tuple:
-        y, due, count = state
+        y, due, count, repeats = state
         new, clipped = attempt(rows, count, count)
-        return jnp.where(due[..., None], new, y), due & clipped & (count < most), count + 1
+        repeats = None if repeats is None else jnp.where(due, count, repeats)
+        return jnp.where(due[..., None], new, y), due & clipped & (count < most), count + 1, repeats
 
     y, due = jax.eval_shape(attempt, rows, 0, 0)
-    start = (jnp.zeros_like(y), jnp.ones_like(due), jnp.int32(0))
-    return _loops.while_loop(lambda state: state[1].any(), read, start)[0]
+    repeats = jnp.zeros_like(due, jnp.int32) if _modes.counting.value else None
+    start = (jnp.zeros_like(y), jnp.ones_like(due), jnp.int32(0), repeats)
+    trips = most + 1 if _modes.differentiating.value else None
+    y, _, _, repeats = _loops.while_loop(lambda state: state[1].any(), read, start, trips)
+    return Reading(y, repeats=repeats)
 
 
-def _repeat_some(attempt: _Attempt, rows: _Rows, most: int) -> Array:
+def _repeat_some(attempt: _Attempt, rows: _Rows, most: int) -> Reading:
     """Like `_repeat_all`, but gather the rows that clipped, a part at a time."""
 
     def reread(state: tuple) -> tuple:
@@ -109,10 +126,11 @@ def _repeat_some(attempt: _Attempt, rows: _Rows, most: int) -> Array:
         return (
             put(y, jnp.where(again[..., None], new, take(y))),
             put(due, again & clipped & (halved < most)),
-            put(halvings, halved),
+            put(halvings, halved - ~again if _modes.counting.value else halved),
             count + 1,
         )
 
     y, clipped = attempt(rows, 0, 0)
     start = (y, clipped, jnp.zeros_like(clipped, jnp.int32), jnp.int32(1))
-    return _loops.while_loop(lambda state: state[1].any(), reread, start)[0]
+    y, _, halvings, _ = _loops.while_loop(lambda state: state[1].any(), reread, start)
+    return Reading(y, repeats=halvings if _modes.counting.value else None)

@@ -1,8 +1,9 @@
 """The digital scaling of each row, before its DAC."""
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
+from jaxanalog import _modes
 from jaxanalog._arrays import abs_max
 from jaxanalog._quantize import straight_through
 from jaxanalog._reads.config import IO, adc, dac, most_reduction
@@ -10,7 +11,7 @@ from jaxanalog._reads.config import IO, adc, dac, most_reduction
 
 def peaks(x: Array, io: IO) -> Array | None:
     """Return each row's magnitude that goes to the DAC's bound, if rows are scaled."""
-    return _peak(lax.stop_gradient(x), io) if io.input_scaling else None
+    return _peak(x, io) if io.input_scaling else None
 
 
 def to_dac(x: Array, peak: Array | None, io: IO) -> Array:
@@ -29,12 +30,19 @@ def _peak(x: Array, io: IO) -> Array:
         return _capped(jnp.full((*x.shape[:-1], 1), jnp.inf, x.dtype), io)
     if io.input_scaling == "worst_case":
         return worst_case(x, io) * dac(io).bound
-    peak = abs_max(jnp.maximum(x, 0) if io.input_scaling == "max" else x, -1)[..., None]
+    peak = _largest(jnp.maximum(x, 0) if io.input_scaling == "max" else x)
     if io.input_scaling == "mean_abs_max":  # A row that is zero or not finite keeps to itself.
         counts = jnp.isfinite(peak) & (peak > 0)
         mean = jnp.mean(peak, -2, keepdims=True, where=counts)
         peak = jnp.where(counts, mean, peak)
     return _capped(peak, io)
+
+
+def _largest(x: Array) -> Array:
+    peak = abs_max(x, -1)[..., None]
+    if not _modes.differentiating.value:
+        return peak
+    return straight_through(jnp.abs(x).max(-1, keepdims=True), peak)
 
 
 def _capped(peak: Array, io: IO) -> Array:
@@ -44,7 +52,7 @@ def _capped(peak: Array, io: IO) -> Array:
 def worst_case(x: Array, io: IO) -> Array:
     """Return the scale at which all inputs of one sign, on large weights, just fit the ADC."""
     bound = dac(io).bound
-    least = _capped(abs_max(x, -1)[..., None], io) / (1 if bound is None else bound)
+    least = _capped(_largest(x), io) / (1 if bound is None else bound)
     sums = (jnp.maximum(part, 0).sum(-1, keepdims=True) for part in (x, -x))
     wanted = jnp.maximum(*sums) * io.assumed_max_weight / adc(io).bound
     if dac(io).steps:

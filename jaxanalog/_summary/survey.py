@@ -15,9 +15,13 @@ from jaxanalog._crossbar.state import Crossbar
 from jaxanalog._models.calibration import observed
 from jaxanalog._summary.table import Row, Summary
 from jaxanalog._tables import naturally
+from jaxanalog.costs._counting import counted
+from jaxanalog.costs._table import Table, check_table
 
 
-def summary(model: Any, *args: Any, batch_size: int | None = None, **kwargs: Any) -> Summary:
+def summary(
+    model: Any, *args: Any, batch_size: int | None = None, costs: Table | None = None, **kwargs: Any
+) -> Summary:
     """Return a table of a model's layers and their tiles, with the shares that are analog.
 
     With example inputs the model is traced, and not run, to count its reads and operations. Both
@@ -28,6 +32,8 @@ def summary(model: Any, *args: Any, batch_size: int | None = None, **kwargs: Any
         args: The arguments of a call; in Linen those of `apply`, which start with the variables.
         batch_size: The number of inputs in them; by default the first array's first axis, or 1 for
             a vector.
+        costs: A cost table. A copy of the model is then run on the inputs, and the table shows what
+            its counts come to for one of them.
         kwargs: Further keywords of the call. `method=` names another one than `__call__`.
 
     >>> import jaxanalog as ja
@@ -49,8 +55,12 @@ def summary(model: Any, *args: Any, batch_size: int | None = None, **kwargs: Any
 
         inventory, args = OfVariables(model, *args[:1]), args[1:]
     crossbars, reads, operations, analog = inventory.crossbars, {}, None, None
+    estimate = None
     if args or kwargs:
         size = _batch_size(batch_size, (args, kwargs))
+        if costs is not None:
+            run = counted(inventory.call)(inventory.subject, *args, **kwargs)[1]
+            estimate = check_table("costs", costs).estimate(run / size)
         hooked = {p: observed(c, functools.partial(_mark, p)) for p, c in crossbars.items()}
         counts, reads = inventory.count(hooked, args, kwargs), dict.fromkeys(crossbars, 0.0)
         for path, times, rows in counts.sites:
@@ -59,14 +69,15 @@ def summary(model: Any, *args: Any, batch_size: int | None = None, **kwargs: Any
         analog = sum(
             reads[p] * _cells(c) for p, c in crossbars.items() if not c.mounting.tile.bypass
         )
-    elif batch_size is not None:
-        raise ValueError(f"batch_size is {batch_size}, which needs example inputs; pass them")
+    elif batch_size is not None or costs is not None:
+        given = f"batch_size is {batch_size}" if costs is None else "costs is given"
+        raise ValueError(f"{given}, which needs example inputs; pass them")
 
     table = {path: Row(shape, math.prod(shape)) for path, shape in inventory.digital.items()}
     table |= {path: _row(crossbar, reads.get(path)) for path, crossbar in crossbars.items()}
     ordered = {path: table[path] for path in sorted(table, key=naturally)}
     # A weight that several layers share lies on each one's tiles.
-    return Summary(ordered, inventory.parameters + inventory.copies, operations, analog)
+    return Summary(ordered, inventory.parameters + inventory.copies, operations, analog, estimate)
 
 
 def _mark(path: str, number: Array, crossbar: Crossbar, mask: Any, x: Array) -> Array:
@@ -89,7 +100,8 @@ def _row(crossbar: Crossbar, reads: float | None) -> Row:
     tile, layout = mounting.tile, mounting.layout
     if tile.bypass:
         return Row(crossbar.kernel.shape, jnp.size(crossbar.kernel))
-    tiles = layout.groups * len(layout.inputs.sizes) * len(layout.outputs.sizes)
+    tiles = layout.tiles
     size = (tile.max_inputs or layout.n_in) * (tile.max_outputs or layout.outputs.shape[1])
     area, weights = _cells(crossbar) / (tiles * size), layers * _cells(crossbar)
-    return Row(crossbar.kernel.shape, weights, layers * tiles, area, reads, tile, mounting.memory)
+    tiles = layers * mounting.wide_layout.tiles
+    return Row(crossbar.kernel.shape, weights, tiles, area, reads, tile, mounting.memory)

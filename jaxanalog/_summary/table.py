@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from jaxanalog import presets
 from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._tables import as_html, as_text
+from jaxanalog.costs._estimate import Cost, Estimate, caveat
 from jaxanalog.memories._memory import Memory
 
 
@@ -41,12 +42,14 @@ class Summary:
         parameters: The number of all the digital model's parameters.
         operations: The multiply-adds of all products and convolutions for one input, if known.
         analog_operations: Those on tiles.
+        costs: The estimate for one input, if a cost table was given.
     """
 
     layers: dict[str, Row]
     parameters: int
     operations: float | None
     analog_operations: float | None
+    costs: Estimate | None = None
 
     @property
     def tiles(self) -> int:
@@ -95,7 +98,17 @@ class Summary:
             f"Analog weights: {self.analog_weight_share:.1%} of {self.parameters:,} parameters."
             f" Tiles: {self.tiles:,}."
         )
-        return cells, (weights, operations, *(f"{name}: {part!r}" for part, name in legend.items()))
+        notes = [weights, operations]
+        if self.costs:
+            cells[0] += Cost._fields
+            for line, name in zip(cells[1:], self.layers, strict=True):
+                line += self.costs.layers[name].texts() if name in self.costs.layers else [""] * 3
+            energy, latency, area = self.costs._total.texts()
+            notes += [
+                f"For an input, with any digital products: {energy} and {latency}, on {area}.",
+                caveat(self.costs.source),
+            ]
+        return cells, (*notes, *(f"{name}: {part!r}" for part, name in legend.items()))
 
     def __repr__(self) -> str:
         cells, notes = self._content()

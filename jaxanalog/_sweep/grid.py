@@ -11,7 +11,7 @@ import numpy as np
 from jaxanalog import _checks
 from jaxanalog._crossbar.config import TileConfig, is_perturbed
 from jaxanalog._overrides import is_continuous
-from jaxanalog.memories._memory import Memory
+from jaxanalog.memories._memory import Memory, check_seconds
 
 MEMORY = "memory."
 _FOR_EVALUATION = ("input_range.initial", "input_range")
@@ -29,6 +29,22 @@ def values_of(name: str, values: Any) -> list[Any]:
     if not found:
         raise ValueError(f"{name} is empty; give at least one value")
     return found
+
+
+def times_of(seconds: Any, memories: list[Memory | None]) -> list[float]:
+    """Return times that all memories cover."""
+    times = values_of("seconds", [seconds] if np.ndim(seconds) == 0 else seconds)
+    for memory, time in itertools.product(set(memories), times):
+        if memory is None:
+            raise ValueError("seconds is given, but memory is None; pass a memory model to drift")
+        check_seconds(memory, time)
+    return list(map(float, times))
+
+
+def check_drifts(name: str, drifts: bool) -> None:
+    """Refuse a field of the drift, if there is none."""
+    if not drifts and name.startswith(tuple(MEMORY + field for field in _FOR_DRIFT)):
+        raise ValueError(f"{name} acts only as chips drift; pass seconds= too")
 
 
 def split(point: Point) -> tuple[Point, Point]:
@@ -57,8 +73,7 @@ class Grid:
             for tile in tiles:
                 _refuse_training(tile.replace(split(point)[0]), split(point)[0], memory is not None)
         for name in self.axes:
-            if not drifts and name.startswith(tuple(MEMORY + field for field in _FOR_DRIFT)):
-                raise ValueError(f"{name} acts only as chips drift; pass seconds= too")
+            check_drifts(name, drifts)
 
     def memory_at(self, point: Point) -> Memory | None:
         """Return the memory at a point."""

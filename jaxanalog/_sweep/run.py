@@ -9,16 +9,24 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from tqdm import tqdm
 
 from jaxanalog import _checks, inference
-from jaxanalog._adapters import adapter_of, is_nnx
-from jaxanalog._models import programming
+from jaxanalog._adapters import adapter_of
+from jaxanalog._models import settings
+from jaxanalog._models.programming import Crossbars
+from jaxanalog._sweep import chips as one_chip
 from jaxanalog._sweep import spreading
-from jaxanalog._sweep.grid import MEMORY, Grid, Point, split, values_of
+from jaxanalog._sweep.grid import MEMORY, Grid, Point, split, times_of
 from jaxanalog._sweep.table import SweepTable
-from jaxanalog.memories._memory import Memory, check_memory, check_seconds
+from jaxanalog.costs._counting import counted
+from jaxanalog.costs._estimate import Cost
+from jaxanalog.costs._table import Table, check_table
+from jaxanalog.memories._memory import Memory, check_memory
+
+_COST = "\0"
+"""What starts the name of a cost among the metrics."""
 
 
 def sweep(
@@ -32,6 +40,7 @@ def sweep(
     over: Mapping[str, Sequence[Any]] | None = None,
     data: Sequence[Any] = (),
     batch_size: int | None = None,
+    costs: Table | None = None,
     chunk: int = 4,
     devices: Sequence[Any] | None = None,
     confidence: float = 0.95,
@@ -61,6 +70,9 @@ def sweep(
             "memory.drift_scale".
         data: Arrays for the metric.
         batch_size: Split `data` along its first axis, and average the metric over the examples.
+        costs: A cost table. It adds the columns "energy", "latency" and "area", estimated from the
+            counts of the metric's own work. The first two are for one row of the first array in
+            `data`, or for one call if that is no batch.
         chunk: The most evaluations at once on one JAX device, which bounds the memory.
         devices: The JAX devices that share out the evaluations, each with a copy of the model and
             the data. By default this process's, unless the model is sharded. With those of several
@@ -69,11 +81,10 @@ def sweep(
         progress: Whether to show a progress bar.
     """
     adapter, key = adapter_of(model), _checks.key("key", key)
-    if is_nnx(model):
-        adapter.check_evaluating(model)
-    data = _checked_data(data, batch_size)
-    arguments = ("chip", *(() if is_nnx(model) else ("key",)), *["data"] * len(data))
-    _checks.function("metric", metric, arguments=arguments)
+    data = one_chip.checked("metric", metric, model, data, batch_size)
+    measure = one_chip.measure_of("metric", metric)
+    if costs is not None:
+        measure = _priced(measure, check_table("costs", costs))
     chips, chunk = (
         _checks.integer(k, v, at_least=1) for k, v in [("chips", chips), ("chunk", chunk)]
     )
@@ -86,7 +97,7 @@ def sweep(
         seconds is not None,
     )
     devices = spreading.chosen(devices, (model, data))
-    times = _times(seconds, [grid.memory_at(point) for point in grid.points])
+    times = [0.0] if seconds is None else times_of(seconds, list(map(grid.memory_at, grid.points)))
 
     results: dict[str, np.ndarray] = {}
     shape = (len(grid.points), len(times), chips)
@@ -95,7 +106,7 @@ def sweep(
         for point, numbers in grid.programs():
             changes = split(point)[0]
             start = inference.configure(model, changes, key=key) if changes else model
-            each = _evaluation(metric, grid.memory_at(point), seconds is not None, batch_size)
+            each = _evaluation(measure, grid.memory_at(point), seconds is not None, batch_size)
             jobs = np.array(list(itertools.product(numbers, range(len(times)), range(chips))))
             size, evaluate = spreading.over(devices, len(jobs), chunk, each, (start, key, data))
             for first in range(0, len(jobs), size):
@@ -108,85 +119,43 @@ def sweep(
                     results.setdefault(name, np.zeros(shape))[where] = result
                 bar.update(min(size, len(jobs) - first))
 
+    prices = {k[1:]: results.pop(k).mean(2) for k in list(results) if k.startswith(_COST)}
     rows = list(itertools.product(grid.points, times, results))
     labels = {name: [point[name] for point, _, _ in rows] for name in grid.axes}
     labels |= {} if seconds is None else {"seconds": [time for _, time, _ in rows]}
     labels |= {} if list(results) == [""] else {"metric": [name for _, _, name in rows]}
-    return SweepTable(labels, np.stack(list(results.values()), 2).reshape(-1, chips), confidence)
-
-
-def _checked_data(data: Any, batch_size: int | None) -> tuple:
-    data = jax.tree.map(jnp.asarray, tuple(data) if isinstance(data, tuple | list) else (data,))
-    if batch_size is not None:
-        _checks.integer("batch_size", batch_size, at_least=1)
-        lengths = {a.shape[:1] for a in jax.tree.leaves(data)}
-        if len(lengths) != 1 or lengths & {(), (0,)}:
-            raise ValueError(
-                f"batch_size is {batch_size}, but data has first axes of {sorted(lengths)}; give"
-                " arrays of one length"
-            )
-    return data
-
-
-def _times(seconds: Any, memories: list[Memory | None]) -> list[float]:
-    if seconds is None:
-        return [0.0]
-    times = values_of("seconds", [seconds] if np.ndim(seconds) == 0 else seconds)
-    for memory, time in itertools.product(set(memories), times):
-        if memory is None:
-            raise ValueError("seconds is given, but memory is None; pass a memory model to drift")
-        check_seconds(memory, time)
-    return list(map(float, times))
+    samples = np.stack(list(results.values()), 2).reshape(-1, chips)
+    estimates = {k: np.repeat(prices[k], len(results)).tolist() for k in Cost._fields if prices}
+    return SweepTable(labels, samples, confidence, costs=estimates)
 
 
 def _evaluation(
-    metric: Callable[..., Any], memory: Memory | None, drifts: bool, batch_size: int | None
+    measure: one_chip.Measure, memory: Memory | None, drifts: bool, batch_size: int | None
 ) -> Callable[..., dict[str, Array]]:
     """Return the function that evaluates one chip, at one time, with one set of values."""
 
-    def one(model: Any, key: Array, data: tuple, chip: Array, time: Array, values: Point) -> Any:
-        read_key, program_key, drift_key = jax.random.split(jax.random.fold_in(key, chip), 3)
-        adapter, (of_tiles, of_memory) = adapter_of(model), split(values)
-        model = inference.override(inference.redraw(model, key=read_key), of_tiles)
-        if memory is not None:
-            of_memory = {MEMORY + name: value for name, value in of_memory.items()}
-            crossbars = programming.program(
-                adapter.crossbars(model), memory, program_key, of_memory
-            )
-            if drifts:
-                crossbars = programming.drift(crossbars, time, drift_key, None)
-            model = adapter.with_crossbars(model, crossbars)
-        if batch_size is None:
-            return _measured(metric, model, read_key, data)
-        return _averaged(metric, model, read_key, data, batch_size)
+    def one(model: Any, key: Array, data: tuple, number: Array, time: Array, values: Point) -> Any:
+        of_tiles, of_memory = split(values)
+
+        def changed(crossbars: Crossbars) -> Crossbars:
+            crossbars |= settings.override(crossbars, of_tiles)
+            more = {MEMORY + name: value for name, value in of_memory.items()}
+            return {path: crossbar.with_values(more) for path, crossbar in crossbars.items()}
+
+        seconds = (lambda path: time) if drifts else None
+        chip, read_key = one_chip.made(model, memory, key, number, changed, seconds)
+        return one_chip.averaged(measure, batch_size, chip, read_key, data)
 
     return one
 
 
-def _measured(metric: Callable[..., Any], model: Any, key: Array, data: tuple) -> dict[str, Array]:
-    result = metric(model, *data) if is_nnx(model) else metric(model, key, *data)
-    named = dict(result) if isinstance(result, Mapping) else {"": result}
-    for value in named.values() or [result]:
-        if getattr(value, "shape", () if isinstance(value, int | float) else None) != ():
-            raise ValueError(
-                f"metric returns {_checks.describe(value)}; return one number, or a dict of them"
-            )
-    return {str(name): jnp.asarray(value, float) for name, value in named.items()}
+def _priced(measure: one_chip.Measure, table: Table) -> one_chip.Measure:
+    """Return a measure that also gives the costs of its own work, for each example."""
 
+    def with_costs(chip: Any, key: Array, data: tuple) -> dict[Any, Array]:
+        results, counts = counted(measure)(chip, key, data)
+        examples = next((len(a) for a in jax.tree.leaves(data)[:1] if a.ndim > 1), 1)
+        total = table.estimate(counts / examples)._total
+        return results | {_COST + k: jnp.asarray(v, float) for k, v in total._asdict().items()}
 
-def _averaged(
-    metric: Callable[..., Any], model: Any, key: Array, data: tuple, size: int
-) -> dict[str, Array]:
-    """Return the metric's mean over batches, each with read noise of its own."""
-    count = len(jax.tree.leaves(data)[0])
-    whole, rest = divmod(count, size)
-
-    def part(length: int, number: Array | int) -> dict[str, Array]:
-        own = jax.random.fold_in(key, number)
-        batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, number * size, length), data)
-        chip = adapter_of(model).with_streams(model, own) if is_nnx(model) else model
-        return {k: v * (length / count) for k, v in _measured(metric, chip, own, batch).items()}
-
-    parts = [lax.map(lambda number: part(size, number), jnp.arange(whole))] if whole else []
-    parts += [part(rest, whole)] if rest else []
-    return {name: jnp.stack([one[name].sum() for one in parts]).sum() for name in parts[0]}
+    return with_costs

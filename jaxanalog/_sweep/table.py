@@ -1,19 +1,16 @@
 """The result of a sweep."""
 
-import csv
 import dataclasses
-import os
 from typing import Any
 
 import numpy as np
 from scipy import special
 
-from jaxanalog import _checks
-from jaxanalog._tables import as_html, as_text
+from jaxanalog._columns import Columns
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class SweepTable:
+class SweepTable(Columns):
     """A row for each point of a sweep, and for each metric if there are several.
 
     Its columns are the fields that were swept, "seconds" and "metric" where they apply, and then
@@ -24,11 +21,14 @@ class SweepTable:
         samples: Each chip's result, `[rows, chips]`.
         confidence: That of the interval for the mean, from "low" to "high", by Student's t. With
             one chip it is NaN.
+        costs: The last columns, if a cost table was given: the means of "energy" in joules,
+            "latency" in seconds and "area" in square metres.
     """
 
     labels: dict[str, list[Any]]
     samples: np.ndarray
     confidence: float
+    costs: dict[str, list[float]] = dataclasses.field(default_factory=dict, kw_only=True)
 
     @property
     def columns(self) -> dict[str, list[Any]]:
@@ -38,45 +38,9 @@ class SweepTable:
         half = special.stdtrit(chips - 1, (1 + self.confidence) / 2) * std / np.sqrt(chips)
         found = {"mean": mean, "low": mean - half, "high": mean + half, "std": std}
         numbers = {name: values.tolist() for name, values in found.items()}
-        return self.labels | numbers | {"chips": [chips] * len(self)}
+        return self.labels | numbers | {"chips": [chips] * len(mean)} | self.costs
 
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        values = self.columns[_checks.choice("name", name, options=list(self.columns))]
-        if all(isinstance(value, int | float) for value in values):
-            return np.array(values)
-        return np.fromiter(values, object)
-
-    def to_pandas(self) -> Any:
-        """Return a `pandas.DataFrame`."""
-        try:
-            import pandas
-        except ImportError:
-            raise ImportError("to_pandas needs pandas; pip install pandas, or use to_csv") from None
-        return pandas.DataFrame(self.columns)
-
-    def to_csv(self, path: str | os.PathLike) -> None:
-        """Write the table, with a header. A setting of None is written as "none"."""
-        with open(path, "w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows(self._cells(""))
-
-    def _cells(self, digits: str = ".5g") -> list[list[str]]:
-        def text(value: Any) -> str:
-            if isinstance(value, float):
-                return (
-                    f"{value:.0f}"
-                    if value.is_integer() and abs(value) < 1e15
-                    else format(value, digits)
-                )
-            return "none" if value is None else str(value)
-
-        rows = zip(*self.columns.values(), strict=True)
-        return [list(self.columns), *([text(value) for value in row] for row in rows)]
-
-    def __repr__(self) -> str:
-        return as_text(self._cells())
-
-    def _repr_html_(self) -> str:
-        return as_html(self._cells())
+    @property
+    def _notes(self) -> tuple[str, ...]:
+        units = "Energy (J), latency (s) and area (m²) are an estimate from counts."
+        return (units,) if self.costs else ()

@@ -157,10 +157,15 @@ class Layers:
         keeps = {
             "weight_scale": is_placed and was.tile.weight_scaling == now.tile.weight_scaling,
             "out_scale": _has_same_scales(old, own),
-            "adc_range": is_placed and was.tile.adc_range == now.tile.adc_range,
+            "adc_range": is_saved and was.has_adc_ranges_of(now),
             "periphery": True,
         }
-        keeps["chip"] = keeps["weight_scale"] and keeps["out_scale"] and was.memory == now.memory
+        is_bound = is_saved and (was.binding, was.memory) == (now.binding, now.memory)
+        keeps["chip"] = is_bound and keeps["out_scale"]
+        if now.tile.wires:  # Their values went into the programming.
+            keeps["chip"] &= not any(
+                "wires." in k for c in (old, own) for k in c.own.get("values", ())
+            )
         if now.memory and not keeps["chip"]:
             raise ValueError(
                 f"{name} is programmed, and the saved weights void that; load them into the model"

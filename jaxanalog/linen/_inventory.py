@@ -2,12 +2,14 @@
 
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxanalog._convert import counting
 from jaxanalog._crossbar.state import OWN
 from jaxanalog._models.programming import Crossbars
 from jaxanalog.linen._crossbars import crossbars, with_crossbars
+from jaxanalog.linen._lifts import READS
 from jaxanalog.linen._survey import arrays, check_model, is_matrix, traced
 
 
@@ -18,7 +20,7 @@ class Inventory:
 
     def __init__(self, model: Any, variables: Any = None) -> None:
         check_model(model)
-        self._model, self._variables = model, variables
+        self._model, self.subject = model, variables
         self.crossbars = crossbars(variables, needs_any=False)
         self.digital, self.parameters = {}, 0
         for path, array in arrays(variables["params"]).items():
@@ -30,6 +32,11 @@ class Inventory:
             elif is_matrix(name, np.shape(array)) and not (is_analog and name in ("kernel", *OWN)):
                 self.digital[path] = np.shape(array)
 
+    def call(self, variables: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Apply the model. Without `rngs`, its reads have a key of 0."""
+        rngs = kwargs.pop("rngs", None) or {READS: jax.random.key(0)}
+        return self._model.apply(variables, *args, rngs=rngs, **kwargs)
+
     def count(self, hooked: Crossbars, args: tuple, kwargs: dict[str, Any]) -> counting.Counts:
         """Trace a call on other crossbars."""
-        return traced(self._model, with_crossbars(self._variables, hooked), args, kwargs)
+        return traced(self._model, with_crossbars(self.subject, hooked), args, kwargs)

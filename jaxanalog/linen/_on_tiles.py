@@ -9,8 +9,10 @@ import jax
 from flax.core import meta
 from jax import Array
 
+from jaxanalog import _modes
 from jaxanalog._crossbar.config import TileConfig, is_perturbed, needs_key
 from jaxanalog._crossbar.state import Crossbar, Mounting
+from jaxanalog._events import Label
 from jaxanalog._layers.dense import Weights
 from jaxanalog.linen._crossbars import COLLECTION, REMEDY, UNMARKED
 from jaxanalog.linen._kinds import USES, bare_call, changes_its_kernel, twin_of
@@ -44,6 +46,7 @@ def on_tiles(
     carried = held.pop(CARRIED, {})
     mounting = _in_force(layer, box, mounting, bool(held) or turn is not None)
     own = held | _own(layer, mounting, carried, turn is not None)
+    own |= {"label": Label("/".join(layer.path))} if _modes.counting.value else {}
     crossbar = Crossbar(jax.tree.leaves(box)[0], bias if mounting.has_bias else None, own, mounting)
     crossbar.check(REMEDY)
 

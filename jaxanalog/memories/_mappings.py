@@ -84,6 +84,20 @@ class SingleDevice(Mapping):
         return 2 * (g[0] - low) / (high - low) - 1
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class FromZero(Mapping):
+    """One device for a weight that is not negative, beside a column that holds the offset.
+
+    That column takes the lowest conductance off too, so here it stays in.
+    """
+
+    def _encode(self, w: Array, low: Any, high: Any) -> Array:
+        return (low + (high - low) * jnp.maximum(w, 0))[None]
+
+    def _decode(self, g: Array, low: Any, high: Any) -> Array:
+        return g[0] / (high - low)
+
+
 def _row(name: str, value: Any) -> tuple[float, ...]:
     return _checks.several(name, value, each=_checks.number, at_least=0)
 

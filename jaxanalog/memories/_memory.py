@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxanalog import _checks, _random
+from jaxanalog._arrays import root
 from jaxanalog._config import Config, continuous, setting
 from jaxanalog._overrides import is_on
 from jaxanalog.memories._mappings import Mapping, Pairs
@@ -151,4 +152,4 @@ def coefficients(default: tuple[float, ...] | None) -> Any:
 def flicker(seconds: Array, read_time: Any) -> Array:
     """Return the growth of 1/f noise between the length of one read and this time."""
     logarithm = jnp.log(seconds + read_time) - jnp.log(2 * read_time)
-    return jnp.sqrt(jnp.maximum(logarithm, 0))
+    return root(jnp.maximum(logarithm, 0))

@@ -1,5 +1,7 @@
 """The crossbars of an NNX model."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -8,6 +10,7 @@ from flax import nnx
 from jax import Array
 
 from jaxanalog._convert.rules import joined
+from jaxanalog._events import Label
 from jaxanalog._models.placement import beside
 from jaxanalog._models.programming import Crossbars, named
 from jaxanalog._models.settings import layer_key
@@ -97,6 +100,19 @@ def _refuse_shared(model: nnx.Module, path: str) -> None:
                 f"out_scale of {named(path)} would move into a kernel that another layer shares;"
                 " keep out_scale as it is"
             )
+
+
+@contextlib.contextmanager
+def labelled(model: Any) -> Iterator[None]:
+    """Within this, the model's own layers report their events under their paths."""
+    found = found_layers(model)
+    for path, layer in found.items():
+        layer._label = nnx.static(Label(path))  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        for layer in found.values():
+            del layer._label  # type: ignore[attr-defined]
 
 
 def set_values(model: M, changed: Crossbars) -> M:

@@ -36,17 +36,25 @@ class Inventory:
         distinct = {id(kernel): kernel for kernel in kernels}.values()
         self.copies = sum(k.size for k in kernels) - sum(k.size for k in distinct)
 
+    @property
+    def subject(self) -> Any:
+        """What `call` takes first: a copy of the model."""
+        return nnx.clone(self._model)
+
+    @staticmethod
+    def call(model: Any, /, *args: Any, method: Any = "__call__", **kwargs: Any) -> Any:
+        """Call the model."""
+        function = getattr(type(model), method) if isinstance(method, str) else method
+        return function(model, *args, **kwargs)
+
     def count(self, hooked: Crossbars, args: tuple, kwargs: dict[str, Any]) -> counting.Counts:
         """Trace a call on other crossbars."""
-        method = kwargs.pop("method", "__call__")
-        model = nnx.clone(self._model)
+        model = self.subject
         for path, layer in found_layers(model).items():
             layer._hold(hooked[path])
         graph, state = nnx.split(model)
 
         def call(state: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-            model = nnx.merge(graph, state, copy=True)
-            function = getattr(type(model), method) if isinstance(method, str) else method
-            function(model, *args, **kwargs)
+            self.call(nnx.merge(graph, state, copy=True), *args, **kwargs)
 
         return counting.count(call, state, args, kwargs)

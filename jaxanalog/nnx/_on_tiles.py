@@ -23,7 +23,16 @@ _REMEDY = (
     "change a layer's tile with ja.inference.configure, and in nnx.scan or nnx.vmap map over each"
     " ja.nnx.TileVariable as over the parameters"
 )
-ATTRIBUTES = ("tile", "noise_rngs", "_geometry", "_programmed", "_held_key", *OWN, *TRANSIENT)
+ATTRIBUTES = (
+    "tile",
+    "noise_rngs",
+    "_geometry",
+    "_programmed",
+    "_held_key",
+    "_label",
+    *OWN,
+    *TRANSIENT,
+)
 """What an analog layer can have beside its twin's attributes, and `deterministic`."""
 
 
@@ -141,11 +150,9 @@ class OnTiles(nnx.Module):
         own = {
             name: held[name].get_value() for name in (*mounting.starts, *TRANSIENT) if name in held
         }
+        own |= {"label": held["_label"]} if "_label" in held else {}
         if (was := self._programmed) is not None:
-            if (was.layout, was.tile.weight_scaling) != (
-                mounting.layout,
-                mounting.tile.weight_scaling,
-            ):
+            if was.binding != mounting.binding:
                 raise ValueError(
                     "tile has changed since the layer was programmed; program it after"
                 )

@@ -1,13 +1,14 @@
 """Mixed precision: a digital optimizer, whose updates reach the devices in whole steps."""
 
 import dataclasses
+import math
 from typing import Any, Literal
 
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxanalog import _checks, _random
+from jaxanalog import _checks, _events, _random
 from jaxanalog._arrays import Tree, abs_max, when
 from jaxanalog._config import setting
 from jaxanalog._layout import Layout, Split
@@ -17,7 +18,7 @@ from jaxanalog._quantize import ROUNDINGS, Rounding, level
 from jaxanalog.cells._cell import ONLY, Cell, counter
 from jaxanalog.devices._device import Device
 from jaxanalog.optim._leaves import all_updates, digital_part, float_part
-from jaxanalog.optim._rule import Rule
+from jaxanalog.optim._rule import Rule, advance
 from jaxanalog.optim._state import PulsedState
 from jaxanalog.optim._transformation import (
     Transformation,
@@ -173,6 +174,18 @@ class MixedPrecision(Rule):
             "buffer": state["buffer"] + jnp.where(jnp.isfinite(change), change, 0)
         }, None
 
+    def events(self, old: Tree, new: Tree, rows: Rows) -> _events.Events:
+        layout = rows.layout.whole() if self._takes_turns else rows.layout
+        size = int(sizes_of(layout, AXES[self.transfer_lines]).max())
+        lines = advance(old["transfers"], new["transfers"], rows, _wrap(size))
+        lines *= min(self.lines_per_transfer or size, size)
+        sums = math.prod(rows.stack) * math.prod(rows.layout.whole().shape)
+        return {
+            "transfers": lines * layout.tiles,
+            "serial_trains": lines,
+            "digital_operations": float(sums),
+        }
+
     def write(
         self, seed: Array, fixed: Tree, state: Tree, batch: Batch, rate: Array, layout: Layout
     ) -> Tree:
@@ -203,8 +216,12 @@ class MixedPrecision(Rule):
             (state[ONLY], state["buffer"]), (part, buffer - steps * threshold)
         )
         array = cell._finish(seed, fixed[ONLY], array, layout, jnp.int32(count), jnp.int32(1))
-        transfers = (state["transfers"] + 1) % (2**30 // size * size)
+        transfers = (state["transfers"] + 1) % _wrap(size)
         return state | {ONLY: array, "buffer": buffer, "transfers": transfers}
+
+
+def _wrap(size: int) -> int:
+    return 2**30 // size * size
 
 
 def _rounded(seed: Array, a: Array, split: Split, levels: int | None, rounding: Rounding) -> Array:

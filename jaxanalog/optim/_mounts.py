@@ -100,5 +100,17 @@ class Scales:
 
 
 def scaled_mounts(params: Any) -> tuple[Mount, ...]:
-    """Return the layers that have weight scaling."""
-    return tuple(mount for mount in mounts(params) if mount.mounting.tile.weight_scaling)
+    """Return the layers that have weight scaling, of those that are to be trained in memory."""
+    found = mounts(params)
+    for mount in found:
+        check_pulsed(mount.kernel, mount.mounting.tile)
+    return tuple(mount for mount in found if mount.mounting.tile.weight_scaling)
+
+
+def check_pulsed(name: str, tile: TileConfig) -> None:
+    """Refuse tiles that pulses cannot train."""
+    if tile.slicing:
+        raise ValueError(
+            f"{name} has slicing, but pulses write one cell a weight and carry no digit; train"
+            " hardware-aware, or without slicing and configure it afterwards"
+        )

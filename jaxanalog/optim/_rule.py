@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxanalog import _checks, _random, _replicas
+from jaxanalog import _checks, _events, _random, _replicas
 from jaxanalog._arrays import Tree, choose
 from jaxanalog._config import Config, required, setting
 from jaxanalog._layout import Layout
@@ -167,7 +167,18 @@ class Rule(Config, abc.ABC):
             for name, stage in self.stages.items()
         }
 
+    def events(self, old: Tree, new: Tree, rows: Rows) -> _events.Events:
+        """Return what an update did besides its pulses, from the stored states around it."""
+        return {"serial_trains": rows.real.sum(dtype=float) * self.pulses_rows}
+
+    def reported(self, path: str, w: Array, counts: Tree, events: _events.Events) -> Array:
+        """Return `w`, and report an update's pulses and other events."""
+        pulses = sum(a.sum(dtype=float) for a in jax.tree.leaves(counts))
+        arrays = tuple(map(devices_of, self.stages.values()))
+        return _events.reported(path, {"pulses": pulses} | events, w, arrays)
+
     @functools.partial(jax.jit, static_argnums=0)
+    @_events.simulation
     def update(
         self,
         seed: Array,
@@ -267,6 +278,17 @@ class Rule(Config, abc.ABC):
             for member in cell:
                 cell[member] = {counter: state[name][member].pop(counter) for counter in COUNTERS}
         return state, counts
+
+
+def devices_of(stage: Stage) -> int:
+    """Return the devices of a weight on an array. A lone one has a reference beside it."""
+    return max(2, len(stage.cell.members))
+
+
+def advance(old: Array, new: Array, rows: Rows, wrap: int) -> Array:
+    """Return how far a counter has moved, summed over stacked layers."""
+    moved = ((new - old) % wrap).reshape(*rows.stack, -1)[..., 0]
+    return moved.sum(dtype=float)
 
 
 def tiled(layout: Layout, tree: Tree) -> Tree:

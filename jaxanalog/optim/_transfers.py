@@ -3,23 +3,25 @@
 import abc
 import dataclasses
 import math
+from collections import Counter
 from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxanalog import _checks, _random
+from jaxanalog import _checks, _events, _random
 from jaxanalog._arrays import Tree
 from jaxanalog._config import setting
-from jaxanalog._layout import Layout
+from jaxanalog._layout import Layout, Split
 from jaxanalog._lines import AXES, across, split_of
 from jaxanalog._pulses.config import Pulses, check_pulses
 from jaxanalog._pulses.drives import Batch
 from jaxanalog._reads.config import IO, check_io, is_varied
 from jaxanalog.cells._cell import Cell, as_cell, check_cell, counter
 from jaxanalog.devices._device import Device
-from jaxanalog.optim._rule import Rule, Stage
+from jaxanalog.optim._rule import Rule, Stage, advance, devices_of
 from jaxanalog.optim._segments import FAST, SLOW, Run, Visit, numbered
+from jaxanalog.traces._rows import Rows
 
 PerLink = float | tuple[float, ...]
 Unit = Literal["batches", "rows"]
@@ -153,6 +155,25 @@ class Transfers(Rule):
             ticks = [int(period + 0.5) for period in periods]
         return [min(count, 2**30) for count in ticks], by_rows
 
+    def _wrap(self, layout: Layout) -> int:
+        """Return the whole cycles of the largest tile that come off a count before it overflows."""
+        cycle = split_of(layout, self._axis).shape[1] * self._sweeps_per_cycle
+        return 2**29 // cycle * cycle
+
+    def events(self, old: Tree, new: Tree, rows: Rows) -> _events.Events:
+        layout, found = rows.layout.whole(), Counter(super().events(old, new, rows))
+        tiles, size = split_of(layout, self._axis).shape
+        sides = Split((1,) * tiles), split_of(layout, across(self._axis))
+        for link, stage in enumerate(list(self.stages.values())[:-1]):
+            name = numbered("transfers", link)
+            lines = advance(old[name], new[name], rows, self._wrap(layout))
+            lines *= min(self._lines_at_once, size)
+            reads = _events.of_reads(
+                self.transfer_io, layout.groups, *sides, devices_of(stage), lines
+            )
+            found.update(reads | {"transfers": lines * layout.tiles, "serial_trains": lines})
+        return dict(found)
+
     def write(
         self, seed: Array, fixed: Tree, state: Tree, batch: Batch, rate: Array, layout: Layout
     ) -> Tree:
@@ -170,12 +191,11 @@ class Transfers(Rule):
             state = run.segment(seed, state, batch, ends_batch, 1)
 
         rows = counted.sum(dtype=jnp.int32)
-        writes, size = [(rows, jnp.sign(rows))], split_of(layout, self._axis).shape[1]
+        writes = [(rows, jnp.sign(rows))]
         for link in range(len(periods)):
             writes.append((state.pop(numbered("written", link)), run.made(state, link)))
-            # Whole cycles of the largest tile come off the count before it can overflow.
-            name, cycle = numbered("transfers", link), size * self._sweeps_per_cycle
-            state[name] -= jnp.where(state[name] > 2**30, 2**29 // cycle * cycle, 0)
+            name = numbered("transfers", link)
+            state[name] -= jnp.where(state[name] > 2**30, self._wrap(layout), 0)
         return state | {
             name: cell._finish(_random.fork(seed, name), fixed[name], state[name], layout, *written)
             for (name, (cell, _, _)), written in zip(self.stages.items(), writes, strict=True)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxanalog import _checks, _meshes, _random
+from jaxanalog import _checks, _meshes, _modes, _random
 from jaxanalog._arrays import Tree
 from jaxanalog.optim import _annotations, _shards
 from jaxanalog.optim._leaves import all_updates, analog_traces, analog_weights, digital_part
@@ -171,8 +171,9 @@ def write_all(
 
     def layer(seed: Array, rows: Rows, hidden: Hidden, w: Array, *more: Any) -> tuple:
         change, scale, rate = more
-        return rule.update(seed, hidden, w, rows, rate, change, scale)
+        return counting.update(seed, hidden, w, rows, rate, change, scale)
 
+    counting = rule.replace(count_pulses=True) if _modes.counting.value else rule
     weights, scales, hidden, counts = parameters(params), Scales(state.scaled, params), {}, {}
     changes = {path: scale - content(weights[path]) for path, scale in scales.stored.items()}
     devices, annotations = _annotations.bare(state).hidden, dict(state.annotations)
@@ -185,6 +186,10 @@ def write_all(
         arrays = (old, w, change, scales.columns.get(path), jnp.full(rows.stack, rate, w.dtype))
         new, kept, counts[path] = per_layer(write, w, seed, rows, *arrays)
         changes[path], hidden[path] = (new - w) * unit, Hidden(old.fixed, kept)
+        if _modes.counting.value:
+            owner, _, name = path.rpartition("/")  # An analog bias shares all but its pulses.
+            events = {} if name == "bias" else rule.events(old.state, kept, rows)
+            changes[path] = rule.reported(owner, changes[path], counts[path], events)
     new = hidden, counts if rule.count_pulses else {}
     hidden, counts = _annotations.wrapped_like((state.hidden, state.pulses), new)
     count = optax.safe_increment(state.count)

@@ -9,7 +9,12 @@ from jaxanalog import _checks
 from jaxanalog._sweep.table import SweepTable
 from jaxanalog.plot import _style
 
-_NAMES = {"seconds": "Time since programming (s)"}
+_NAMES = {
+    "seconds": "Time since programming (s)",
+    "energy": "Estimated energy (J)",
+    "latency": "Estimated latency (s)",
+    "area": "Estimated area (m²)",
+}
 
 
 def _chosen(
@@ -23,7 +28,7 @@ def _chosen(
         _checks.choice("metric", metric, options=list(dict.fromkeys(names)))
     elif metric is not None:
         raise ValueError(f"metric is {metric!r}, but the table's has no name; leave it out")
-    rows = [i for i, name in enumerate(names) if metric in (None, name)]
+    rows = _rows(table, metric)
     columns = {name: [values[i] for i in rows] for name, values in labels.items()}
     varying = {name: values for name, values in columns.items() if len(set(values)) > 1}
     if not columns:
@@ -31,6 +36,11 @@ def _chosen(
     return varying | {name: columns[name] for name in [x] if name in columns} or columns, np.array(
         [table[name][rows] for name in ("mean", "low", "high")]
     )
+
+
+def _rows(table: SweepTable, metric: str | None) -> list[int]:
+    names = table.labels.get("metric", [None] * len(table))
+    return [i for i, name in enumerate(names) if metric in (None, name)]
 
 
 def _text(value: Any) -> str:
@@ -65,14 +75,21 @@ def sweep(
 
     Args:
         table: The result of `ja.sweep` or `ja.sensitivity`.
-        x: The column; by default the last that varies.
+        x: The column; by default the last that varies. A cost, such as "energy", takes the place of
+            that one, whose values then mark the points.
         metric: Which, if the table has several.
         label: The metric's name and unit, for its axis.
         ax: Where to draw.
     """
     columns, (mean, _, high) = _chosen(table, metric, x)
-    x = _checks.choice("x", list(columns)[-1] if x is None else x, options=list(columns))
-    ax, values = _style.axes(ax), columns.pop(x)
+    x = _checks.choice("x", list(columns)[-1] if x is None else x, options=[*columns, *table.costs])
+    ax, last = _style.axes(ax), list(columns)[-1]
+    values, title = columns.pop(x if x in columns else last), _title(table)
+    if x in table.costs:
+        marks, values = values, [table.costs[x][i] for i in _rows(table, metric)]
+        title += f"; points by {last}"
+        for mark, place in zip(marks, zip(values, mean, strict=True), strict=True):
+            ax.annotate(_text(mark), place, (4, -11), textcoords="offset points", fontsize="small")
     levels, is_numeric = list(dict.fromkeys(values)), _is_numeric(values)
     places = np.array(values if is_numeric else list(map(levels.index, values)))
     lines = [
@@ -93,7 +110,7 @@ def sweep(
         )
     elif places.dtype.kind == "i":
         ax.locator_params("x", integer=True)
-    return _style.finished(ax, _NAMES.get(x, x), _metric(table, metric, label), _title(table))
+    return _style.finished(ax, _NAMES.get(x, x), _metric(table, metric, label), title)
 
 
 def heat_map(

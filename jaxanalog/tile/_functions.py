@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxanalog import _checks, _meshes, _random, _replicas
+from jaxanalog import _checks, _events, _meshes, _random, _replicas
 from jaxanalog._crossbar import passes
 from jaxanalog._crossbar.config import TileConfig, check_tile, is_perturbed
 from jaxanalog._crossbar.state import Crossbar, Mounting
 from jaxanalog._pulses.config import Pulses
 from jaxanalog.cells._cell import Cell
 from jaxanalog.devices._device import Device
+from jaxanalog.optim._mounts import check_pulsed
 from jaxanalog.optim._rule import Hidden, by_name, check_dtype, check_rate
 from jaxanalog.optim._sgd import Sgd
 from jaxanalog.optim._state import settled
@@ -53,6 +54,7 @@ def init(
     )
     if device is None:
         return state
+    check_pulsed("config", config)
     rule, (state, unit) = Sgd(device=device), with_stored_scale(state)
     hidden = rule.init(_checks.key("key", key), w / unit)
     return written(state, settled(rule, hidden, w / unit) * unit, hidden)
@@ -138,8 +140,11 @@ def update(
         raise ValueError(f"x has shape {x.shape} and d {d.shape}; give them the same leading axes")
     if state.memory is not None:
         raise ValueError("the tile is programmed; update the one that was passed to program")
+    check_pulsed("config", state.config)
     check_dtype("the kernel", state.weights.dtype)
-    rule = Sgd(device=state.device, pulses=pulses, count_pulses=count_pulses)
+    path = _events.path_of(state._own)
+    is_counted = _checks.flag("count_pulses", count_pulses) or path is not None
+    rule = Sgd(device=state.device, pulses=pulses, count_pulses=is_counted)
     state, unit = with_stored_scale(state)
     w = state.weights / unit
     x, d = _meshes.merged(x, x.ndim - 1, 0, 1), _meshes.merged(d, d.ndim - 1, 1)
@@ -157,6 +162,8 @@ def update(
     arguments = (seed, hidden, w, x, d, passes.limits(crossbar), rate, state.weight_scale)
     held, kept, counts = _meshes.automatic(write, *arguments, placing=crossbar.placing)
     w = held if state.weight_scale is None else state.weights + (held - w) * unit
+    if path is not None:
+        w = rule.reported(path, w, counts, {"serial_trains": float(len(x) * _replicas.size(axes))})
     new = written(state, w, Hidden(hidden.fixed, kept))  # type: ignore[union-attr]
     return (new, by_name(counts)) if count_pulses else new
 

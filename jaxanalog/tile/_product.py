@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxanalog import _meshes, _random, _replicas
+from jaxanalog import _checks, _meshes, _modes, _random, _replicas
 from jaxanalog._crossbar import chip, passes, ranges
 from jaxanalog._crossbar.config import TileConfig, needs_key
 from jaxanalog._crossbar.passes import Call, Seeds
@@ -55,6 +55,10 @@ def prepared(
 ) -> tuple[Call, Crossbar, Array]:
     """Return what is static about a call, and its operands in the working type."""
     if "chip" in crossbar.own:
+        if crossbar.acting.wires and _checks.is_anywhere(~chip.is_current(crossbar)):
+            raise ValueError(
+                "a layer with wires has new weights since it was programmed; program it again"
+            )
         crossbar = chip.frozen(crossbar)
     dtype, noise = working_dtype(rows, crossbar.kernel), crossbar.mounting.tile.weight_noise
     operands = jax.tree.map(lambda a: jnp.asarray(a, dtype), (crossbar.kernel, crossbar.bias, rows))
@@ -115,13 +119,28 @@ def _scaled_product(
     crossbar: Crossbar,
     mask: Array | None,
 ) -> Array:
+    if _modes.differentiating.value:
+        y = passes.forward(call, seeds, crossbar, mask, unfold(x) if unfold else x)[0]
+    else:
+        y = _with_analog_backward(call, unfold, seeds, x, crossbar, mask)
+    out_scale = crossbar.out_scale
+    return y if out_scale is None else y * out_scale[None].astype(y.dtype)
+
+
+def _with_analog_backward(
+    call: Call,
+    unfold: Unfold | None,
+    seeds: Seeds,
+    x: Array,
+    crossbar: Crossbar,
+    mask: Array | None,
+) -> Array:
     rest = Crossbar(None, None, crossbar.own, crossbar.mounting).holding(input_range=None)  # type: ignore[arg-type]
     limit = crossbar.own.get("input_range")
     if limit is not None:
         call = dataclasses.replace(call, replicas=_replicas.size(_replicas.summing(limit, x)))
     operands = seeds, lax.stop_gradient(rest), x, crossbar.kernel, crossbar.bias, limit, mask
-    y, out_scale = _product(call, unfold, *_replicas.alike(operands)), crossbar.out_scale
-    return y if out_scale is None else y * out_scale[None].astype(y.dtype)
+    return _product(call, unfold, *_replicas.alike(operands))
 
 
 def _joined(rest: Crossbar, kernel: Array, bias: Array | None, limit: Array | None) -> Crossbar:
@@ -161,7 +180,7 @@ def _backward(call: Call, unfold: Unfold | None, residuals: tuple, d: Array) -> 
     layout, limit = mounting.kernel_layout, passes.limits(crossbar)
     inputs, d_bias, d_range, d_mask = Inputs.of(x, limit, unfold, layout), None, None, None
     if limit is not None and mounting.is_parameter("input_range"):
-        share = 0 if clipped is None else passes.clipped_share(clipped, layout)
+        share = 0 if clipped is None else passes.clipped_share(clipped, mounting.wide_layout)
         config: Any = crossbar.tile.input_range
         pull, push = ranges.gradient(config, limit, rows, d_rows, share, layout)
         d_range = pull + push / call.replicas

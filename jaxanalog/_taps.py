@@ -4,13 +4,14 @@ A layer binds a primitive that does nothing. The traced program is then evaluate
 is carried through its control flow, and handed to a function at each such tap.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal, Primitive, primitives
+from jax.extend.core import JaxprEqn, Literal, Primitive, jaxprs_in_params, primitives
 
 from jaxanalog._jaxprs import batch_at_front, bind, contains, scan_arity, scan_options
 
@@ -31,7 +32,7 @@ _CALLS = {
 }
 
 
-def tap(name: str, number: Array, *arrays: Array) -> Array:
+def tap(name: Hashable, number: Array, *arrays: Array) -> Array:
     """Show a number and some arrays to `folded`. Return a 1, whose use keeps the tap alive."""
     return _tap_p.bind(*lax.stop_gradient((number, *arrays)), name=name)
 
@@ -40,6 +41,27 @@ def folded(record: Record, state: S, function: Callable[..., Any], *arguments: A
     """Return the state after each tap in `function(*arguments)` has been recorded."""
     program = jax.make_jaxpr(function)(*arguments)
     return _run(record, program, jax.tree.leaves(arguments), state)[1]
+
+
+def followed(record: Record, state: S, program: Any, inputs: Sequence[Any]) -> tuple[list[Any], S]:
+    """Return a program's results, and the state after its taps.
+
+    `record` also gets each equation that has no tap, as `record(state, equation)`.
+    """
+    return _run(_Everything(record), program, inputs, state)
+
+
+class _Everything(functools.partial):
+    """The mark of such a `record`."""
+
+
+def names(program: Any) -> Iterator[Hashable]:
+    """Yield the name of each tap in a program."""
+    for eqn in getattr(program, "jaxpr", program).eqns:
+        if eqn.primitive is _tap_p:
+            yield eqn.params["name"]
+        for inner in jaxprs_in_params(eqn.params):
+            yield from names(inner)
 
 
 def _run(record: Record, program: Any, inputs: Sequence[Any], state: S) -> tuple[list[Any], S]:
@@ -63,7 +85,7 @@ def _step(record: Record, eqn: JaxprEqn, operands: list[Any], state: Any) -> tup
         state, _ = lax.scan(lambda s, call: (record(s, params["name"], *call), None), state, calls)
         return [jnp.ones_like(number)], state
     if not contains(eqn, lambda inner: inner.primitive is _tap_p):
-        return bind(eqn, operands), state
+        return bind(eqn, operands), record(state, eqn) if isinstance(record, _Everything) else state
     if primitive in _CALLS:
         return _run(record, params[_CALLS[primitive]], operands, state)
     if primitive is primitives.cond_p:
@@ -76,8 +98,8 @@ def _step(record: Record, eqn: JaxprEqn, operands: list[Any], state: Any) -> tup
     if primitive is primitives.while_p:
         return _while(record, eqn, operands, state)
     raise ValueError(
-        f"the model has analog layers inside {primitive.name}, where they cannot be watched; pass"
-        " an apply that calls them outside it"
+        f"the model has analog layers inside {primitive.name}, where they cannot be watched; call"
+        " them outside it"
     )
 
 

@@ -1,0 +1,67 @@
+"""A result that is a table of columns."""
+
+import abc
+import csv
+import os
+from typing import Any
+
+import numpy as np
+
+from jaxanalog import _checks
+from jaxanalog._tables import as_html, as_text
+
+
+class Columns(abc.ABC):
+    """The base of such results."""
+
+    @property
+    @abc.abstractmethod
+    def columns(self) -> dict[str, list[Any]]:
+        """All columns by name."""
+
+    @property
+    def _notes(self) -> tuple[str, ...]:
+        return ()
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        values = self.columns[_checks.choice("name", name, options=list(self.columns))]
+        if all(isinstance(value, int | float) for value in values):
+            return np.array(values)
+        return np.fromiter(values, object)
+
+    def to_pandas(self) -> Any:
+        """Return a `pandas.DataFrame`."""
+        try:
+            import pandas
+        except ImportError:
+            raise ImportError("to_pandas needs pandas; pip install pandas, or use to_csv") from None
+        return pandas.DataFrame(self.columns)
+
+    def to_csv(self, path: str | os.PathLike) -> None:
+        """Write the table, with a header. A setting of None is written as "none"."""
+        with open(path, "w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows(self._cells(""))
+
+    def _cells(self, digits: str = ".5g") -> list[list[str]]:
+        def text(value: Any) -> str:
+            if isinstance(value, float):
+                return (
+                    f"{value:.0f}"
+                    if value.is_integer() and abs(value) < 1e15
+                    else format(value, digits)
+                )
+            if isinstance(value, str) and not digits and value.startswith(tuple("=+-@\t\r")):
+                return "'" + value  # Or a spreadsheet would run it as a formula.
+            return "none" if value is None else str(value)
+
+        rows = zip(*self.columns.values(), strict=True)
+        return [list(self.columns), *([text(value) for value in row] for row in rows)]
+
+    def __repr__(self) -> str:
+        return "\n\n".join([as_text(self._cells()), *self._notes])
+
+    def _repr_html_(self) -> str:
+        return as_html(self._cells(), self._notes)

@@ -1,0 +1,77 @@
+"""Finding the layers in the argument of a counted function, and what each of them takes."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+
+from jaxanalog import _events
+from jaxanalog._adapters import adapter_of, is_nnx
+from jaxanalog._crossbar import chip
+from jaxanalog._crossbar.state import Crossbar
+from jaxanalog._models.programming import Crossbars
+from jaxanalog.tile import _crossbars as tiles
+from jaxanalog.tile._state import TileState
+from jaxanalog.traces._paths import parameters
+from jaxanalog.traces._weight import AnalogWeight
+
+
+def _is_tile(node: Any) -> bool:
+    return isinstance(node, TileState)
+
+
+def crossbars(model: Any) -> Crossbars:
+    """Return the crossbars by the paths under which they report."""
+    if is_nnx(model):
+        return {p: layer._crossbar() for p, layer in adapter_of(model).found_layers(model).items()}
+    if any(map(_is_tile, jax.tree.leaves(model, is_leaf=_is_tile))):
+        found = tiles.crossbars(model)
+        return found if len(found) > 1 else {"": next(iter(found.values()))}
+    params = model.get("params", model) if isinstance(model, Mapping) else model
+    return {
+        path.rpartition("/")[0]: Crossbar(box[...], None, box._held or {}, box._mounting)
+        for path, box in parameters(getattr(params, "params", params)).items()
+        if isinstance(box, AnalogWeight) and box._mounting and path.rpartition("/")[2] == "kernel"
+    }
+
+
+@contextlib.contextmanager
+def labelled(model: Any) -> Iterator[Any]:
+    """Yield the model with layers that know their paths, as Linen's and a lone tile always do."""
+    if is_nnx(model):
+        with adapter_of(model).labelled(model):
+            yield model
+    elif sum(map(_is_tile, jax.tree.leaves(model, is_leaf=_is_tile))) > 1:
+        found = tiles.crossbars(model).items()
+        yield tiles.with_crossbars(model, {p: c.holding(label=_events.Label(p)) for p, c in found})
+    else:
+        yield model
+
+
+def unlabelled(tree: Any) -> Any:
+    """Return a result without the labels of any bare tiles in it."""
+
+    def one(node: Any) -> Any:
+        if not _is_tile(node):
+            return node
+        return dataclasses.replace(node, _own={k: v for k, v in node._own.items() if k != "label"})
+
+    return jax.tree.map(one, tree, is_leaf=_is_tile)
+
+
+def sizes(crossbar: Crossbar, arrays: tuple[int, ...]) -> dict[str, int]:
+    """Return what a layer takes. `arrays` is that of an optimizer's report, or empty."""
+    tile, layout = crossbar.mounting.tile, crossbar.mounting.wide_layout
+    if tile.bypass:
+        return {}
+    layers, arrays = math.prod(crossbar.stack), arrays or (chip.devices_of(crossbar),)
+    dacs, adcs = _events.converters(tile.forward)
+    return {
+        "tiles": layers * len(arrays) * layout.tiles,
+        "cells": layers * sum(arrays) * layout.n_in * layout.n_out,
+        "dacs" + dacs: layers * layout.n_in * layout.groups * len(layout.outputs.sizes),
+        "adcs" + adcs: layers * layout.n_out * len(layout.inputs.sizes),
+    }
