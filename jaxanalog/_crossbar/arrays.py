@@ -15,7 +15,7 @@ from jaxanalog._crossbar.state import Crossbar
 from jaxanalog._crossbar.weight_noise import perturbed
 from jaxanalog._overrides import overridden
 from jaxanalog._reads.analog import Wiring
-from jaxanalog._reads.config import dac
+from jaxanalog._reads.config import IO, dac
 from jaxanalog._reads.lines import BACKWARD, FORWARD
 from jaxanalog.memories._custom import CustomMemory
 
@@ -47,17 +47,21 @@ def met(
     precision: lax.PrecisionLike = lax.Precision.HIGHEST,
 ) -> tuple[Array, Wiring]:
     """Return the weights and the wiring as `read_tiles` takes them, from tiled weights."""
-    layout, sliced, worth = crossbar.mounting.wide_layout, crossbar.mounting.tile.slicing, None
+    tile, layout = crossbar.mounting.tile, crossbar.mounting.wide_layout
+    sliced, worth = tile.slicing, None
     w, circuit = _wired(crossbar, _masked(crossbar, mask, w), is_forward)
     if sliced:  # Outputs come in digits.
         worth = slicing.by_tile(np.subtract(sliced.levels, 1), layout, 2 if is_forward else 1)
+    w = w.transpose(FORWARD if is_forward else BACKWARD)
+    if sliced and circuit is None and (tile.forward if is_forward else tile.backward) == IO():
+        w, worth = slicing.in_digits(w, worth), None
     if is_forward:
-        order, sides = FORWARD, (layout.inputs, layout.outputs)
+        sides = layout.inputs, layout.outputs
         fixed = crossbar.periphery("forward"), crossbar.adc_range
     else:
-        order, sides = BACKWARD, (layout.outputs, layout.inputs)
+        sides = layout.outputs, layout.inputs
         fixed = crossbar.periphery("backward"), None
-    return w.transpose(order), Wiring(*sides, precision, *fixed, worth, circuit)
+    return w, Wiring(*sides, precision, *fixed, worth, circuit)
 
 
 def _masked(crossbar: Crossbar, mask: Array | None, w: Array) -> Array:

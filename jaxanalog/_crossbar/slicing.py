@@ -18,6 +18,7 @@ from jaxanalog._config import Config, required, setting
 from jaxanalog._crossbar.scales import peaks
 from jaxanalog._layout import Axes, Layout, Split
 from jaxanalog._overrides import overridden
+from jaxanalog._quantize import straight_through
 from jaxanalog.memories._mappings import FromZero, Pairs, SingleDevice
 from jaxanalog.memories._memory import Memory
 
@@ -144,6 +145,14 @@ def cut(slicing: Slicing, w: Array, step: Array, wide: Layout) -> Array:
         rest -= digit * worth
         parts.append(jnp.sign(q) * digit / (levels - 1))
     return jnp.where(wide.used, jnp.concatenate(parts, 3), 0)
+
+
+def in_digits(w: Array, tops: Any) -> Array:
+    """Return weights times their slices' highest digits, without the rounding of `cut`."""
+    digits = w * tops.astype(w.dtype)
+    whole = jnp.round(digits)
+    is_whole = jnp.abs(digits - whole) <= 4 * jnp.finfo(w.dtype).eps * jnp.abs(whole)
+    return straight_through(digits, jnp.where(is_whole, whole, digits))
 
 
 def masked(slicing: Slicing, w: Array, mask: Array) -> Array:
