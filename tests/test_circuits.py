@@ -1,5 +1,7 @@
 """Crossbars as circuits, alone and on tiles."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,7 +31,9 @@ def wiring(shape, row_ohms, column_ohms):
 
 def nodal(g, row_ohms, column_ohms):
     """Return the effective matrix by Kirchhoff's law at every node."""
-    matrix = wiring(g.shape, row_ohms, column_ohms) + np.kron([[1, -1], [-1, 1]], np.diag(g.ravel()))
+    matrix = wiring(g.shape, row_ohms, column_ohms) + np.kron(
+        [[1, -1], [-1, 1]], np.diag(g.ravel())
+    )
     drive = np.zeros((2, *g.shape, len(g)))
     drive[0, :, 0] = np.eye(len(g)) / row_ohms
     nodes = np.linalg.solve(matrix, drive.reshape(-1, len(g))).reshape(drive.shape)
@@ -91,6 +95,18 @@ def test_traced_solves_and_their_derivatives():
     np.testing.assert_allclose(found, [exact([0, 0, 0]), *expected], rtol=1e-4)
     assert np.isnan([both(g, -1.0, 7.0)[0], both(g - 1e-4, 3.0, 7.0)[0]]).all()
     assert np.isfinite(both(g, 0.0, 0.0)[1][1:]).all()
+
+
+def test_no_batch_of_systems_reaches_lapack():
+    """Several such batches at once can deadlock XLA's threads."""
+
+    def total(g):
+        return ja.circuits.effective_conductance(g, **OHMS).sum()
+
+    text = jax.jit(jax.vmap(jax.grad(total))).lower(drawn(3, 9, 9)).as_text()
+    systems = re.findall(r"@lapack_\w+.*: \(tensor<(\w+)xf32>", text)
+    assert systems
+    assert all(shape.count("x") == 1 for shape in systems)
 
 
 def test_gated_and_curved_devices_and_their_derivatives():

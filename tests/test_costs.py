@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import linen, nnx
 from support import KEY, assert_close, keys, normal, refused
@@ -70,7 +71,7 @@ def test_a_convolutional_networks_counts_and_costs(framework):
 
 def test_a_training_steps_counts():
     model, device = Network(ja.TileConfig(max_inputs=32)), ja.devices.ConstantStep(step=0.01)
-    tx = ja.optim.tiki_taka(0.1, device, transfer_every=1, key=KEY, count_pulses=True)
+    tx = ja.optim.tiki_taka(0.1, device, key=KEY, count_pulses=True)
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
 
     def step(model, optimizer):
@@ -78,7 +79,13 @@ def test_a_training_steps_counts():
 
     _, counts = ja.costs.counted(step)(model, optimizer)
     assert optimizer.step[...] == 1
-    sent = sum(int(a.sum()) for a in jax.tree.leaves(ja.probe.pulses(optimizer)))
+    chip = model, optimizer
+    sent = sum(
+        int(a.sum())
+        for a in jax.tree.leaves(
+            [ja.probe.pulse_counts(chip, path) for path in ja.probe.paths(chip)]
+        )
+    )
     assert counts.total["pulses"] == sent > 0
     # The first layer needs no backward read. Each tile's fast array is read for one transfer.
     assert_has(counts.layers["conv"], tiles=2, cells=144, reads=32 + 1, transfers=1)
@@ -96,10 +103,12 @@ def test_pulses_and_sums_of_other_updates():
     assert counts.total["pulses"] == -new.weights.sum() / 0.125 > 0
 
     model = ja.nnx.AnalogLinear(4, 3, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
-    optimizer = nnx.Optimizer(model, ja.optim.mixed_precision(0.3, device, key=KEY), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(
+        model, ja.optim.mixed_precision(optax.sgd(0.3), device, key=KEY), wrt=nnx.Param
+    )
 
     def step(model, optimizer):
-        optimizer.update(model, ja.nnx.grad(lambda model: model(x).sum())(model))
+        optimizer.update(model, ja.nnx.grad(lambda model: jnp.exp(model(x)).sum())(model))
 
     _, counts = ja.costs.counted(step)(model, optimizer)
     assert_has(counts.total, pulses=24, multiply_adds=12, reads=1)
@@ -108,7 +117,9 @@ def test_pulses_and_sums_of_other_updates():
 @pytest.mark.parametrize("copies", [1, 50])
 def test_repeated_reads_are_those_that_were_needed(copies):
     io = ja.IO(adc_bound=1, bound_management="iterative")
-    state = ja.tile.init(None, jnp.array([[1.0, 0], [0, 0.25]]), ja.TileConfig(forward=io, max_inputs=1))
+    state = ja.tile.init(
+        None, jnp.array([[1.0, 0], [0, 0.25]]), ja.TileConfig(forward=io, max_inputs=1)
+    )
     x = jnp.tile(jnp.array([[0.5, 0.5], [1.5, 6], [7, 0]]), (copies, 1))
     _, counts = ja.costs.counted(lambda state: ja.tile.forward(None, state, x))(state)
     assert_has((counts / copies).total, repeated_reads=2 + 3, reads=11, serial_reads=3 + 1 + 3)

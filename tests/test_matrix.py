@@ -52,7 +52,9 @@ def test_a_fourier_transforms_error_is_the_noise():
         return jnp.mean(jnp.abs(matrix.with_key(key) @ x - jnp.fft.fft(x, axis=0)) ** 2) ** 0.5
 
     over = {"forward.out_noise": [0, 0.01, 0.1]}
-    table = ja.sweep(error, ja.AnalogMatrix(dft, NOISY), key=KEY, over=over, data=[x], progress=False)
+    table = ja.sweep(
+        error, ja.AnalogMatrix(dft, NOISY), key=KEY, over=over, data=[x], progress=False
+    )
     np.testing.assert_allclose(table["mean"], 2**0.5 * np.array([0, 0.01, 0.1]), 0.02, 1e-5)
 
 
@@ -74,7 +76,11 @@ def test_an_iterative_solve_settles_where_its_noise_says():
 
 
 def test_bad_operands():
-    for values, match in [([1, 2], "values has shape"), ([[np.nan]], "finite"), ("text", "values is")]:
+    for values, match in [
+        ([1, 2], "values has shape"),
+        ([[np.nan]], "finite"),
+        ("text", "values is"),
+    ]:
         with refused(match):
             ja.AnalogMatrix(values)
     with refused(r"x has shape \(2,\); with a \(2, 3\) matrix"):

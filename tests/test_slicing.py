@@ -66,7 +66,9 @@ def test_weights_round_to_the_bits_in_both_directions():
     tile = ja.TileConfig(slicing=ja.Slicing(bits=4, levels=(2, 4)), max_inputs=5, max_outputs=3)
     state = ja.tile.init(None, w, tile.replace(weight_scaling=ja.WeightScaling(per="column")))
     steps = [np.abs(part).max(0) / 7 for part in (w[:5], w[5:])]
-    rounded = np.vstack([np.round(w[:5] / steps[0]) * steps[0], np.round(w[5:] / steps[1]) * steps[1]])
+    rounded = np.vstack(
+        [np.round(w[:5] / steps[0]) * steps[0], np.round(w[5:] / steps[1]) * steps[1]]
+    )
     assert_close(ja.tile.forward(None, state, jnp.eye(9)), rounded)
     assert_close(ja.tile.backward(None, state, jnp.eye(5)), rounded.T)
 
@@ -77,7 +79,9 @@ def test_programming_noise_follows_the_closed_form(offset):
     memory = ja.memories.StateIndependent(g_min=10, g_max=30, programming_noise=(0.2,))
     errors = on_chips(ja.TileConfig(slicing=slices), memory) - X @ W
     # Two devices count in each digit: a pair, or its own and the offset column's.
-    variance = 2 * sum((worth * 15 / 127 * scale * 0.01) ** 2 for worth, scale in [(16, 0.5), (1, 8)])
+    variance = 2 * sum(
+        (worth * 15 / 127 * scale * 0.01) ** 2 for worth, scale in [(16, 0.5), (1, 8)]
+    )
     assert_mean_square(errors, variance * np.mean(np.sum(X**2, 1)))
 
 
@@ -158,7 +162,9 @@ def test_a_sliced_layer_trains_hardware_aware_sweeps_and_is_stored(tmp_path):
         step(model, optimizer)
     model.eval()
     over, memory = {"memory.programming_noise_scale": [0, 3]}, ja.presets.pcm_memory
-    exact, noisy = ja.sweep(loss, model, memory, key=KEY, over=over, data=[x], progress=False)["mean"]
+    exact, noisy = ja.sweep(loss, model, memory, key=KEY, over=over, data=[x], progress=False)[
+        "mean"
+    ]
     assert exact < 1e-3 < noisy
 
     chip, other = (ja.nnx.program(model, memory, key=key) for key in keys(2))

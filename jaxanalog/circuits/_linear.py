@@ -10,13 +10,10 @@ Neighbouring blocks are joined in pairs until one is left, in `O(n^3)` operation
 The code runs on NumPy's arrays too, which saves a single solve the seconds of compiling.
 """
 
-from typing import Any
-
 import jax
 import numpy as np
-from jax import lax
 
-Array = Any
+from jaxanalog.circuits._dense import Array, solve, times
 
 _SMALL = 8
 """Blocks of so many cells a side are solved whole, which compiles faster than their joins."""
@@ -72,7 +69,7 @@ def _small(cells: Array) -> Array:
     rows, columns = np.arange(2 * height), 2 * height + np.arange(2 * width)
     through = np.eye(u.shape[-1], dtype=g.dtype)[[*np.roll(rows, height), *np.roll(columns, width)]]
     wires = through[None, None] - xp.concatenate(ends, -1)[..., None] * _eye(u.shape[-1], g)
-    return wires + _times(u.mT, xp.linalg.solve(_eye(height * width, g) + g * shared, g * u))
+    return wires + times(u.mT, solve(_eye(height * width, g) + g * shared, g * u))
 
 
 def _joined(first: Array, second: Array, start: int, wires: int) -> Array:
@@ -94,16 +91,10 @@ def _joined(first: Array, second: Array, start: int, wires: int) -> Array:
         block[..., port[0] : port[-1] + 1, port[0] : port[-1] + 1]
         for block, port in ((first, far), (second, near))
     )
-    v = xp.linalg.solve(_eye(wires, z) - _times(z, y), a + _times(z, b))
-    seam = xp.concatenate([b + _times(y, v), v], 2)
-    return own + _times(xp.concatenate([a, b], 2).mT, seam)
+    v = solve(_eye(wires, z) - times(z, y), a + times(z, b))
+    seam = xp.concatenate([b + times(y, v), v], 2)
+    return own + times(xp.concatenate([a, b], 2).mT, seam)
 
 
 def _eye(size: int, like: Array) -> Array:
     return like.__array_namespace__().eye(size, dtype=like.dtype)[None, None]
-
-
-def _times(a: Array, b: Array) -> Array:
-    if isinstance(a, np.ndarray):
-        return a @ b
-    return jax.numpy.matmul(a, b, precision=lax.Precision.HIGHEST)
