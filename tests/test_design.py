@@ -83,7 +83,7 @@ def test_each_layers_gradient_and_its_error_follow_the_closed_form():
         return jnp.mean(model.apply(variables, 0 * X, rngs={"noise": key}) ** 2)
 
     table = ja.design.gradients(loss, variables, key=KEY, chips=200, chunk=200)
-    assert set(table["field"]) == {"forward.out_noise", "forward.adc_bound"}
+    assert set(table["field"]) == {"forward.out_noise"}
     for layer, gain in [("layers_0", np.sum(second**2) / 5), ("layers_1", 1)]:
         mean, its_error = table.at("forward.out_noise", layer)
         assert abs(mean - 0.2 * gain) < 4 * its_error < 0.02
@@ -109,6 +109,16 @@ def test_the_loosest_specification_shares_the_error_evenly():
         ja.design.loosest(error, state, target=0.001, higher_is_better=False, **options)
 
 
+@pytest.mark.parametrize("batch_size", [None, 8])
+def test_an_accuracy_is_no_loss(batch_size):
+    def accuracy(state, key, x):
+        return jnp.mean(ja.tile.forward(key, state, x).argmax(1) == 0)
+
+    with refused("loss has no derivative"):
+        state = ja.tile.init(None, W, NOISY)
+        ja.design.gradients(accuracy, state, key=KEY, data=[X], batch_size=batch_size)
+
+
 @pytest.mark.parametrize(
     ("field", "match"),
     [
@@ -117,6 +127,7 @@ def test_the_loosest_specification_shares_the_error_evenly():
         ("memory.stuck_low", "memory.stuck_low acts by jumps"),
         ("memory.mapping", "memory.mapping is not one"),
         ("forward.read_noise", "forward.read_noise is None"),
+        ("forward.adc_bound", "forward.adc_bound decides which reads bound_management repeats"),
         ("forward.out_nose", "out_noise"),
         ("backward.out_noise", "backward.out_noise does not act"),
         ("memory.drift_scale", "memory.drift_scale acts only as chips drift"),
@@ -124,6 +135,6 @@ def test_the_loosest_specification_shares_the_error_evenly():
     ],
 )
 def test_fields_without_a_derivative(field, match):
-    state = ja.tile.init(None, W, NOISY.replace(backward=NOISY.forward))
+    state = ja.tile.init(None, W, ja.presets.training_tile)
     with refused(match):
         ja.design.gradients(error, state, ja.presets.pcm_memory, key=KEY, fields=[field], data=[X])

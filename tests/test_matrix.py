@@ -75,6 +75,14 @@ def test_an_iterative_solve_settles_where_its_noise_says():
     np.testing.assert_allclose(table["mean"], gain * np.array([0, 0.01, 0.1]), 0.03, 1e-5)
 
 
+def test_it_is_calibrated_on_columns():
+    matrix = ja.AnalogMatrix(np.ones((2, 3)), ja.TileConfig(input_range=ja.InputRange(initial=1)))
+    x = np.full((3, 5), 4.0)
+    assert_close(
+        (matrix @ x, ja.inference.calibrate(matrix, x, inputs="max") @ x), (x[1:] - 1, 3 * x[1:])
+    )
+
+
 def test_bad_operands():
     for values, match in [
         ([1, 2], "values has shape"),

@@ -127,8 +127,10 @@ def test_each_slice_drifts_and_is_compensated_alone():
         chip = ja.tile.drift(KEY, state, 1980, memory.replace(compensation=compensation))
         assert_close(ja.tile.forward(None, chip, X), X @ expected)
     conductances = ja.inference.conductances(ja.tile.program(KEY, state, memory))
-    first, second = (g[0] - g[1] for g in conductances.values())
+    first, second = (np.subtract(*conductances[f"tile_0_0/slice_{n}"]) for n in range(2))
     assert_close((first * 112 + second * 15) / 25, np.float32(Q))
+    with refused("the tile of kernel has slicing"):
+        ja.probe.read_weights(KEY, state)
 
 
 def test_calibration_finds_each_slices_range():

@@ -186,7 +186,7 @@ def check_memory(slicing: Slicing, memory: Memory, name: str = "memory") -> None
     """Refuse a memory that could not follow the settings."""
     if slicing.offset_column and memory.mapping not in (Pairs(), SingleDevice()):
         raise ValueError(
-            f"{name}.mapping is {type(memory.mapping).__name__}, but slicing.offset_column gives"
+            f"{name}.mapping is {_checks.describe(memory.mapping)}, but slicing.offset_column gives"
             " each digit one device; leave the mapping at its default"
         )
     for factors, fields in _FACTORS.items():

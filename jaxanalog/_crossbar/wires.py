@@ -32,6 +32,7 @@ class Wires(Config):
     Each device of a weight, such as the plus and the minus one, lies on an array of its own. A
     linear circuit is solved by `program` and by `drift`, and before those at each call. With
     `gated`, `nonlinearity` or `curve` it is solved for each input, and gives NaN if that fails.
+    Pulses and transfers do not see the wires, nor does the drift compensation of those three.
 
     Attributes:
         row_ohms: The resistance of a row between two cells.

@@ -23,8 +23,12 @@ def places(path: str, crossbar: Crossbar) -> Iterator[tuple[str, tuple]]:
     """Yield each tile's name, and its place in the crossbar's matrix."""
     layout = crossbar.mounting.wide_layout
     rows, columns = _slices(layout.inputs), _slices(layout.outputs, layout.groups)
-    for (i, down), (j, along) in itertools.product(enumerate(rows), enumerate(columns)):
-        yield f"{path}/tile_{i}_{j}".removeprefix("/"), (..., down, along)
+    sliced, each = crossbar.mounting.tile.slicing, len(crossbar.mounting.layout.outputs.sizes)
+    numbers = np.ndindex(layout.groups, len(layout.outputs.sizes) // each, each)
+    endings = [f"{group * each + j}" + f"/slice_{k}" * bool(sliced) for group, k, j in numbers]
+    for i, down in enumerate(rows):
+        for ending, along in zip(endings, columns, strict=True):
+            yield f"{path}/tile_{i}_{ending}".removeprefix("/"), (..., down, along)
 
 
 def exported(crossbars: Crossbars) -> dict[str, np.ndarray]:

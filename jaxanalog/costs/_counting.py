@@ -116,8 +116,8 @@ def _collected(sums: dict[Report, Array], crossbars: Crossbars) -> Counts:
         path = next((path for path in paths if path in crossbars), None)
         if path is None:
             raise ValueError(
-                f"function uses an analog layer, {report.path!r}, that is not in its first"
-                " argument; pass the whole model there, and do not close over it"
+                f"function uses {repr(report.path) if report.path else 'an analog layer'}, which is"
+                " not in its first argument; pass the whole model there, and do not close over it"
             )
         sizes = frozen({path: _layers.sizes(crossbars[path], report.arrays)})
         total += Counts({path: dict(zip(report.names, values, strict=True))}, sizes)

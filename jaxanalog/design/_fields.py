@@ -13,13 +13,15 @@ from jaxanalog._crossbar.config import TileConfig, is_perturbed
 from jaxanalog._crossbar.state import Crossbar
 from jaxanalog._models.programming import Crossbars
 from jaxanalog._models.settings import check_unbound
+from jaxanalog._reads.config import rereads
 from jaxanalog._sweep.grid import MEMORY, check_drifts
 from jaxanalog.memories._memory import Memory
 
 SECONDS, RANGE = "seconds", "input_range"
+_RANGES = ("forward.dac_bound", "forward.adc_bound", RANGE)
 _USUAL = (
     *(f"forward.{name}" for name in ("in_noise", "out_noise", "read_noise", "ir_drop")),
-    *("forward.dac_bound", "forward.adc_bound", RANGE),
+    *_RANGES,
     *(f"wires.{name}" for name in ("row_ohms", "column_ohms", "nonlinearity")),
     *(f"{MEMORY}{name}_scale" for name in ("programming_noise", "noise", "read_noise", "drift")),
     *(f"{MEMORY}exponent", SECONDS),
@@ -77,6 +79,11 @@ def _value(name: str, crossbar: Crossbar, memory: Memory | None, seconds: float 
         if seconds is None:
             raise ValueError("seconds is None; pass the time at which to take its derivative")
         return seconds
+    if name in _RANGES and rereads(tile.forward):
+        raise DiscreteError(
+            f"{name} decides which reads bound_management repeats, so it acts by jumps; use"
+            " ja.sweep, or set forward.bound_management=None"
+        )
     if name == RANGE:
         if not tile.input_range:
             raise ValueError("input_range is None; give the tile input_range=ja.InputRange()")

@@ -22,9 +22,10 @@ _ALL = "(all)"
 class Gradients(Columns):
     """A row for each "field" and "layer", and for each field one whose layer is "(all)".
 
-    That one is for a change of the same size in every layer. The other columns are the field's
-    "value", the "gradient", its standard "error" over the chips, and "per_efold". That is the value
-    times the gradient, which compares fields whatever their units. `table[name]` is a column.
+    That one is for a change of the same size in every layer; a lone layer has no other. The further
+    columns are the field's "value", the "gradient", its standard "error" over the chips, and
+    "per_efold". That is the value times the gradient, which compares fields whatever their units.
+    `table[name]` is a column.
 
     Attributes:
         labels: The first three columns.
@@ -41,8 +42,10 @@ class Gradients(Columns):
         """All columns by name."""
         mean, fields = self.samples.mean(1), np.array(self.labels["field"])
         is_total = np.array([layer == _ALL for layer in self.labels["layer"]])
-        effects = np.where(is_total, 0, mean * self.labels["value"])
-        effects += is_total * np.array([effects[fields == field].sum() for field in fields])
+        effects = mean * self.labels["value"]
+        for row in np.flatnonzero(is_total):
+            if (parts := (fields == fields[row]) & ~is_total).any():
+                effects[row] = effects[parts].sum()
         error = self.samples.std(1, ddof=1) / np.sqrt(self.samples.shape[1])
         found = {"gradient": mean, "error": error, "per_efold": effects}
         return self.labels | {name: values.tolist() for name, values in found.items()}
@@ -76,7 +79,8 @@ def gradients(
     programming and its drift. The analog backward pass takes no part. Where nothing rounds or is
     read again, that is exact. A converter's rounding error counts as noise of a fixed share of its
     step, which is right once the signal spans several steps. The jump when a read is repeated is
-    left out. Stacked layers count as one. `ja.sweep` has the other arguments.
+    left out, so with bound management the ranges are refused. Stacked layers count as one.
+    `ja.sweep` has the other arguments.
 
     Args:
         loss: Like a sweep's metric. It returns one number, and is smooth, unlike an accuracy.
@@ -105,7 +109,7 @@ def gradients(
             if place[0] == field
         ]
         total = float(np.mean([row[2] for row in own])), sum(row[3] for row in own)
-        rows += [*own, (field, _ALL, *total)]
+        rows += [*(row for row in own if row[1]), (field, _ALL, *total)]
     *labels, samples = map(list, zip(*rows, strict=True))
     named = dict(zip(("field", "layer", "value"), labels, strict=True))
     return Gradients(named, np.array(samples), losses)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from jaxanalog import _checks, _modes
 from jaxanalog._models.programming import Crossbars
@@ -50,7 +51,8 @@ class Trials:
             if not is_differentiated:
                 return result(arguments[-1], *arguments[:-1])[None]
             with _modes.differentiating(True):
-                value, slopes = jax.value_and_grad(result)(arguments[-1], *arguments[:-1])
+                smooth = _checked_for_slopes(name, lambda vector: result(vector, *arguments[:-1]))
+                value, slopes = jax.value_and_grad(smooth)(arguments[-1])
             return jnp.concatenate([value[None], slopes])
 
         chunk = _checks.integer("chunk", self.chunk, at_least=1)
@@ -77,3 +79,26 @@ class Trials:
 
         times = None if self.seconds is None else seconds
         return one_chip.made(model, self.memory, key, number, changed, times)
+
+
+def _checked_for_slopes(name: str, function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """Return a function that raises if, under differentiation, no tangent reaches its result."""
+
+    def checked(vector: Array) -> Array:
+        tangents = []
+
+        def rule(primals: tuple, given: tuple) -> tuple:
+            tangents.extend(t for t in given if not isinstance(t, SymbolicZero))
+            return primals[0], given[0]
+
+        watched = jax.custom_jvp(lambda value: value)
+        watched.defjvp(rule, symbolic_zeros=True)
+        value = watched(function(vector))
+        if not tangents:
+            raise ValueError(
+                f"{name} has no derivative in these fields: it only jumps, as an accuracy does, or"
+                " does not read the chip; give a smooth one, such as the cross-entropy"
+            )
+        return value
+
+    return checked

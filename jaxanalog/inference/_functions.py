@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -11,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxanalog import _checks, tile
 from jaxanalog._adapters import adapter_of, is_nnx
 from jaxanalog._crossbar.config import TileConfig
+from jaxanalog._matrix import AnalogMatrix
 from jaxanalog._models import calibration, settings
 from jaxanalog._models.conductances import exported, imported
 from jaxanalog._models.programming import Crossbars
@@ -89,7 +91,11 @@ def calibrate(
     def call(model: Any, *batch: Any) -> None:
         if is_nnx(model):
             adapter.evaluate(model)
-        own = model if is_nnx(model) else functools.partial(tile.forward, None, model)
+            own = model
+        elif isinstance(model, AnalogMatrix):
+            own = model.with_key(jax.random.key(0)).__matmul__
+        else:
+            own = functools.partial(tile.forward, None, model)
         calibration.call(own, batch) if apply is None else apply(model, *batch)
 
     def run(hooked: Crossbars, watch: Callable[..., Any]) -> Iterator[Any]:
@@ -107,6 +113,7 @@ def conductances(model: Any) -> dict[str, np.ndarray]:
     Each tile has an entry such as "denses/0/tile_1_0", for its layer, its place among the inputs
     and its place among the outputs. That is `[devices, inputs, outputs]`, after the axes of any
     stacked layers. A pair's devices are plus and minus, and an analog bias is the last input.
+    Sliced tiles' names end in "/slice_0" and so on, and an offset column is their first output.
     """
     return exported(adapter_of(model).crossbars(model))
 

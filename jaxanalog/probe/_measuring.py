@@ -51,6 +51,7 @@ def read_weights(
     repeats = _checks.integer("repeats", repeats, at_least=1)
     if isinstance(chip, TileState) and path is None:
         path, crossbar = "kernel", crossbar_of(chip)
+        _check_plain(path, chip.config)
         (w, factor), layout = held(crossbar), crossbar.mounting.layout
         w, unit = layout.from_tiles(w), 1 if factor is None else by_weight(factor, layout)
     else:
@@ -82,6 +83,7 @@ def _periphery(
     stored = parameters(params)
     mounting = mounting_of(stored[path]) or Mounting(tile, w.shape)  # type: ignore[arg-type]
     tile = check_tile("tile", mounting.tile if tile is None else tile)
+    _check_plain(path, tile)
     io, periphery = IO() if tile.bypass else tile.forward, None
     if is_varied(io):
         prefix = path.removesuffix(path.split("/")[-1])
@@ -93,6 +95,15 @@ def _periphery(
             )
         periphery = _random.fork(_random.from_floats(seed), "forward")
     return io, _layout(mounting, tile, path), periphery
+
+
+def _check_plain(path: str, tile: TileConfig) -> None:
+    for name in ("slicing", "wires"):
+        if getattr(tile, name):
+            raise ValueError(
+                f"the tile of {path} has {name}, which this measurement would leave out; call the"
+                " layer on an identity matrix, or use a tile without"
+            )
 
 
 def _layout(mounting: Mounting, tile: TileConfig, path: str) -> Layout:
