@@ -8,6 +8,7 @@ from support import KEY, normal, refused
 
 import jaxanalog as ja
 
+pytestmark = pytest.mark.filterwarnings("error:the gradients give")
 W, X = normal(0, 6, 5) / 2, normal(1, 16, 6)
 NOISY = ja.TileConfig(forward=ja.IO(out_noise=0.1, in_noise=0.1))
 
@@ -93,6 +94,14 @@ def test_rounding_counts_as_noise_of_its_step():
     state = ja.tile.init(None, W, ja.TileConfig(forward=ja.IO(adc_bound=10, adc_steps=100)))
     table = ja.design.gradients(error, state, key=KEY, chips=2, data=[normal(2, 2000, 6)])
     assert table.at("forward.adc_bound")[0] == pytest.approx(2 * (0.2**2 / 12) / 10, rel=0.04)
+
+
+def test_a_step_that_is_larger_than_the_signal_warns():
+    state = ja.tile.init(None, W, ja.TileConfig(forward=ja.IO(adc_bound=100, adc_bits=3)))
+    with pytest.warns(
+        UserWarning, match="finite differences give 0: the converters are too coarse"
+    ):
+        ja.design.gradients(error, state, key=KEY, chips=2, data=[X])
 
 
 def test_the_loosest_specification_shares_the_error_evenly():

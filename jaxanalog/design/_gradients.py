@@ -1,21 +1,25 @@
 """The derivatives of the expected loss with respect to the hardware."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from jax import Array
+from scipy import special
 
 from jaxanalog import _checks
 from jaxanalog._adapters import adapter_of
 from jaxanalog._columns import Columns
+from jaxanalog._reads.config import IO, adc, dac, rereads
 from jaxanalog._sweep.grid import times_of
 from jaxanalog.design import _fields
 from jaxanalog.design._trials import Trials
 from jaxanalog.memories._memory import Memory, check_memory
 
 _ALL = "(all)"
+_STEP, _ALLOWED = 0.05, 0.25
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -67,6 +71,7 @@ def gradients(
     key: Array,
     fields: Sequence[str] | None = None,
     chips: int = 16,
+    check: bool = True,
     seconds: float | None = None,
     data: Sequence[Any] = (),
     batch_size: int | None = None,
@@ -86,6 +91,8 @@ def gradients(
         loss: Like a sweep's metric. It returns one number, and is smooth, unlike an accuracy.
         fields: Dotted paths as in a sweep, "seconds", or "input_range" for a layer's mean range. By
             default the noises, ranges, wires, drift and time that the chip has.
+        check: Where something rounds or is read again, also move all values by 5 % each way, and
+            warn if the loss does not follow the gradients. That takes three times as long.
 
     >>> import jax, jax.numpy as jnp, jaxanalog as ja
     >>> state = ja.tile.init(None, jnp.eye(64), ja.TileConfig(forward=ja.IO(out_noise=0.5)))
@@ -97,10 +104,15 @@ def gradients(
     """
     memory, chips = memory and check_memory("memory", memory), check_chips("chips", chips)
     seconds = one_time(seconds, memory)
-    values = _fields.found(fields, adapter_of(model).crossbars(model), memory, seconds)
+    crossbars, check = adapter_of(model).crossbars(model), _checks.flag("check", check)
+    values = _fields.found(fields, crossbars, memory, seconds)
     options = seconds, data, batch_size, chunk, devices
     trials = Trials(model, memory, list(values), _checks.key("key", key), chips, *options)
-    losses, *slopes = trials.compiled("loss", loss, True)(np.array(list(values.values()))).T
+    differentiated, vector = trials.compiled("loss", loss, True), np.array(list(values.values()))
+    losses, *slopes = differentiated(vector).T
+    if check and any(_jumps(crossbar.mounting.tile.forward) for crossbar in crossbars.values()):
+        low, high = (differentiated(vector * (1 + way * _STEP))[:, 0] for way in (-1, 1))
+        _compare(vector @ np.array(slopes), (high - low) / (2 * _STEP))
     rows = []
     for field in dict.fromkeys(field for field, _ in values):
         own = [
@@ -113,6 +125,23 @@ def gradients(
     *labels, samples = map(list, zip(*rows, strict=True))
     named = dict(zip(("field", "layer", "value"), labels, strict=True))
     return Gradients(named, np.array(samples), losses)
+
+
+def _jumps(io: IO) -> bool:
+    return any(c.steps or c.function for c in (dac(io), adc(io))) or bool(rereads(io))
+
+
+def _compare(predicted: np.ndarray, found: np.ndarray) -> None:
+    """Warn if each chip's two estimates of one slope differ by more than chance and a share."""
+    misses = predicted - found
+    chance = special.stdtrit(len(misses) - 1, 0.995) * misses.std(ddof=1) / np.sqrt(len(misses))
+    if abs(misses.mean()) > max(chance, _ALLOWED * abs(found.mean())):
+        warnings.warn(
+            f"the gradients give the loss a slope of {predicted.mean():.3g} as all values grow, but"
+            f" finite differences give {found.mean():.3g}: the converters are too coarse for"
+            " derivatives; use more bits or a narrower range, or ja.sweep",
+            stacklevel=3,
+        )
 
 
 def check_chips(name: str, value: Any) -> int:

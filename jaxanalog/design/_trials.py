@@ -85,7 +85,7 @@ def _checked_for_slopes(name: str, function: Callable[[Array], Array]) -> Callab
     """Return a function that raises if, under differentiation, no tangent reaches its result."""
 
     def checked(vector: Array) -> Array:
-        tangents = []
+        tangents: list[Array] = []
 
         def rule(primals: tuple, given: tuple) -> tuple:
             tangents.extend(t for t in given if not isinstance(t, SymbolicZero))
