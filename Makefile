@@ -11,7 +11,7 @@ DATA ?= /usr/share/datasets/fashion-mnist
 AIHWKIT_PYTHON ?= python3.12
 AIHWKIT_VENV ?= .venv-aihwkit
 
-.PHONY: demo test lint docs validate-fits bench validate validate-scaling weight-programming learning-curves pretrained notebooks
+.PHONY: demo test lint docs validate-fits bench validate validate-scaling weight-programming learning-curves circuits pretrained notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/jaxanalog run
@@ -56,6 +56,10 @@ weight-programming: $(VENV)/installed
 
 learning-curves: $(VENV)/installed
 	$(BIN)/python benchmarks/learning_curves.py --data '$(DATA)'
+
+circuits: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --no-deps badcrossbar pathvalidate sigfig sortedcontainers
+	$(BIN)/python benchmarks/circuits.py
 
 pretrained: $(VENV)/installed-examples $(AIHWKIT_VENV)/installed
 	$(AIHWKIT_VENV)/bin/python -m pip install --quiet timm transformers torch==2.14.1

@@ -24,6 +24,8 @@ nav:
       - limits.md
   - Hardware:
       - tiles.md
+      - slicing.md
+      - circuits.md
       - devices.md
       - noise.md
       - fitting.md
@@ -37,6 +39,10 @@ nav:
       - checkpoints.md
       - scaling.md
       - command.md
+  - Designing:
+      - design.md
+      - costs.md
+      - matrix.md
   - Looking inside:
       - diagnostics.md
       - probing.md
@@ -46,6 +52,7 @@ nav:
       - api/memories.md
       - api/optim.md
       - api/layers.md
+      - api/design.md
       - api/tools.md
   - Background:
       - validation.md
