@@ -23,4 +23,7 @@ isaac = Table(
 Each figure is the power or the area of one of its units, which has 8 arrays of 128 by 128, shared
 out over its lines and over the 106.7 ns in which an ADC converts 128 columns at 1.2 GS/s. It has no
 entries for pulses or for digital products.
+
+The converters, the shift-and-add and the arrays' power agree with other simulators' copies of the
+table. `read_energy`, `tile_area` and `cell_area` are unchecked: see the paper before quoting them.
 """
