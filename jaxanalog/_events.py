@@ -22,6 +22,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 Events = dict[str, Any]
 SIMULATION = "analog_simulation"
 """The name scope of arithmetic that stands for physics, and so is no digital work."""
+STRANGER = "\0"
+"""The path of a layer that is no part of the model that is being counted."""
 
 
 @jax.tree_util.register_static
@@ -34,7 +36,7 @@ class Label:
 
 def path_of(own: Mapping[str, Any]) -> str | None:
     """Return the path under which a crossbar with these entries reports, if it does."""
-    return own.get("label", Label("")).path if _modes.counting.value else None
+    return own.get("label", Label(STRANGER)).path if _modes.counting.value else None
 
 
 class Report(NamedTuple):

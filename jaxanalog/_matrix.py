@@ -168,6 +168,11 @@ def _both_ways(state: tiles.TileState) -> tiles.TileState:
         return state
     if tile.slicing and tile.slicing.offset_column:
         raise ValueError("slicing.offset_column serves A @ x alone; use pairs for x @ A")
+    if tile.adc_range or (tile.slicing and tile.slicing.adc_scales):
+        raise ValueError(
+            f"{'adc_range' if tile.adc_range else 'slicing.adc_scales'} sets the ADCs of A @ x"
+            " alone; for x @ A give the tile a backward=ja.IO(...) with a bound of its own"
+        )
     if (tile.input_range or tile.weight_scaling or tile.out_scale) and not io.input_scaling:
         io = io.replace(input_scaling="abs_max")
     values = state._own.get("values", {})

@@ -204,10 +204,29 @@ def test_a_tile_with_curved_devices_is_solved_for_each_input(is_forward):
     assert_close(found, (plus - minus) / 0.4e-3)
 
 
+def test_a_shut_gate_keeps_out_the_input_noise():
+    tile, x = ja.TileConfig(wires=WIRES.replace(gated=True)), np.float32([1, 0, -0.5, 0, 0])
+    quiet, noisy = (
+        ja.tile.forward(KEY, ja.tile.init(None, W[:5], tile.replace(forward=io)), x)
+        for io in (ja.IO(), ja.IO(in_noise=1e-9))
+    )
+    assert_close(noisy, quiet)
+
+
+def test_an_unsolved_tile_raises_or_gives_nan():
+    wires = WIRES.replace(nonlinearity=20, max_steps=1)
+    state, x = ja.tile.init(None, W[:5], ja.TileConfig(wires=wires)), jnp.ones(5)
+    for read in (ja.tile.forward, ja.tile.backward):
+        with pytest.raises(ja.circuits.ConvergenceError, match="max_steps=1"):
+            read(None, state, x)
+    assert np.isnan(jax.jit(ja.tile.forward)(None, state, x)).all()
+
+
 @pytest.mark.parametrize(
     ("changes", "match"),
     [
         ({"wires.row_ohms": -1}, "row_ohms is -1"),
+        ({"wires.max_steps": 5}, "max_steps is 5, which needs gated"),
         ({"wires.g_max": 0}, "g_max is 0"),
         ({"wires.read_volts": 1}, "read_volts"),
         ({"forward.ir_drop": 1}, "forward.ir_drop is 1"),

@@ -143,12 +143,31 @@ def test_loops_maps_and_branches_count_as_they_run():
         assert counts.layers["(digital)"]["multiply_adds"] == 45 * steps
 
 
+def test_a_long_loop_loses_no_counts():
+    def run(matrix, x):
+        return jax.lax.fori_loop(0, 100_000, lambda _, x: matrix @ x, x)
+
+    counts = ja.costs.counted(run)(ja.AnalogMatrix(np.eye(33)), jnp.ones(33))[1]
+    assert counts.total["cell_reads"] == pytest.approx(100_000 * 2 * 33**2, rel=2e-7)
+
+
+def test_each_matrix_has_to_be_in_the_model():
+    a, b, x = ja.AnalogMatrix(np.ones((2, 3))), ja.AnalogMatrix(np.ones((5, 2))), jnp.ones(3)
+    with refused("not in its first argument"):
+        ja.costs.counted(lambda a, b: b @ (a @ x))(a, b)
+    counts = ja.costs.counted(lambda both: both[1] @ (both[0] @ x))([a, b])[1]
+    assert_has(counts.total, tiles=2, cells=32, reads=2)
+
+
 def test_a_sweep_plots_its_metric_against_energy():
-    def error(matrix, key, x):
+    def error(matrix, key, labels, x):
         return jnp.std(x - (matrix @ x.T).T)
 
     matrix = ja.AnalogMatrix(np.eye(4), ja.TileConfig(forward=ja.IO(adc_bits=4, adc_bound=4)))
-    options = {"data": [normal(0, 10, 4)], "batch_size": 5, "costs": TABLE, "progress": False}
+    options = {"data": [np.arange(10), normal(0, 10, 4)], "costs": TABLE, "progress": False}
+    with refused(r"arrays have \[3, 10\] rows"):
+        ja.sweep(error, matrix, key=KEY, **options | {"data": [np.arange(3), normal(0, 10, 4)]})
+    options["batch_size"] = 5
     table = ja.sweep(error, matrix, key=KEY, over={"forward.adc_bits": [4, 6]}, chips=2, **options)
     expected = (1 + 32 * 0.002 + 4 * 3 + 4 * 4 * np.array([1, 4]) + 4 * 0.005) * 1e-12
     np.testing.assert_allclose(table["energy"], expected, 1e-5)

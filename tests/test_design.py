@@ -8,7 +8,7 @@ from support import KEY, normal, refused
 
 import jaxanalog as ja
 
-pytestmark = pytest.mark.filterwarnings("error:the gradients give")
+pytestmark = pytest.mark.filterwarnings("error:the gradients miss")
 W, X = normal(0, 6, 5) / 2, normal(1, 16, 6)
 NOISY = ja.TileConfig(forward=ja.IO(out_noise=0.1, in_noise=0.1))
 
@@ -96,12 +96,11 @@ def test_rounding_counts_as_noise_of_its_step():
     assert table.at("forward.adc_bound")[0] == pytest.approx(2 * (0.2**2 / 12) / 10, rel=0.04)
 
 
-def test_a_step_that_is_larger_than_the_signal_warns():
-    state = ja.tile.init(None, W, ja.TileConfig(forward=ja.IO(adc_bound=100, adc_bits=3)))
-    with pytest.warns(
-        UserWarning, match="finite differences give 0: the converters are too coarse"
-    ):
-        ja.design.gradients(error, state, key=KEY, chips=2, data=[X])
+def test_a_step_that_is_larger_than_the_signal_warns_beside_a_larger_gradient():
+    io = ja.IO(dac_bits=2, dac_bound=10, out_noise=3)
+    state = ja.tile.init(None, W, ja.TileConfig(forward=io))
+    with pytest.warns(UserWarning, match=r"e-fold, forward.dac_bound has \S+ against 0\. Coarse"):
+        ja.design.gradients(error, state, key=KEY, data=[X])
 
 
 def test_the_loosest_specification_shares_the_error_evenly():
@@ -138,7 +137,7 @@ def test_an_accuracy_is_no_loss(batch_size):
         ("forward.read_noise", "forward.read_noise is None"),
         ("forward.adc_bound", "forward.adc_bound decides which reads bound_management repeats"),
         ("forward.out_nose", "out_noise"),
-        ("backward.out_noise", "backward.out_noise does not act"),
+        ("backward.out_noise", "backward.out_noise is no setting"),
         ("memory.drift_scale", "memory.drift_scale acts only as chips drift"),
         ("seconds", "seconds is None"),
     ],

@@ -133,6 +133,26 @@ def test_each_slice_drifts_and_is_compensated_alone():
         ja.probe.read_weights(KEY, state)
 
 
+def test_the_compensation_reads_through_each_slices_adc():
+    def drifted(bound, scales):
+        io, slices = ja.IO(adc_bits=8, adc_bound=bound), HALVES.replace(adc_scales=scales)
+        state = ja.tile.init(None, W, ja.TileConfig(forward=io, slicing=slices))
+        return ja.tile.forward(None, ja.tile.drift(KEY, state, 1e7, ja.presets.pcm_memory), X)
+
+    assert_close(drifted(512, (1 / 64, 1 / 64)), drifted(8, None))
+
+
+def test_a_tiles_record_has_all_its_slices():
+    slices = HALVES.replace(levels=(16, 16), offset_column=True)
+    state = ja.tile.init(None, W[:, :4], ja.TileConfig(slicing=slices, max_outputs=2))
+    found = ja.models.tiles(state)
+    assert list(found) == ["tile_0_0", "tile_0_1"]
+    np.testing.assert_array_equal(found["tile_0_1"].weights, W[:, 2:4])
+    high, low = found["tile_0_1"].device_weights * 15
+    assert_close(16 * high + low, np.float32(np.pad(Q[:, 2:4], ((0, 0), (1, 0))) + 128))
+    assert ja.plot.layout(state).get_xticklabels()[0].get_text() == f"{len(W)}x4, in 2 slices"
+
+
 def test_calibration_finds_each_slices_range():
     io = ja.IO(dac_bound=1, adc_bound=32, adc_bits=8)
     tile = ja.TileConfig(forward=io, slicing=HALVES.replace(levels=(64, 16)), adc_range="tile")

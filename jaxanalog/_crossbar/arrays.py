@@ -61,7 +61,8 @@ def met(
     else:
         sides = layout.outputs, layout.inputs
         fixed = crossbar.periphery("backward"), None
-    return w, Wiring(*sides, precision, *fixed, worth, circuit)
+    is_gated = bool(is_forward and tile.wires and tile.wires.gated)
+    return w, Wiring(*sides, precision, *fixed, worth, circuit, is_gated)
 
 
 def _masked(crossbar: Crossbar, mask: Array | None, w: Array) -> Array:

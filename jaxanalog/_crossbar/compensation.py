@@ -31,7 +31,8 @@ def gain(seeds: tuple[Array, Array], crossbar: Crossbar, start: Array, now: Arra
     def read(part: tuple[Array, Array]) -> Array:
         # ADCs have their nominal bound: one calibrated for the data could clip a weight.
         lines, io = Selection.all(layout, INPUTS), crossbar.tile.forward
-        return read_lines(*part, lines, io, layout, crossbar.periphery("forward"))
+        fixed = None if "adc_range" in crossbar.own else crossbar.adc_range  # The slices' own.
+        return read_lines(*part, lines, io, layout, crossbar.periphery("forward"), fixed)
 
     if method == "exact_reference":
         before, after = start, read((seeds[1], now))

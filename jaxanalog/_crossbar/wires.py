@@ -16,7 +16,7 @@ from jaxanalog import _checks
 from jaxanalog._config import Config, continuous, setting
 from jaxanalog._crossbar.devices import Span
 from jaxanalog._layout import Layout
-from jaxanalog.circuits import _linear, _nonlinear
+from jaxanalog.circuits import ConvergenceError, _linear, _nonlinear
 from jaxanalog.memories._mappings import CustomMapping
 from jaxanalog.memories._memory import Memory
 
@@ -31,8 +31,9 @@ class Wires(Config):
 
     Each device of a weight, such as the plus and the minus one, lies on an array of its own. A
     linear circuit is solved by `program` and by `drift`, and before those at each call. With
-    `gated`, `nonlinearity` or `curve` it is solved for each input, and gives NaN if that fails.
-    Pulses and transfers do not see the wires, nor does the drift compensation of those three.
+    `gated`, `nonlinearity` or `curve` it is solved for each input. If that fails it raises, or
+    under a transformation such as `jit` gives NaN. Pulses and transfers do not see the wires, nor
+    does the drift compensation of those three.
 
     Attributes:
         row_ohms: The resistance of a row between two cells.
@@ -43,6 +44,8 @@ class Wires(Config):
         nonlinearity: `a` in 1/V, for devices that carry `g sinh(a V) / a`.
         curve: A rising function `f(V)` of each element, for devices that carry `g f(V)`.
         read_volts: For those two, the voltage of an input at `dac_bound`, or of 1 if there is none.
+        tolerance: For those three, as in `ja.circuits.solve`.
+        max_steps: Likewise.
     """
 
     row_ohms: float = continuous(0.0, at_least=0)
@@ -52,11 +55,15 @@ class Wires(Config):
     nonlinearity: float | None = continuous(None, at_least=0)
     curve: Callable[..., Any] | None = setting(None, _checks.function, arguments=("volts",))
     read_volts: float = continuous(0.2, above=0)
+    tolerance: float | None = setting(None, _checks.number, above=0, below=1)
+    max_steps: int = setting(_nonlinear.STEPS, _checks.integer, at_least=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._refuse_idle("nonlinearity", "curve=None", self.curve is None)
         self._refuse_idle("read_volts", "nonlinearity or curve", self._is_curved)
+        for name in ("tolerance", "max_steps"):
+            self._refuse_idle(name, "gated, nonlinearity or curve", not is_linear(self))
         if self.curve:
             volts = jax.ShapeDtypeStruct((2, 3), jnp.float32)
             jax.eval_shape(lambda v: _checks.result("curve", self.curve(v), v.shape), volts)  # type: ignore[misc]
@@ -74,6 +81,17 @@ def is_linear(wires: Wires | None) -> TypeGuard[Wires]:
 def needs_each_input(wires: Wires, is_forward: bool) -> bool:
     """Return whether the circuit of a read depends on its input."""
     return wires._is_curved or (wires.gated and is_forward)
+
+
+def check_solved(wires: Wires | None, is_forward: bool, result: Array, *operands: Array) -> None:
+    """Refuse a read whose circuit is known not to have been solved."""
+    if wires is None or not needs_each_input(wires, is_forward):
+        return
+    if _checks.is_anywhere(jnp.isnan(result)) and all(jnp.isfinite(a).all() for a in operands):
+        raise ConvergenceError(
+            f"wires has a circuit that was not solved in max_steps={wires.max_steps}; raise that or"
+            " wires.tolerance, lower read_volts, and give a curve with a finite, positive slope"
+        )
 
 
 def check_memory(memory: Memory) -> None:
@@ -127,9 +145,8 @@ def deviation(
     unit = wires.read_volts / (1 if bound is None else bound)
     volts = jnp.broadcast_to(v[None] * unit, (*g.shape[:4], *v.shape[3:]))
     bend = jnp.asarray(0 if wires.nonlinearity is None else wires.nonlinearity, g.dtype)
-    solve = functools.partial(
-        _nonlinear.currents, _nonlinear.Method(curve), wires.gated and is_forward
-    )
+    method = _nonlinear.Method(curve, wires.tolerance, wires.max_steps)
+    solve = functools.partial(_nonlinear.currents, method, wires.gated and is_forward)
 
     def one(g: Array, r: Array, c: Array, volts: Array) -> Array:
         def row(volts: Array) -> Array:

@@ -33,6 +33,7 @@ class Wiring(NamedTuple):
         worth: A factor on each tile's outputs. It is applied in double precision to the ADC's
             step, so that a step that is worth a whole number gives whole numbers.
         circuit: What the wires add to `v @ w`, from `v`, if that has to be solved for each input.
+        is_gated: Whether an input of 0 disconnects its line, from its noise too.
     """
 
     source: Split
@@ -42,6 +43,7 @@ class Wiring(NamedTuple):
     adc_range: Any = None
     worth: Any = None
     circuit: Callable[[Array], Array] | None = None
+    is_gated: bool = False
 
 
 class Read(NamedTuple):
@@ -69,7 +71,8 @@ class Read(NamedTuple):
         if io.bit_serial:
             v = serial.cut(v, io)
         if is_on(io.in_noise):
-            v = v + io.in_noise * self._draw(_INPUT, (*shape[:3], *v.shape[3:]))
+            noisy = v + io.in_noise * self._draw(_INPUT, (*shape[:3], *v.shape[3:]))
+            v = jnp.where(v == 0, v, noisy) if self.wiring.is_gated else noisy
         if self.wiring.source.is_padded and (is_on(io.in_noise) or io.dac_function):
             v = jnp.where(self.wiring.source.used[None, :, None, None], v, 0)
         v = _lopsided(v, io.in_asymmetry)

@@ -71,8 +71,8 @@ def sweep(
         data: Arrays for the metric.
         batch_size: Split `data` along its first axis, and average the metric over the examples.
         costs: A cost table. It adds the columns "energy", "latency" and "area", estimated from the
-            counts of the metric's own work. The first two are for one row of the first array in
-            `data`, or for one call if that is no batch.
+            counts of the metric's own work. The first two are for one row of `data`, along its
+            first axis, or for one call if there is no data.
         chunk: The most evaluations at once on one JAX device, which bounds the memory.
         devices: The JAX devices that share out the evaluations, each with a copy of the model and
             the data. By default this process's, unless the model is sharded. With those of several
@@ -154,8 +154,13 @@ def _priced(measure: one_chip.Measure, table: Table) -> one_chip.Measure:
 
     def with_costs(chip: Any, key: Array, data: tuple) -> dict[Any, Array]:
         results, counts = counted(measure)(chip, key, data)
-        examples = next((len(a) for a in jax.tree.leaves(data)[:1] if a.ndim > 1), 1)
-        total = table.estimate(counts / examples)._total
+        lengths = {len(a) for a in jax.tree.leaves(data) if a.ndim} or {1}
+        if len(lengths) > 1:
+            raise ValueError(
+                f"costs are for one row of data, whose arrays have {sorted(lengths)} rows; give"
+                " arrays of one length, and let the metric close over the others"
+            )
+        total = table.estimate(counts / lengths.pop())._total
         return results | {_COST + k: jnp.asarray(v, float) for k, v in total._asdict().items()}
 
     return with_costs

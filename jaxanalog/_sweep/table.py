@@ -42,5 +42,5 @@ class SweepTable(Columns):
 
     @property
     def _notes(self) -> tuple[str, ...]:
-        units = "Energy (J), latency (s) and area (m²) are an estimate from counts."
-        return (units,) if self.costs else ()
+        units = "Energy (J) and latency (s), for one row of any data, and area (m²)"
+        return (f"{units} are an estimate from counts.",) if self.costs else ()

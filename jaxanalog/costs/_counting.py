@@ -13,7 +13,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxanalog import _checks, _modes, _taps
 from jaxanalog._convert.counting import digital_products
-from jaxanalog._events import Report
+from jaxanalog._events import STRANGER, Report
 from jaxanalog._models.programming import Crossbars
 from jaxanalog.costs import _layers
 from jaxanalog.costs._counts import DIGITAL, Counts, frozen
@@ -89,23 +89,28 @@ def _run(function: Callable[..., Any], frame: _Frame, state: Any, arrays: list[A
     jaxpr = program.jaxpr.replace(constvars=[], invars=program.jaxpr.constvars)
     jaxpr, _ = dce_jaxpr(jaxpr, True, instantiate=True)
     reports: list[Any] = [*dict.fromkeys(_taps.names(jaxpr))]
-    start: dict[Any, Array] = {report: jnp.zeros(len(report.names)) for report in reports}
+    start: dict[Any, Array] = {report: jnp.zeros((2, len(report.names))) for report in reports}
     has_products = any(map(digital_products, jaxpr.eqns))
 
     def record(sums: tuple, source: Report | JaxprEqn, *seen: Array) -> tuple:
         events, products = sums
         if isinstance(source, Report):
-            return events | {source: events[source] + seen[1]}, products
+            return events | {source: _added(events[source], seen[1])}, products
         count = digital_products(source)
-        return events, products + float(count) if count else products
+        return events, _added(products, float(count)) if count else products
 
-    results, (sums, products) = _taps.followed(
-        record, (start, jnp.zeros(())), jaxpr, program.consts
-    )
+    results, (sums, products) = _taps.followed(record, (start, jnp.zeros(2)), jaxpr, program.consts)
     counts = _collected(sums, _layers.crossbars(frame.filled(state, arrays)[0][0]))
     if has_products:
-        counts += Counts({DIGITAL: {"multiply_adds": products}}, ())
+        counts += Counts({DIGITAL: {"multiply_adds": products[0]}}, ())
     return jax.tree.unflatten(jax.tree.structure(shapes), results), counts
+
+
+def _added(tally: Array, value: Any) -> Array:
+    """Return a sum and what it has lost to rounding, as in Kahan's summation."""
+    value = value + tally[1]
+    total = tally[0] + value
+    return jnp.stack([total, value - (total - tally[0])])
 
 
 def _collected(sums: dict[Report, Array], crossbars: Crossbars) -> Counts:
@@ -114,11 +119,12 @@ def _collected(sums: dict[Report, Array], crossbars: Crossbars) -> Counts:
         # An optimizer's paths can start with the collection, and a lone tile's with its container.
         paths = (report.path, report.path.partition("/")[2], *[""] * bool(report.arrays))
         path = next((path for path in paths if path in crossbars), None)
-        if path is None:
+        if path is None or report.path == STRANGER:
+            layer = "an analog layer" if report.path in ("", STRANGER) else repr(report.path)
             raise ValueError(
-                f"function uses {repr(report.path) if report.path else 'an analog layer'}, which is"
-                " not in its first argument; pass the whole model there, and do not close over it"
+                f"function uses {layer}, which is not in its first argument; pass the whole model"
+                " there, or a list of its tiles or matrices, and do not close over it"
             )
         sizes = frozen({path: _layers.sizes(crossbars[path], report.arrays)})
-        total += Counts({path: dict(zip(report.names, values, strict=True))}, sizes)
+        total += Counts({path: dict(zip(report.names, values[0], strict=True))}, sizes)
     return total

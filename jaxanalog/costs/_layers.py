@@ -40,13 +40,14 @@ def crossbars(model: Any) -> Crossbars:
 
 @contextlib.contextmanager
 def labelled(model: Any) -> Iterator[Any]:
-    """Yield the model with layers that know their paths, as Linen's and a lone tile always do."""
+    """Yield the model with layers that know their paths, as Linen's always do."""
     if is_nnx(model):
         with adapter_of(model).labelled(model):
             yield model
-    elif sum(map(_is_tile, jax.tree.leaves(model, is_leaf=_is_tile))) > 1:
-        found = tiles.crossbars(model).items()
-        yield tiles.with_crossbars(model, {p: c.holding(label=_events.Label(p)) for p, c in found})
+    elif any(map(_is_tile, jax.tree.leaves(model, is_leaf=_is_tile))):
+        found, labels = tiles.crossbars(model), map(_events.Label, crossbars(model))
+        changed = {path: crossbar.holding(label=next(labels)) for path, crossbar in found.items()}
+        yield tiles.with_crossbars(model, changed)
     else:
         yield model
 

@@ -103,7 +103,7 @@ def _value(name: str, crossbar: Crossbar, memory: Memory | None, seconds: float 
     if is_idle or (
         name.startswith("weight_noise.") and (is_programmed or not is_perturbed(tile, False))
     ):
-        raise ValueError(f"{name} does not act in this chip's forward pass; leave it out")
+        raise ValueError(f"{name} is no setting of this chip's forward pass; leave it out")
     return float(np.mean(crossbar.own.get("values", {}).get(name, value)))
 
 
@@ -125,6 +125,11 @@ def _refuse_discrete(config: Any, path: str, name: str) -> None:
 
 def check_continuous(name: str, tile: TileConfig) -> None:
     """Refuse a field of the tiles that has no derivative, before its values are checked."""
+    if name == RANGE:
+        raise ValueError(
+            f"{RANGE} is each layer's own, and cannot have one value for all; calibrate it, and"
+            " leave it out of within"
+        )
     if not str(name).startswith(MEMORY):
         path = str(name).removeprefix("tile.")
         _refuse_discrete(tile, path, path)

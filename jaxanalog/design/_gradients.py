@@ -19,7 +19,9 @@ from jaxanalog.design._trials import Trials
 from jaxanalog.memories._memory import Memory, check_memory
 
 _ALL = "(all)"
-_STEP, _ALLOWED = 0.05, 0.25
+_STEP = 0.05
+_OF_ITS_OWN, _OF_THE_LARGEST = 0.25, 0.05
+"""The check lets pass an error under these shares of the fields' effects."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -91,8 +93,8 @@ def gradients(
         loss: Like a sweep's metric. It returns one number, and is smooth, unlike an accuracy.
         fields: Dotted paths as in a sweep, "seconds", or "input_range" for a layer's mean range. By
             default the noises, ranges, wires, drift and time that the chip has.
-        check: Where something rounds or is read again, also move all values by 5 % each way, and
-            warn if the loss does not follow the gradients. That takes three times as long.
+        check: Where something rounds or is read again, also move each field by 5 % each way, and
+            warn if the loss does not follow its gradient. That takes two more passes for each.
 
     >>> import jax, jax.numpy as jnp, jaxanalog as ja
     >>> state = ja.tile.init(None, jnp.eye(64), ja.TileConfig(forward=ja.IO(out_noise=0.5)))
@@ -108,11 +110,10 @@ def gradients(
     values = _fields.found(fields, crossbars, memory, seconds)
     options = seconds, data, batch_size, chunk, devices
     trials = Trials(model, memory, list(values), _checks.key("key", key), chips, *options)
-    differentiated, vector = trials.compiled("loss", loss, True), np.array(list(values.values()))
-    losses, *slopes = differentiated(vector).T
+    vector = np.array(list(values.values()))
+    losses, *slopes = trials.compiled("loss", loss, True)(vector).T
     if check and any(_jumps(crossbar.mounting.tile.forward) for crossbar in crossbars.values()):
-        low, high = (differentiated(vector * (1 + way * _STEP))[:, 0] for way in (-1, 1))
-        _compare(vector @ np.array(slopes), (high - low) / (2 * _STEP))
+        _compare(values, np.array(slopes), trials.compiled("loss", loss, False))
     rows = []
     for field in dict.fromkeys(field for field, _ in values):
         own = [
@@ -131,15 +132,26 @@ def _jumps(io: IO) -> bool:
     return any(c.steps or c.function for c in (dac(io), adc(io))) or bool(rereads(io))
 
 
-def _compare(predicted: np.ndarray, found: np.ndarray) -> None:
-    """Warn if each chip's two estimates of one slope differ by more than chance and a share."""
-    misses = predicted - found
-    chance = special.stdtrit(len(misses) - 1, 0.995) * misses.std(ddof=1) / np.sqrt(len(misses))
-    if abs(misses.mean()) > max(chance, _ALLOWED * abs(found.mean())):
+def _compare(
+    values: _fields.Values, slopes: np.ndarray, measured: Callable[[np.ndarray], np.ndarray]
+) -> None:
+    """Warn of fields whose finite differences miss their slopes by more than chance and a share."""
+    vector, names = np.array(list(values.values())), list(dict.fromkeys(f for f, _ in values))
+    moves = vector * np.array([[field == name for field, _ in values] for name in names])
+    rises = [measured(vector + _STEP * move) - measured(vector - _STEP * move) for move in moves]
+    predicted, found = moves @ slopes, np.array(rises)[..., 0] / (2 * _STEP)
+    misses, sizes, chips = predicted - found, np.abs(found.mean(1)), slopes.shape[1]
+    chance = special.stdtrit(chips - 1, 1 - 0.005 / len(names)) / np.sqrt(chips)
+    allowed = np.fmax(_OF_ITS_OWN * sizes, _OF_THE_LARGEST * np.fmax.reduce(sizes))
+    is_wrong = np.abs(misses.mean(1)) > np.fmax(chance * misses.std(1, ddof=1), allowed)
+    if is_wrong.any():
+        pairs = (
+            f"{names[i]} has {predicted[i].mean():.3g} against {found[i].mean():.3g}"
+            for i in np.flatnonzero(is_wrong)
+        )
         warnings.warn(
-            f"the gradients give the loss a slope of {predicted.mean():.3g} as all values grow, but"
-            f" finite differences give {found.mean():.3g}: the converters are too coarse for"
-            " derivatives; use more bits or a narrower range, or ja.sweep",
+            f"the gradients miss finite differences: per e-fold, {', '.join(pairs)}. Coarse"
+            " converters and bound management act by jumps; use ja.sweep for these fields",
             stacklevel=3,
         )
 

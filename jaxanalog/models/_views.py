@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Self, TypeVar
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxanalog import _checks
@@ -43,14 +44,15 @@ class Layer:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tile:
-    """One tile of a layer. Arrays start with the axes of any stacked layers.
+    """One tile of a layer, with any slices of it. Arrays start with the axes of any stacked layers.
 
     Attributes:
         layer: The layer's name.
         rows: Its rows of the layer's matrix, of which an analog bias is the last.
         columns: Its columns.
         weights: That part of the matrix, `[inputs, outputs]`, in the units of `get_weights`.
-        device_weights: What its devices are meant to hold.
+        device_weights: What its devices are meant to hold. With slicing it is
+            `[slices, inputs, outputs]`, and any offset column is the first.
         config: Its config.
     """
 
@@ -83,7 +85,7 @@ def _matrix(crossbar: Crossbar) -> Array:
 
 
 def _device_matrix(crossbar: Crossbar) -> Array:
-    return crossbar.mounting.layout.from_tiles(crossbar.device_weights)
+    return crossbar.mounting.wide_layout.from_tiles(crossbar.wide_weights)
 
 
 def tiles(model: Any) -> dict[str, Tile]:
@@ -91,10 +93,14 @@ def tiles(model: Any) -> dict[str, Tile]:
     found = {}
     for path, crossbar in adapter_of(model).crossbars(model).items():
         weights, held = _matrix(crossbar), crossbar.over_stack(_device_matrix)
-        for name, place in places(path, crossbar):
-            found[name] = Tile(
-                path, *place[1:], weights[place], held[place], crossbar.mounting.tile
-            )  # type: ignore[call-arg]
+        parts = {name: held[place] for name, place in places(path, crossbar)}
+        config = crossbar.mounting.tile
+        for name, (_, rows, columns) in places(path, crossbar, by_slice=False):
+            if config.slicing:
+                numbers = range(len(config.slicing.levels))
+                parts[name] = jnp.stack([parts[f"{name}/slice_{k}"] for k in numbers], -3)
+            own = weights[..., rows, columns]
+            found[name] = Tile(path, rows, columns, own, parts[name], config)
     return found
 
 

@@ -68,7 +68,8 @@ def weights(model: Any, *, ax: Axes | None = None) -> Axes:
 
 def conductances(model: Any, *, ax: Axes | None = None) -> Axes:
     """Draw a histogram of each programmed layer's conductances, on a logarithmic axis."""
-    parts = [(name.rpartition("/")[0], g) for name, g in inference.conductances(model).items()]
+    arrays = inference.conductances(model).items()
+    parts = [(name.rpartition("tile_")[0].removesuffix("/"), g) for name, g in arrays]
     ax = _histograms(ax, parts, "Conductance (µS)", "devices")
     ax.set_yscale("log")  # Half of a pair's devices lie near zero.
     return ax
@@ -95,6 +96,8 @@ def layout(model: Any, *, ax: Axes | None = None) -> Axes:
             filled.append(Rectangle(corner, *one.weights.shape[:-3:-1]))
         stack = int(np.prod(own[0].weights.shape[:-2]))
         shape = f"{own[-1].rows.stop}x{own[-1].columns.stop}" + f", {stack} times" * (stack > 1)
+        if sliced := own[0].config.slicing:
+            shape += f", in {len(sliced.levels)} slices" * (len(sliced.levels) > 1)
         ticks[left + width * len(columns) / 2] = f"{_style.plain(name)}\n{shape}".lstrip("\n")
         left += width * len(columns) + 3 * gap
     ax.add_collection(PatchCollection(filled, facecolor=_style.SKY, edgecolor="none"))

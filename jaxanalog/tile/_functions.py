@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxanalog import _checks, _events, _meshes, _random, _replicas
-from jaxanalog._crossbar import passes
+from jaxanalog._crossbar import passes, wires
 from jaxanalog._crossbar.config import TileConfig, check_tile, is_perturbed
 from jaxanalog._crossbar.state import Crossbar, Mounting
 from jaxanalog._pulses.config import Pulses
@@ -97,6 +97,7 @@ def backward(key: Array | None, state: TileState, d: ArrayLike, *, training: boo
     z = _meshes.automatic(
         functools.partial(passes.backward, call), seeds, crossbar, None, rows, None
     )
+    wires.check_solved(crossbar.acting.wires, False, z, rows, crossbar.kernel)
     return _meshes.unmerged(z[:, 0], d, d.ndim - 1)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxanalog import _checks, _meshes, _modes, _random, _replicas
-from jaxanalog._crossbar import chip, passes, ranges
+from jaxanalog._crossbar import chip, passes, ranges, wires
 from jaxanalog._crossbar.config import TileConfig, needs_key
 from jaxanalog._crossbar.passes import Call, Seeds
 from jaxanalog._crossbar.state import Crossbar
@@ -108,7 +108,9 @@ def product(
         return rows, tuple(name for name in columns if name not in rows)
 
     scaled = functools.partial(_scaled_product, call, unfold)
-    return _meshes.automatic(scaled, seeds, x, crossbar, mask, placing=placing)
+    y = _meshes.automatic(scaled, seeds, x, crossbar, mask, placing=placing)
+    wires.check_solved(tile.wires, True, y, x, crossbar.kernel)
+    return y
 
 
 def _scaled_product(
