@@ -11,13 +11,16 @@ DATA ?= /usr/share/datasets/fashion-mnist
 AIHWKIT_PYTHON ?= python3.12
 AIHWKIT_VENV ?= .venv-aihwkit
 
-.PHONY: demo test lint docs validate-fits bench validate validate-scaling weight-programming learning-curves circuits pretrained notebooks
+.PHONY: demo test test-long lint docs validate-fits bench validate validate-scaling weight-programming learning-curves circuits pretrained notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/jaxanalog run
 
 test: $(VENV)/installed-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 4
+
+test-long: $(VENV)/installed-test
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m long
 
 lint: $(VENV)/installed-lint
 	$(BIN)/ruff check .
@@ -34,7 +37,7 @@ bench: $(VENV)/installed $(AIHWKIT_VENV)/installed
 	$(BIN)/python benchmarks/growth.py
 
 validate: $(VENV)/installed-test
-	XLA_FLAGS= $(BIN)/python -m pytest -n auto --maxprocesses 4
+	XLA_FLAGS= $(BIN)/python -m pytest -n auto --maxprocesses 4 -m ""
 	for group in io device update compound inference; do $(CHECK) --group $$group || exit; done
 	$(BIN)/python examples/product_error.py
 	$(CHECK) --cases tests/reference/more_cases.jsonl

@@ -1,5 +1,6 @@
 import importlib
 import os
+from pathlib import Path
 
 import jax
 import pytest
@@ -25,6 +26,13 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("default")
+
+
+def pytest_collection_modifyitems(items):
+    listed = Path(__file__).with_name("long.txt").read_text().splitlines()
+    for item in items:
+        if item.nodeid.removeprefix("tests/") in listed:
+            item.add_marker("long")
 
 
 @pytest.fixture
