@@ -1,7 +1,7 @@
 """A digital buffer, which adds up noisy readings until they are worth a pulse."""
 
 import dataclasses
-from typing import Literal
+from typing import ClassVar, Literal
 
 import jax.numpy as jnp
 from jax import Array
@@ -30,6 +30,8 @@ class Buffering(Transfers):
     )
     buffer_momentum: float = setting(0.0, _checks.number, at_least=0, at_most=1)
     write_scale: float = setting(1.0, _checks.number, above=0)
+
+    plans_with_length: ClassVar[tuple[str, ...]] = ("transfer_pulses",)
 
     def __post_init__(self) -> None:
         super().__post_init__()

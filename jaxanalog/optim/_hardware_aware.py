@@ -26,9 +26,9 @@ def hardware_aware(inner: optax.GradientTransformation, **settings: Any) -> Tran
     """After each step of `inner`, clip the analog weights, and remap them onto their devices.
 
     Limits are in device units: the kernel's, over the weight scale that the step began with. The
-    smallest one counts. `inner` trains every other parameter too, but for the weight scales. It
-    takes plain gradients, and `update` needs `params`. Source: Rasch et al., Nat. Commun. 14, 5282
-    (2023), in the form that aihwkit 1.2 gives it.
+    smallest one counts. `inner` trains every other parameter too, but for the weight scales, and
+    its weight decay spares the ranges and scales. It takes plain gradients, and `update` needs
+    `params`. Source: Rasch et al., Nat. Commun. 14, 5282 (2023), in aihwkit 1.2's form.
 
     Keyword Args:
         max_weight: A fixed limit; None.
@@ -141,7 +141,8 @@ def constrained(inner: optax.GradientTransformation, constraints: Constraints) -
         if params is None:
             raise ValueError("params is None, but clipping depends on the weights; pass it")
         part = trained(params)
-        updates, inner_state = tx.update(trained(traces.dense(grads)), state.inner, part, **extra)
+        kernels, grads = [mount.kernel for mount in state.mounts], trained(traces.dense(grads))
+        updates, inner_state = tx.update(kernels, grads, state.inner, part, **extra)
         before = parameters(params)
         after, changes = before | parameters(optax.apply_updates(part, updates)), {}
         for mount in state.mounts:

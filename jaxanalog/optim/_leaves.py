@@ -11,6 +11,7 @@ from jax import Array
 from jaxanalog import _meshes
 from jaxanalog._arrays import is_float, is_key
 from jaxanalog.optim._rule import check_dtype
+from jaxanalog.traces._change import Change
 from jaxanalog.traces._paths import content, map_parameters, parameters, with_content
 from jaxanalog.traces._trace import Trace, is_trace
 from jaxanalog.traces._weight import is_analog
@@ -70,12 +71,18 @@ def float_part(tree: Any, is_kept: Callable[[str], bool]) -> Any:
     return map_parameters(keep, tree)
 
 
-def all_updates(params: Any, analog: dict[str, Array], digital: Any) -> Any:
-    """Return updates in the structure of `params`, from those of its two parts."""
+def all_updates(
+    params: Any, analog: dict[str, Array], digital: Any, pulsed: Collection[str] = ()
+) -> Any:
+    """Return updates in the structure of `params`, from those of its two parts.
+
+    Those of the `pulsed` parameters refuse to be altered.
+    """
 
     def pick(path: str, parameter: Any, update: Any) -> Any:
         if path in analog:
-            return with_content(parameter, _meshes.typed_like(content(parameter), analog[path]))
+            change = _meshes.typed_like(content(parameter), analog[path])
+            return with_content(parameter, Change.of(change) if path in pulsed else change)
         return (
             jax.tree.map(_no_change, parameter) if isinstance(update, optax.MaskedNode) else update
         )

@@ -102,14 +102,16 @@ def mixed_precision(
         each = zip(
             optimizers, parts(grads, traces), state.digital, parts(params, traces), strict=True
         )
-        updates, states = zip(*(tx.update(*args, **extra) for tx, *args in each), strict=True)
+        results = (tx.update(traces, *args, **extra) for tx, *args in each)
+        updates, states = zip(*results, strict=True)
         wanted = parameters(updates[0])
         writes = {
-            path: (no_rows(trace._rows.layout, trace._rows.stack), content(wanted[path]))
+            path: (no_rows(trace._sealed.layout, trace._sealed.stack), content(wanted[path]))
             for path, trace in traces.items()
         }
         changes, state = write_all(acting, state, params, writes, 1.0)
-        return all_updates(params, changes, updates[-1]), dataclasses.replace(state, digital=states)
+        state = dataclasses.replace(state, digital=states)
+        return all_updates(params, changes, updates[-1], pulsed=traces), state
 
     return Transformation(init, update)
 

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,13 @@ from jaxanalog import _checks, _events, _random, _replicas
 from jaxanalog._arrays import Tree, choose
 from jaxanalog._config import Config, required, setting
 from jaxanalog._layout import Layout
-from jaxanalog._pulses.config import Pulses, check_pulses
+from jaxanalog._pulses.config import WITHOUT_PULSES, Pulses, check_pulses
 from jaxanalog._pulses.drives import Batch
 from jaxanalog._pulses.engine import COUNTERS
 from jaxanalog.cells._cell import ONLY, Cell, as_cell, check_cell
 from jaxanalog.devices import _physics
 from jaxanalog.devices._device import Device
+from jaxanalog.devices._ideal import Ideal
 from jaxanalog.traces._rows import Rows
 
 
@@ -52,6 +53,32 @@ class Rule(Config, abc.ABC):
 
     pulses_rows: ClassVar[bool] = True
     """Whether each row becomes a pulse train."""
+    plans_with_length: ClassVar[tuple[str, ...]] = ()
+    """The settings whose `max_length` the algorithm itself uses, even if no pulse is sent."""
+
+    def checked(self) -> Self:
+        """Return the rule, unless it has settings of pulses that no device gets."""
+        for name, acting in self.acting_pulses().items():
+            if (given := getattr(self, name)) != acting:
+                raise ValueError(
+                    f"{name} is {given}, but an Ideal device takes the exact change and gets no"
+                    " pulses; leave it out, or use a device with steps, such as ConstantStep"
+                )
+        return self
+
+    def acting_pulses(self) -> dict[str, Pulses]:
+        """Return each setting of pulses that only Ideal devices get, less what is then idle."""
+        first, *others = self.stages.values()
+        found = {}
+        for name, stages in {"pulses": [first], "transfer_pulses": others}.items():
+            devices = [device for stage in stages for device, _ in stage.cell.members.values()]
+            if devices and all(isinstance(device, Ideal) for device in devices):
+                given, usual = getattr(self, name), getattr(type(self), name)
+                kept = {"engine": given.engine}
+                kept |= {"max_length": given.max_length} if name in self.plans_with_length else {}
+                is_exact = given.scheme in WITHOUT_PULSES or given == Pulses(**kept)
+                found[name] = given if is_exact else usual.replace(kept)
+        return found
 
     @property
     def stages(self) -> dict[str, Stage]:
@@ -86,6 +113,8 @@ class Rule(Config, abc.ABC):
 
     def init(self, key: Array, w: Array) -> Hidden:
         """Draw the devices, and set them to `w`."""
+        for stage in self.stages.values():
+            _check_steps(stage, w)
         fixed = {
             name: stage.cell._sample(jax.random.fold_in(key, i), w.shape)
             for i, (name, stage) in enumerate(reversed(self.stages.items()))
@@ -278,6 +307,20 @@ class Rule(Config, abc.ABC):
             for member in cell:
                 cell[member] = {counter: state[name][member].pop(counter) for counter in COUNTERS}
         return state, counts
+
+
+def _check_steps(stage: Stage, w: Array) -> None:
+    """Refuse steps that rounding would change by over 3 %, at a weight that they may reach."""
+    largest = 1.0 if _checks.is_traced(w) else max(1.0, float(jnp.abs(w).max()))
+    for device, _ in stage.cell.members.values():
+        reach = min(max(abs(device.w_min), abs(device.w_max)), largest)
+        least = 16 * float(jnp.finfo(w.dtype).eps) * reach
+        is_pulsed = not isinstance(device, Ideal) and stage.pulses.scheme not in WITHOUT_PULSES
+        if is_pulsed and device.step < least:
+            raise ValueError(
+                f"step is {device.step:g}, which {w.dtype} rounds away on a weight of {reach:g};"
+                f" use {least:.2g} or more, narrower bounds, an Ideal device, or float64 weights"
+            )
 
 
 def devices_of(stage: Stage) -> int:

@@ -32,7 +32,7 @@ def sgd(
     Vlasov, Front. Neurosci. 10, 333 (2016).
 
     The gradients must come from `ja.value_and_grad`, and `update` needs `params`. It returns
-    the changes that the devices made, so nothing that alters them should follow in a chain. A
+    the changes that the devices made, so a transformation that follows in a chain raises. A
     parameter whose trace is not finite becomes NaN, as it would under digital SGD.
 
     Args:

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxanalog import _checks, _meshes, _modes, _random
 from jaxanalog._arrays import Tree
 from jaxanalog.optim import _annotations, _shards
+from jaxanalog.optim._decay import Sparing
 from jaxanalog.optim._leaves import all_updates, analog_traces, analog_weights, digital_part
 from jaxanalog.optim._mounts import Scales, scaled_mounts
 from jaxanalog.optim._rule import Hidden, Rule, check_dtype, check_rate
@@ -29,14 +30,14 @@ Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 def make_rule(kind: type[Rule], device: Any, settings: dict[str, Any]) -> Any:
     """Return the rule for the arguments of an algorithm's function."""
     # `optax.inject_hyperparams` hands `**settings` back as one argument, and so leaves it static.
-    return kind(device=device, **settings.pop("settings", {}), **settings)
+    return kind(device=device, **settings.pop("settings", {}), **settings).checked()
 
 
-def check_optimizer(name: str, value: Any) -> Transformation:
-    """Return `value` if it is an optax transformation."""
+def check_optimizer(name: str, value: Any) -> Sparing:
+    """Return an optax transformation as one that spares the tiles' ranges and scales."""
     example = "an optax transformation, such as optax.adam(1e-3)"
     _checks.instance(name, value, kind=optax.GradientTransformation, example=example)
-    return optax.with_extra_args_support(value)
+    return Sparing(optax.with_extra_args_support(value))
 
 
 def in_memory(
@@ -64,11 +65,11 @@ def in_memory(
             path: (trace._rows, None if trace._digital is None else -rate * trace._digital)
             for path, trace in traces.items()
         }
-        others, inner_state = inner.update(
-            digital_part(grads, traces), state.digital, digital_part(params, traces), **extra
-        )
+        arguments = digital_part(grads, traces), state.digital, digital_part(params, traces)
+        others, inner_state = inner.update(traces, *arguments, **extra)
         changes, state = write_all(acting, state, params, writes, rate)
-        return all_updates(params, changes, others), dataclasses.replace(state, digital=inner_state)
+        updates = all_updates(params, changes, others, pulsed=traces)
+        return updates, dataclasses.replace(state, digital=inner_state)
 
     return Transformation(init, update)
 

@@ -70,6 +70,8 @@ class TTv2(Buffering):
     threshold_rows: float | None = setting(500.0, _checks.optional(_checks.number), above=0)
     match_gradient: bool = setting(False, _checks.flag)
 
+    plans_with_length = ("pulses", "transfer_pulses")
+
     def extras(self, like: Array) -> Tree:
         peaks = () if self.peak_momentum is None else ("input_peak", "error_peak")
         return super().extras(like) | {name: jnp.zeros(like.shape, jnp.float32) for name in peaks}

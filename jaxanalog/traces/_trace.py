@@ -6,43 +6,24 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend import random as prng
 from jax.typing import ArrayLike
 
 from jaxanalog import _checks, _meshes
 from jaxanalog._layout import Layout
+from jaxanalog.traces._guard import Guard, naming
 from jaxanalog.traces._inputs import to_device
 from jaxanalog.traces._rows import Rows, dense
+from jaxanalog.traces._seal import Seal
 
 _REMEDY = (
     "a Trace allows no arithmetic; use ja.traces.join, scale or clip_by_global_norm,"
     " or put ja.optim.to_dense() before a digital optimizer"
 )
 
-# Mapped over a trace's arrays, `g + g` would double both x and d, and so give four times the
-# gradient. JAX refuses arithmetic on a PRNG key, and prints the key's type when it does. So the
-# first leaf of a trace is a key, of a type whose name is the remedy.
-_GUARD = prng.define_prng_impl(
-    key_shape=prng.threefry_prng_impl.key_shape,
-    seed=prng.threefry_prng_impl.seed,
-    split=prng.threefry_prng_impl.split,
-    random_bits=prng.threefry_prng_impl.random_bits,
-    fold_in=prng.threefry_prng_impl.fold_in,
-    name="jaxanalog_trace",
-    tag=_REMEDY,
-)
-
-
-class _NamesRemedy(type):
-    """Momentum and Adam fail on the structure of their state, and JAX then prints the class."""
-
-    def __repr__(cls) -> str:
-        return f"<class '{cls.__name__}': {_REMEDY}>"
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Trace(metaclass=_NamesRemedy):
+class Trace(metaclass=naming(_REMEDY)):  # type: ignore[metaclass]
     """The inputs and errors of every use of one analog parameter. `ja.grad` returns these.
 
     A trace is an immutable pytree with a private layout. It passes through jit, scan and vmap,
@@ -53,8 +34,9 @@ class Trace(metaclass=_NamesRemedy):
     Trace(shape=(3, 2), rows=16)
     """
 
-    _guard: Array
-    _rows: Rows
+    _guard: Guard  # Mapped over the arrays, `g + g` would give four times the gradient.
+    _seal: Seal
+    _sealed: Rows
     _digital: Array | None
     _box: Any = dataclasses.field(metadata={"static": True})
     _spec: _meshes.Spec = dataclasses.field(metadata={"static": True})
@@ -85,14 +67,18 @@ class Trace(metaclass=_NamesRemedy):
         return make_trace(Rows.of(x[:, None], d, None, layout))
 
     @property
+    def _rows(self) -> Rows:
+        return self._seal.opened(self._sealed, _REMEDY)
+
+    @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the gradient."""
-        return self._rows.shape
+        return self._sealed.shape
 
     @property
     def n_rows(self) -> int:
         """The number of rows held for the parameter, with those of branches not taken."""
-        return self._rows.count
+        return self._sealed.count
 
     @property
     def is_empty(self) -> bool:
@@ -113,7 +99,8 @@ class Trace(metaclass=_NamesRemedy):
 
     def emptied(self) -> "Trace":
         """Return a trace of the same parameter that holds nothing."""
-        return make_trace(no_rows(self._rows.layout, self._rows.stack), None, self._box, self._spec)
+        rows = no_rows(self._sealed.layout, self._sealed.stack)
+        return make_trace(rows, None, self._box, self._spec)
 
     def join(self, other: "Trace") -> "Trace":
         """Return a trace with the rows of both, whose gradient is the sum."""
@@ -125,7 +112,7 @@ class Trace(metaclass=_NamesRemedy):
 
     def join_stacked(self) -> "Trace":
         """Join along the leading axis, which `lax.scan` or `jax.vmap` over `ja.grad` adds."""
-        if not self._rows.stack:
+        if not self._sealed.stack:
             raise ValueError(f"{self!r} has no stacked axis; use join for separate traces")
         digital = None if self._digital is None else self._digital.sum(0)
         return make_trace(self._rows.merge(0), digital, self._box, self._spec)
@@ -134,19 +121,18 @@ class Trace(metaclass=_NamesRemedy):
         """Return the trace with its errors, and so its gradient, multiplied by a scalar."""
         if jnp.ndim(factor):
             raise ValueError(f"factor is {_checks.describe(jnp.asarray(factor))}; use a scalar")
+        rows = self._rows
         d, digital = jax.tree.map(
-            lambda a: a * jnp.asarray(factor, a.dtype), (to_device(self._rows.d), self._digital)
+            lambda a: a * jnp.asarray(factor, a.dtype), (to_device(rows.d), self._digital)
         )
-        return dataclasses.replace(
-            self, _rows=dataclasses.replace(self._rows, d=d), _digital=digital
-        )
+        return make_trace(dataclasses.replace(rows, d=d), digital, self._box, self._spec)
 
     def clip(self, max_norm: ArrayLike) -> "Trace":
         """Return the trace scaled down so that its gradient's L2 norm is at most `max_norm`."""
         return self.scale(shrinkage(jnp.linalg.norm(self.dense().ravel()), max_norm))
 
     def __repr__(self) -> str:
-        if not hasattr(self._rows.real, "shape"):  # jax.tree.map can put anything in the leaves.
+        if not hasattr(self._sealed.real, "shape"):  # jax.tree.map can put anything in the leaves.
             return "Trace(...)"
         digital = "" if self._digital is None else ", with a digital part"
         content = "empty" if self.is_empty else f"rows={self.n_rows}{digital}"
@@ -164,8 +150,8 @@ def make_trace(
     rows: Rows, digital: Array | None = None, box: Any = None, spec: _meshes.Spec = ()
 ) -> Trace:
     """Return a trace. `box` is what held the parameter's array, and `spec` how that was split."""
-    guard = jax.random.wrap_key_data(jnp.zeros((*rows.stack, 2), jnp.uint32), impl=_GUARD)
-    return Trace(guard, rows, digital, box, spec if any(spec) else ())
+    guard = Guard.of(_REMEDY, rows.stack)
+    return Trace(guard, Seal.of(rows), rows, digital, box, spec if any(spec) else ())
 
 
 def no_rows(layout: Layout, stack: tuple[int, ...] = ()) -> Rows:

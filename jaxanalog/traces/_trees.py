@@ -10,6 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxanalog._arrays import is_float
+from jaxanalog.traces._change import plain
 from jaxanalog.traces._paths import Path, content, find, map_parameters, with_content
 from jaxanalog.traces._trace import Trace, is_trace, shrinkage
 
@@ -24,12 +25,15 @@ def _map(on_trace: Callable[..., Any], on_array: Callable[..., Any], *trees: Any
 
 
 def dense(grads: Any) -> Any:
-    """Return the ordinary gradients, in the structure that `jax.grad` gives."""
+    """Return the ordinary gradients, in the structure that `jax.grad` gives.
+
+    The updates of an in-memory optimizer become plain arrays too.
+    """
 
     def boxed(trace: Trace) -> Any:
         return trace.dense() if trace._box is None else trace._box.unflatten([trace.dense()])
 
-    return _map(boxed, lambda array: array, grads)
+    return _map(boxed, lambda array: array, plain(grads))
 
 
 def empty(grads: Any) -> Any:

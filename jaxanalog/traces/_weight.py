@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxanalog.traces._change import plain
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,7 +28,7 @@ class AnalogWeight:
 
     @property
     def _array(self) -> Any:
-        (array,) = jax.tree.leaves(self.value)  # Linen may put its sharding names in between.
+        (array,) = jax.tree.leaves(plain(self.value))  # Linen may put sharding names in between.
         return array
 
     @property
