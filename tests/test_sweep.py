@@ -115,3 +115,74 @@ def test_bad_sweeps_are_refused(options, message):
     start = {"metric": lambda chip, x: chip(x).sum(), "model": evaluating(), "memory": PCM}
     with refused(message):
         ja.sweep(**start | {"key": KEY, "data": X, "progress": False} | options)
+
+
+def relative_errors(model, x, over=None, **options):
+    def error(chip, x):
+        exact = x @ chip.kernel[...]
+        return jnp.std(chip(x) - exact) / exact.std()
+
+    options |= {"key": KEY, "chips": 1, "data": [x], "progress": False}
+    return ja.sweep(error, model, over=over, **options)["mean"]
+
+
+def test_calibrated_adc_ranges_follow_the_point_or_are_refused():
+    io, scaling = ja.IO(dac_bound=1, adc_bits=8, adc_bound=10), ja.WeightScaling(fraction=0.25)
+    model = evaluating(
+        ja.TileConfig(
+            forward=io, weight_scaling=scaling, input_range=ja.InputRange(), adc_range="column"
+        )
+    )
+    x = normal(1, 256, 6)
+
+    def calibrate(model):
+        return ja.inference.calibrate(model, x, inputs="max", adc="max")
+
+    def right(name, value):
+        chip = calibrate(ja.inference.configure(model, {name: value}))
+        return float(np.std(chip(x) - x @ chip.kernel[...]) / np.std(x @ chip.kernel[...]))
+
+    found = relative_errors(calibrate(model), x, {"weight_scaling.fraction": [1.0]})
+    assert found[0] == pytest.approx(right("weight_scaling.fraction", 1.0), rel=0.02)
+    remapped = ja.models.remap(calibrate(model), omega=1.0)
+    assert_close(remapped(x), calibrate(model)(x), 1e-3)
+    for name, values in {"forward.dac_bound": [1, 0.5], "max_inputs": [3]}.items():
+        with refused("adc_range of the layer was calibrated for other .* calibrate=lambda"):
+            relative_errors(calibrate(model), x, {name: values})
+        found = relative_errors(calibrate(model), x, {name: values}, calibrate=calibrate)
+        np.testing.assert_allclose(found, [right(name, value) for value in values], rtol=0.02)
+
+
+def test_a_sweep_keeps_the_overrides_of_other_fields():
+    model = evaluating(ja.TileConfig(forward=ja.IO(out_gain=2, in_asymmetry=0.5)))
+    ja.inference.override(model, {"forward.out_gain": 3, "forward.in_asymmetry": 0.1})
+    over = {"forward.in_asymmetry": [None], "max_inputs": [3]}
+    assert_close(relative_errors(model, X, over), np.array([2.0]))
+
+
+@pytest.mark.parametrize(
+    "over", [{"backward.out_noise": [0.1, 1]}, {"backward.adc_bits": [4, 8]}], ids=str
+)
+def test_a_field_that_the_metric_does_not_use_is_refused(over):
+    io = ja.IO(out_noise=0.1, adc_bits=6, adc_bound=4)
+    state = ja.tile.init(None, X.T, ja.TileConfig(forward=io, backward=io))
+
+    def swept(metric):
+        return ja.sweep(metric, state, key=KEY, chips=1, over=over, progress=False)["mean"]
+
+    def output(state, key, x=X):
+        return (ja.tile.mvm(key, state, x) ** 2).sum()
+
+    with refused(f"{next(iter(over))} is swept, but has no effect on the metric"):
+        swept(output)
+    low, high = swept(lambda state, key: jax.grad(output, 2)(state, key, X).std())
+    assert low != high
+
+
+def test_a_perfect_converter_is_not_priced_below_one_that_rounds():
+    model = evaluating(ja.TileConfig(forward=ja.IO(adc_bits=8, adc_bound=10)))
+    options = {"key": KEY, "chips": 1, "data": [X], "costs": ja.costs.isaac, "progress": False}
+    over = {"forward.adc_bits": [12, None]}
+    table = ja.sweep(lambda chip, x: chip(x).mean(), model, over=over, **options)
+    for name in ("energy", "area"):
+        assert 0 < table[name][0] < table[name][1] == np.inf

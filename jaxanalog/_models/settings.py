@@ -12,6 +12,7 @@ from jax import Array
 from jaxanalog import _checks, _overrides, _random
 from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._crossbar.state import Crossbar
+from jaxanalog._models import adc_ranges
 from jaxanalog._models.placement import beside
 from jaxanalog._models.programming import Crossbars, named
 
@@ -106,15 +107,16 @@ def _refitted(
         kernel, bias = old.over_stack(Crossbar.folded)
         new = dataclasses.replace(new, kernel=kernel, bias=bias)
 
-    void = {"weight_scale": is_rescaled, "out_scale": is_folded} | dict.fromkeys(_RANGES, True)
+    void = {"weight_scale": is_rescaled, "out_scale": is_folded, "adc_range": True}
+    void |= dict.fromkeys(_RANGES, True)
     kept = {k: v for k, v in old.own.items() if k in new.mounting.starts and not void.get(k)}
-    if not new.mounting.has_adc_ranges_of(old.mounting):
-        _drop_adc_range(path, kept)
-    if {"input_range", "input_range.initial"}.isdisjoint(given):
-        kept |= ranges_for(new, old)
-    return completed(path, dataclasses.replace(new, own=kept), key).holding(
-        chip=old.own.get("chip")
-    )
+    has_new_inputs = not {"input_range", "input_range.initial"}.isdisjoint(given)
+    kept |= {} if has_new_inputs else ranges_for(new, old)
+    new = completed(path, dataclasses.replace(new, own=kept), key)
+    if "input_range.initial" in given and tile.input_range and tile.input_range.warm_up:
+        count = jnp.full_like(new.own["range_count"], tile.input_range.warm_up)
+        new = new.holding(range_count=count)  # A range that is asked for by name is set.
+    return adc_ranges.carried(path, old, new, has_new_inputs).holding(chip=old.own.get("chip"))
 
 
 def completed(path: str, crossbar: Crossbar, key: Array | None) -> Crossbar:
@@ -150,12 +152,3 @@ def _resplit(values: Array, old: Crossbar, new: Crossbar) -> Array:
     if new.mounting.has_bias:
         lines = jnp.concatenate([lines, lines[..., -1:]], -1)
     return new.mounting.layout.inputs.apply(lines, lines.ndim - 1).max(-1).reshape(*old.stack, -1)
-
-
-def _drop_adc_range(path: str, own: dict[str, Any]) -> None:
-    shares = own.pop("adc_range", None)
-    if shares is not None and (_checks.is_traced(shares) or (shares != 1).any()):
-        raise ValueError(
-            f"adc_range of {named(path)} was calibrated for other tiles or columns; configure the"
-            " model first, and calibrate it after"
-        )

@@ -113,7 +113,8 @@ class Read(NamedTuple):
             n = np.array(self.wiring.source.sizes, v.dtype)[None, :, None, None, None]
             place = 1 - (1 - np.arange(v.shape[-1], dtype=v.dtype) / n) ** 2
             a = times(jnp.abs(v), jnp.abs(w)) * (n / io.wire_conductance)
-            u -= io.ir_drop * a * (a * (0.05 * a - 0.2) + 0.5) * times(v, w * place.swapaxes(3, 4))
+            loss, share = _line_loss(a, io.ir_drop)
+            u = share * (u - loss * times(v, w * place.swapaxes(3, 4)))
         if is_on(io.offset_variation) or is_on(io.series_resistance):
             u = self._loaded(u, io.reference_weight * v.sum(-1, keepdims=True))
         if is_on(io.read_noise):
@@ -197,6 +198,18 @@ class Read(NamedTuple):
         if bound is None:
             return x, clipped
         return jnp.clip(x, -typed(scaled(bound)), typed(scaled(bound))), clipped
+
+
+def _line_loss(a: Array, factor: Any) -> tuple[Array, Array]:
+    """Return what the farthest input loses on a line with the load `a`, and a factor on the rest.
+
+    An evenly loaded line passes `tanh(sqrt(a)) / sqrt(a)` of its current. The cubic follows that up
+    to a load of 1.5, where the two cross. No input loses more than all of its current.
+    """
+    length = jnp.sqrt(jnp.maximum(a, 1))
+    loss = jnp.minimum(a * (a * (0.05 * a - 0.2) + 0.5), 1.5 * (1 - jnp.tanh(length) / length))
+    share = jnp.minimum(3 - 2 * jnp.minimum(factor, 1) * loss, 1)
+    return jnp.minimum(factor * loss, 1), share / jnp.maximum(factor * jnp.minimum(loss, 1), 1)
 
 
 def _lines(u: Array) -> tuple[int, ...]:

@@ -82,7 +82,8 @@ class IO(Config):
         read_noise_kind: "additive", or "pcm" for `read_noise sqrt(|w|)`.
         ir_drop: A factor on the approximate loss along the wires; 1 is the physical one. On a tile
             of `n` inputs it takes off `(a/2 - a^2/5 + a^3/20) sum_j w_j v_j (1 - (1 - j/n)^2)`,
-            where `a = n |v| @ |w| / wire_conductance`.
+            where `a = n |v| @ |w| / wire_conductance`. Beyond `a = 1.5`, where that series fails,
+            it follows an evenly loaded line, which passes `tanh(sqrt(a)) / sqrt(a)`.
         wire_conductance: That of the wire between two cells, over that of a weight of 1.
         offset_variation: Standard deviation of each line's voltage offset `o`, as a share of the
             read voltage. Negative draws count as 0.

@@ -9,8 +9,10 @@ from jax import Array, lax
 
 from jaxanalog import _checks, inference
 from jaxanalog._adapters import adapter_of, is_nnx
+from jaxanalog._crossbar.state import Crossbar
 from jaxanalog._models import programming
 from jaxanalog._models.programming import Crossbars
+from jaxanalog._sweep.pairing import paired
 from jaxanalog.memories._memory import Memory
 
 Measure = Callable[[Any, Array, tuple], dict[Any, Array]]
@@ -33,6 +35,24 @@ def checked(name: str, metric: Any, model: Any, data: Any, batch_size: int | Non
     arguments = ("chip", *(() if is_nnx(model) else ("key",)), *["data"] * len(data))
     _checks.function(name, metric, arguments=arguments)
     return data
+
+
+def configured(model: Any, changes: Mapping[str, Any], key: Array) -> Any:
+    """Return the model with changes to its tiles. It keeps the overrides of other fields."""
+    if not changes:
+        return model
+    adapter, changed = adapter_of(model), inference.configure(model, changes, key=key)
+    old, new = adapter.crossbars(model), adapter.crossbars(changed)
+
+    def kept(crossbar: Crossbar) -> dict[str, Array] | None:
+        values = crossbar.own.get("values", {}).items()
+        named = tuple(f"{name}." for name in changes)
+        return {name: value for name, value in values if not f"{name}.".startswith(named)} or None
+
+    overridden = {
+        path: new[path].holding(values=kept(old[path])) for path in old if kept(old[path])
+    }
+    return adapter.with_crossbars(changed, overridden) if overridden else changed
 
 
 def made(
@@ -74,8 +94,15 @@ def measure_of(name: str, metric: Callable[..., Any]) -> Measure:
 
 def averaged(measure: Measure, size: int | None, chip: Any, key: Array, data: tuple) -> dict:
     """Return a measure's mean over batches of any size, each with read noise of its own."""
+
+    def on(chip: Any, key: Array, data: tuple) -> dict:
+        def run(key: Array, data: tuple) -> dict:
+            return measure(adapter_of(chip).evaluating(chip) if is_nnx(chip) else chip, key, data)
+
+        return paired(run, key, data)
+
     if size is None:
-        return measure(chip, key, data)
+        return on(chip, key, data)
     count = len(jax.tree.leaves(data)[0])
     whole, rest = divmod(count, size)
 
@@ -83,7 +110,7 @@ def averaged(measure: Measure, size: int | None, chip: Any, key: Array, data: tu
         own = jax.random.fold_in(key, number)
         batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, number * size, length), data)
         model = adapter_of(chip).with_streams(chip, own) if is_nnx(chip) else chip
-        return {k: v * (length / count) for k, v in measure(model, own, batch).items()}
+        return {k: v * (length / count) for k, v in on(model, own, batch).items()}
 
     each = jax.checkpoint(lambda number: part(size, number), prevent_cse=False)
     parts = [lax.map(each, jnp.arange(whole))] if whole else []

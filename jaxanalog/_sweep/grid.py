@@ -2,7 +2,7 @@
 
 import itertools
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -54,10 +54,18 @@ def split(point: Point) -> tuple[Point, Point]:
 
 
 class Grid:
-    """Every combination of some fields' values, each of which has been checked."""
+    """Every combination of some fields' values, each of which has been checked.
+
+    The tile's fields in `unbatched` get a program for each value, though they are continuous.
+    """
 
     def __init__(
-        self, over: Any, tiles: set[TileConfig], memory: Memory | None, drifts: bool
+        self,
+        over: Any,
+        tiles: set[TileConfig],
+        memory: Memory | None,
+        drifts: bool,
+        unbatched: Collection[str] = (),
     ) -> None:
         example = "a dict of lists by dotted path, such as {'forward.out_noise': [0, 0.1]}"
         _checks.instance("over", over, kind=Mapping, example=example)
@@ -67,7 +75,8 @@ class Grid:
         self._tiles, self._memory = tiles, memory
         combinations = itertools.product(*self.axes.values())
         self.points = [dict(zip(self.axes, values, strict=True)) for values in combinations]
-        self.batched = [name for name in self.axes if self._is_batched(name)]
+        batched = filter(self._is_batched, self.axes)
+        self.batched = [name for name in batched if name.removeprefix("tile.") not in unbatched]
         for point in self.points:
             self.memory_at(point)
             for tile in tiles:

@@ -1,5 +1,6 @@
 """Evaluating the points of a sweep, a chunk at a time."""
 
+import functools
 import itertools
 import math
 import sys
@@ -12,12 +13,14 @@ import numpy as np
 from jax import Array
 from tqdm import tqdm
 
-from jaxanalog import _checks, inference
+from jaxanalog import _checks
 from jaxanalog._adapters import adapter_of
-from jaxanalog._models import settings
+from jaxanalog._crossbar.config import TileConfig
+from jaxanalog._models import adc_ranges, settings
 from jaxanalog._models.programming import Crossbars
+from jaxanalog._reads.config import Converter, adc, dac
 from jaxanalog._sweep import chips as one_chip
-from jaxanalog._sweep import spreading
+from jaxanalog._sweep import idle, spreading
 from jaxanalog._sweep.grid import MEMORY, Grid, Point, split, times_of
 from jaxanalog._sweep.table import SweepTable
 from jaxanalog.costs._counting import counted
@@ -40,6 +43,7 @@ def sweep(
     over: Mapping[str, Sequence[Any]] | None = None,
     data: Sequence[Any] = (),
     batch_size: int | None = None,
+    calibrate: Callable[[Any], Any] | None = None,
     costs: Table | None = None,
     chunk: int = 4,
     devices: Sequence[Any] | None = None,
@@ -53,6 +57,10 @@ def sweep(
         read_key, program_key, drift_key = jax.random.split(jax.random.fold_in(key, c), 3)
         chip = ja.inference.redraw(ja.inference.configure(model, point, key=key), key=read_key)
         chip = drift(program(chip, memory, key=program_key), seconds=t, key=drift_key)
+
+    The model's overrides stay, but for those of the swept fields. Read noise is paired too: where a
+    layer's inputs come from the chip, it has the same draws at every point, which are other bits
+    than this loop's. A field on which the metric does not depend is refused.
 
     Chips, times and continuous fields share one compiled program. Each combination of the other
     fields, or of a continuous one that has None among its values, compiles its own.
@@ -70,9 +78,12 @@ def sweep(
             "memory.drift_scale".
         data: Arrays for the metric.
         batch_size: Split `data` along its first axis, and average the metric over the examples.
+        calibrate: `f(model)` returns a point's model with its ranges set, before it makes chips.
+            A model with calibrated ADC ranges needs it for a field that changes what they see.
         costs: A cost table. It adds the columns "energy", "latency" and "area", estimated from the
             counts of the metric's own work. The first two are for one row of `data`, along its
-            first axis, or for one call if there is no data.
+            first axis, or for one call if there is no data. A perfect converter beside ones
+            that round has an infinite energy and area.
         chunk: The most evaluations at once on one JAX device, which bounds the memory.
         devices: The JAX devices that share out the evaluations, each with a copy of the model and
             the data. By default this process's, unless the model is sharded. With those of several
@@ -89,37 +100,60 @@ def sweep(
         _checks.integer(k, v, at_least=1) for k, v in [("chips", chips), ("chunk", chunk)]
     )
     confidence = _checks.number("confidence", confidence, above=0, below=1)
-    tiles = {crossbar.mounting.tile for crossbar in adapter.crossbars(model).values()}
+    crossbars = adapter.crossbars(model)
+    if calibrate is not None:
+        _checks.function("calibrate", calibrate, arguments=("model",))
+        fresh = {path: adc_ranges.uncalibrated(crossbar) for path, crossbar in crossbars.items()}
+        model = adapter.with_crossbars(model, crossbars := fresh)
+    tiles = {crossbar.mounting.tile for crossbar in crossbars.values()}
+    has_ranges = calibrate is not None or any(map(adc_ranges.is_calibrated, crossbars.values()))
     grid = Grid(
         {} if over is None else over,
         tiles,
         memory and check_memory("memory", memory),
         seconds is not None,
+        unbatched=adc_ranges.FIELDS if has_ranges else (),
     )
     devices = spreading.chosen(devices, (model, data))
     times = [0.0] if seconds is None else times_of(seconds, list(map(grid.memory_at, grid.points)))
 
+    programs, shape = grid.programs(), (len(grid.points), len(times), chips)
+    for changes in filter(None, (split(point)[0] for point, _ in programs)):
+        settings.configure(crossbars, changes, key)  # So a bad point is refused at once.
+
+    def arguments(jobs: np.ndarray, size: int) -> tuple[tuple, tuple]:
+        """Return the places in the results, and the arguments, of a whole chunk."""
+        where = tuple(np.resize(jobs, (size, 3)).T)
+        values = {n: np.array([grid.points[i][n] for i in where[0]], "f") for n in grid.batched}
+        return where, (where[2], np.array(times, "f")[where[1]], values)
+
+    @functools.lru_cache(maxsize=1 + len(grid.axes))
+    def prepared(number: int) -> tuple[Any, np.ndarray, spreading.Spread]:
+        point, numbers = programs[number]
+        start = one_chip.configured(model, split(point)[0], key)
+        start = start if calibrate is None else calibrate(start)
+        each = _evaluation(measure, grid.memory_at(point), seconds is not None, batch_size)
+        jobs = np.array(list(itertools.product(numbers, range(len(times)), range(chips))))
+        return start, jobs, spreading.over(devices, len(jobs), chunk, each, (start, key, data))
+
+    def program_at(number: int) -> idle.Program:
+        start, jobs, spread = prepared(number)
+        return idle.Program(start, spread.trace(*arguments(jobs[: spread.size], spread.size)[1]))
+
+    idle.refuse_idle(grid, program_at)
     results: dict[str, np.ndarray] = {}
-    shape = (len(grid.points), len(times), chips)
     pause = 0.1 if sys.stderr.isatty() else 2
     with tqdm(total=math.prod(shape), unit="chip", disable=not progress, mininterval=pause) as bar:
-        for point, numbers in grid.programs():
-            changes = split(point)[0]
-            start = inference.configure(model, changes, key=key) if changes else model
-            each = _evaluation(measure, grid.memory_at(point), seconds is not None, batch_size)
-            jobs = np.array(list(itertools.product(numbers, range(len(times)), range(chips))))
-            size, evaluate = spreading.over(devices, len(jobs), chunk, each, (start, key, data))
+        for _, jobs, (size, evaluate, _) in map(prepared, range(len(programs))):
             for first in range(0, len(jobs), size):
-                where = tuple(np.resize(jobs[first : first + size], (size, 3)).T)
-                values = {
-                    n: np.array([grid.points[i][n] for i in where[0]], "f") for n in grid.batched
-                }
-                found = evaluate(where[2], np.array(times, "f")[where[1]], values)
-                for name, result in found.items():
+                where, chunk_of_jobs = arguments(jobs[first : first + size], size)
+                for name, result in evaluate(*chunk_of_jobs).items():
                     results.setdefault(name, np.zeros(shape))[where] = result
                 bar.update(min(size, len(jobs) - first))
 
     prices = {k[1:]: results.pop(k).mean(2) for k in list(results) if k.startswith(_COST)}
+    for name in ("energy", "area") if costs else ():
+        prices[name][_lacks_a_resolution(grid, tiles, costs)] = np.inf  # type: ignore[arg-type]
     rows = list(itertools.product(grid.points, times, results))
     labels = {name: [point[name] for point, _, _ in rows] for name in grid.axes}
     labels |= {} if seconds is None else {"seconds": [time for _, time, _ in rows]}
@@ -164,3 +198,17 @@ def _priced(measure: one_chip.Measure, table: Table) -> one_chip.Measure:
         return results | {_COST + k: jnp.asarray(v, float) for k, v in total._asdict().items()}
 
     return with_costs
+
+
+def _lacks_a_resolution(grid: Grid, tiles: set[TileConfig], table: Table) -> np.ndarray:
+    """Return the points at which a converter that is priced by its bits elsewhere is perfect."""
+
+    def converters(point: Point) -> list[Converter]:
+        changed = (tile.replace(split(point)[0]) for tile in tiles)
+        found = [f(io) for one in changed for io in (one.forward, one.backward) for f in (dac, adc)]
+        return [one for one in found if getattr(table, f"{one.name}_bits")]
+
+    found = list(map(converters, grid.points))
+    rounds = np.array([[bool(one.steps) for one in own] for own in found], bool)
+    is_perfect = np.array([[not (one.steps or one.function) for one in own] for own in found], bool)
+    return (is_perfect & rounds.any(0)).any(1)

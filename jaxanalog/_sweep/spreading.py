@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -28,16 +28,33 @@ def chosen(devices: Sequence[Any] | None, tree: Any) -> list[Any] | None:
     return None if found == (jax.local_devices()[0],) else list(dict.fromkeys(found))
 
 
+class Spread(NamedTuple):
+    """A function that is mapped over jobs.
+
+    Attributes:
+        size: How many jobs go at once.
+        evaluate: Returns their results, from arrays whose first axis has that size.
+        trace: Returns the traced function, for such arrays.
+    """
+
+    size: int
+    evaluate: Callable[..., Any]
+    trace: Callable[..., Any]
+
+
 def over(
     devices: list[Any] | None, jobs: int, chunk: int, one: Callable[..., Any], shared: tuple
-) -> tuple[int, Callable[..., Any]]:
-    """Return how many jobs go at once, and a function that maps `one(*shared, *job)` over them."""
+) -> Spread:
+    """Return what maps `one(*shared, *job)` over so many jobs."""
 
     def mapped(shared: tuple, *job: Any) -> Any:
         return jax.vmap(functools.partial(one, *shared))(*job)
 
     if devices is None:
-        return min(chunk, jobs), functools.partial(jax.jit(mapped), shared)
+        alone = jax.jit(mapped)
+        return Spread(
+            min(chunk, jobs), *(functools.partial(f, shared) for f in (alone, alone.trace))
+        )
     chunk = min(chunk, -(-jobs // len(devices)))
     if all(device.process_index == jax.process_index() for device in devices):
         devices = devices[: -(-jobs // chunk)]
@@ -58,4 +75,8 @@ def over(
         with jax.set_mesh(mesh):
             return jax.device_get(compiled(copies, _processes.put(job, split)))
 
-    return chunk * len(devices), evaluate
+    def trace(*job: Any) -> Any:
+        with jax.set_mesh(mesh):
+            return compiled.trace(copies, _processes.put(job, split))
+
+    return Spread(chunk * len(devices), evaluate, trace)

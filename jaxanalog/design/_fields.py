@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxanalog import _checks, _overrides
+from jaxanalog._crossbar import ranges
 from jaxanalog._crossbar.config import TileConfig, is_perturbed
 from jaxanalog._crossbar.state import Crossbar
 from jaxanalog._models.programming import Crossbars
@@ -87,6 +88,8 @@ def _value(name: str, crossbar: Crossbar, memory: Memory | None, seconds: float 
     if name == RANGE:
         if not tile.input_range:
             raise ValueError("input_range is None; give the tile input_range=ja.InputRange()")
+        if ranges.is_unset(tile.input_range, crossbar.own[RANGE], crossbar.range_count).any():
+            raise ValueError("input_range has not warmed up; call ja.inference.calibrate first")
         return float(np.abs(crossbar.own[RANGE]).mean())
     if name.startswith(MEMORY):
         if memory is None:
@@ -140,6 +143,6 @@ def with_values(crossbar: Crossbar, values: Mapping[str, Array]) -> Crossbar:
     values = {name.removeprefix("tile."): value for name, value in values.items()}
     values.pop(SECONDS, None)
     if RANGE in values:
-        ranges = jnp.abs(crossbar.own[RANGE])
-        crossbar = crossbar.holding(input_range=ranges * (values.pop(RANGE) / ranges.mean()))
+        limits = jnp.abs(crossbar.own[RANGE])
+        crossbar = crossbar.holding(input_range=limits * (values.pop(RANGE) / limits.mean()))
     return crossbar.with_values(values)

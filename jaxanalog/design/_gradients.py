@@ -1,7 +1,6 @@
 """The derivatives of the expected loss with respect to the hardware."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,8 +19,8 @@ from jaxanalog.memories._memory import Memory, check_memory
 
 _ALL = "(all)"
 _STEP = 0.05
-_OF_ITS_OWN, _OF_THE_LARGEST = 0.25, 0.05
-"""The check lets pass an error under these shares of the fields' effects."""
+_TOLERANCE = 0.05
+"""The check lets pass an error under this share of a field's effect."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -93,8 +92,9 @@ def gradients(
         loss: Like a sweep's metric. It returns one number, and is smooth, unlike an accuracy.
         fields: Dotted paths as in a sweep, "seconds", or "input_range" for a layer's mean range. By
             default the noises, ranges, wires, drift and time that the chip has.
-        check: Where something rounds or is read again, also move each field by 5 % each way, and
-            warn if the loss does not follow its gradient. That takes two more passes for each.
+        check: Where something rounds or is read again, also move each field by 5 % each way. If
+            the loss does not follow its gradient, as with coarse converters, that field gets those
+            paired differences instead. Each takes two more passes.
 
     >>> import jax, jax.numpy as jnp, jaxanalog as ja
     >>> state = ja.tile.init(None, jnp.eye(64), ja.TileConfig(forward=ja.IO(out_noise=0.5)))
@@ -111,9 +111,9 @@ def gradients(
     options = seconds, data, batch_size, chunk, devices
     trials = Trials(model, memory, list(values), _checks.key("key", key), chips, *options)
     vector = np.array(list(values.values()))
-    losses, *slopes = trials.compiled("loss", loss, True)(vector).T
+    losses, slopes = np.split(trials.compiled("loss", loss, True)(vector).T, [1])
     if check and any(_jumps(crossbar.mounting.tile.forward) for crossbar in crossbars.values()):
-        _compare(values, np.array(slopes), trials.compiled("loss", loss, False))
+        slopes = _corrected(values, slopes, trials.compiled("loss", loss, False))
     rows = []
     for field in dict.fromkeys(field for field, _ in values):
         own = [
@@ -125,35 +125,37 @@ def gradients(
         rows += [*(row for row in own if row[1]), (field, _ALL, *total)]
     *labels, samples = map(list, zip(*rows, strict=True))
     named = dict(zip(("field", "layer", "value"), labels, strict=True))
-    return Gradients(named, np.array(samples), losses)
+    return Gradients(named, np.array(samples), losses[0])
 
 
 def _jumps(io: IO) -> bool:
     return any(c.steps or c.function for c in (dac(io), adc(io))) or bool(rereads(io))
 
 
-def _compare(
+def _corrected(
     values: _fields.Values, slopes: np.ndarray, measured: Callable[[np.ndarray], np.ndarray]
-) -> None:
-    """Warn of fields whose finite differences miss their slopes by more than chance and a share."""
-    vector, names = np.array(list(values.values())), list(dict.fromkeys(f for f, _ in values))
-    moves = vector * np.array([[field == name for field, _ in values] for name in names])
-    rises = [measured(vector + _STEP * move) - measured(vector - _STEP * move) for move in moves]
-    predicted, found = moves @ slopes, np.array(rises)[..., 0] / (2 * _STEP)
-    misses, sizes, chips = predicted - found, np.abs(found.mean(1)), slopes.shape[1]
-    chance = special.stdtrit(chips - 1, 1 - 0.005 / len(names)) / np.sqrt(chips)
-    allowed = np.fmax(_OF_ITS_OWN * sizes, _OF_THE_LARGEST * np.fmax.reduce(sizes))
-    is_wrong = np.abs(misses.mean(1)) > np.fmax(chance * misses.std(1, ddof=1), allowed)
-    if is_wrong.any():
-        pairs = (
-            f"{names[i]} has {predicted[i].mean():.3g} against {found[i].mean():.3g}"
-            for i in np.flatnonzero(is_wrong)
-        )
-        warnings.warn(
-            f"the gradients miss finite differences: per e-fold, {', '.join(pairs)}. Coarse"
-            " converters and bound management act by jumps; use ja.sweep for these fields",
-            stacklevel=3,
-        )
+) -> np.ndarray:
+    """Return the slopes, with paired differences for each field whose own miss those.
+
+    A miss is more than chance allows, and more than a small share of the field's effect.
+    """
+    vector, chips = np.array(list(values.values())), slopes.shape[1]
+
+    def per_efold(is_moved: np.ndarray) -> np.ndarray:
+        up, down = (measured(vector * (1 + step * is_moved))[:, 0] for step in (_STEP, -_STEP))
+        return (up - down) / (2 * _STEP)
+
+    slopes = slopes.copy()
+    for name in dict.fromkeys(field for field, _ in values):
+        is_own = np.array([field == name for field, _ in values]) & (vector != 0)
+        found = per_efold(is_own)
+        misses = (vector * is_own) @ slopes - found
+        chance = special.stdtrit(chips - 1, 0.975) * misses.std(ddof=1) / np.sqrt(chips)
+        if abs(misses.mean()) > max(chance, _TOLERANCE * abs(found.mean())):
+            for place in np.flatnonzero(is_own):
+                own = found if is_own.sum() == 1 else per_efold(np.arange(len(vector)) == place)
+                slopes[place] = own / vector[place]
+    return slopes
 
 
 def check_chips(name: str, value: Any) -> int:

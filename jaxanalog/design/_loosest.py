@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array
 from scipy import special
 
-from jaxanalog import _checks, inference
+from jaxanalog import _checks
 from jaxanalog._adapters import adapter_of
+from jaxanalog._sweep.chips import configured
 from jaxanalog._sweep.grid import Grid, split, times_of
 from jaxanalog._sweep.run import sweep
 from jaxanalog._sweep.table import SweepTable
@@ -170,9 +171,7 @@ def _switched_on(
         _fields.check_continuous(name, next(iter(tiles)))
         Grid({name: over[name]}, tiles, memory, drifts)
     grid = Grid({name: pair[:1] for name, pair in over.items()}, tiles, memory, drifts)
-    changes = split(grid.points[0])[0]
-    start = inference.configure(model, changes, key=key) if changes else model
-    return start, grid.memory_at(grid.points[0])
+    return configured(model, split(grid.points[0])[0], key), grid.memory_at(grid.points[0])
 
 
 def _searched(

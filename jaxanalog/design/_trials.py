@@ -57,7 +57,8 @@ class Trials:
 
         chunk = _checks.integer("chunk", self.chunk, at_least=1)
         devices = spreading.chosen(self.devices, (self.model, data))
-        size, run = spreading.over(devices, self.chips, chunk, one, (self.model, self.key, data))
+        shared = (self.model, self.key, data)
+        size, run, _ = spreading.over(devices, self.chips, chunk, one, shared)
 
         def at(values: np.ndarray) -> np.ndarray:
             vectors, starts = np.tile(np.float32(values), (size, 1)), range(0, self.chips, size)
