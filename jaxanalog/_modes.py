@@ -1,9 +1,33 @@
-"""Two ways of tracing a model besides the usual one. JAX compiles anew for each."""
+"""Ways of tracing a model besides the usual one. JAX compiles anew for each."""
 
 import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 differentiating = jax.make_user_context(False)
 """Whether derivatives are those of the simulated forward pass, with no analog backward pass."""
 
 counting = jax.make_user_context(False)
 """Whether reads and writes report what they do."""
+
+outlining = jax.make_user_context(False)
+"""Whether an analog product is left out, since only the rest of the program is looked at."""
+
+
+@jax.custom_jvp
+def _one_if_differentiated(a: Array) -> Array:
+    return jnp.float32(0)
+
+
+def _with_tangent(primals: tuple, tangents: tuple) -> tuple:
+    value = jnp.float32(not isinstance(tangents[0], SymbolicZero))
+    return value, SymbolicZero(jax.typeof(value).to_tangent_aval())
+
+
+_one_if_differentiated.defjvp(_with_tangent, symbolic_zeros=True)
+
+
+def is_differentiated(a: Array) -> Array:
+    """Return whether a gradient is being taken with respect to an array, from inside any jit."""
+    return _one_if_differentiated(a) > 0

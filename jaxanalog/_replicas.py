@@ -1,13 +1,14 @@
 """The copies of a program that `jax.pmap` and `jax.shard_map` run side by side.
 
 By default `shard_map` tracks the axes over which each value varies. `pmap` does not, so there every
-axis counts as one of replicas, unless `ja.grad` or a sweep has said which do.
+axis counts as one of replicas, unless `ja.grad` or a sweep has said which do, or their weights
+differ.
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +25,8 @@ declared = jax.make_user_context(None)
 def independent_chips() -> AbstractContextManager[None]:
     """Within this, each replica of a pmap or a `shard_map` is a chip of its own.
 
-    Otherwise they are taken for one chip, which shares its input ranges and gives each replica
-    other read noise. This is `axis_name=()` for code that does not go through `ja.grad`.
+    Otherwise replicas with equal weights are taken for one chip, which shares its input ranges.
+    This is `axis_name=()` for code that does not go through `ja.grad`.
     """
     return declared(())
 
@@ -122,3 +123,62 @@ def gathered(a: Array, axis: Hashable) -> Array:
     if is_tracked(axis):
         return lax.all_gather(spread(a, (axis,)), axis, to="invarying")
     return lax.all_gather(a, axis)
+
+
+class Batch(NamedTuple):
+    """The replicas whose inputs make up one batch of one layer.
+
+    Attributes:
+        known: The axes along which all replicas are known to hold the same layer.
+        guessed: Further axes, along which those do that have the same `identity`.
+        identity: A number that depends on this replica's weights.
+    """
+
+    known: Axes
+    guessed: Axes
+    identity: Array
+
+    @classmethod
+    def of(cls, state: Any, data: Any, identity: Array) -> "Batch":
+        """Return the replicas that hold the same `state`, and meet other `data`."""
+        axes, known = sharing(state, data), summing(state, data)
+        guessed = tuple(axis for axis in axes if axis not in known)
+        return cls(tuple(axis for axis in axes if axis in known), guessed, identity)
+
+    @property
+    def number(self) -> Array | int:
+        """This replica's place among all."""
+        axes = (*self.known, *self.guessed)
+        return lax.axis_index(axes) if axes else 0
+
+    def total(self, a: Array) -> Array:
+        """Return an array's sum over the replicas."""
+        return self._with_equals(jnp.sum, total(a, self.known))
+
+    def largest(self, a: Array) -> Array:
+        """Return the largest of the replicas' values, none of which is negative."""
+        a = lax.pmax(spread(a, self.known), self.known) if self.known else a
+        return self._with_equals(jnp.max, a)
+
+    def _with_equals(self, reduce: Callable[..., Array], a: Array) -> Array:
+        if not self.guessed:
+            return a
+        parts, identities = lax.all_gather((a, self.identity), self.guessed)
+        is_equal = lax.expand_dims(identities == self.identity, range(1, parts.ndim))
+        return reduce(jnp.where(is_equal, parts, 0), 0)
+
+
+def over_lanes(reduce: Callable[..., Array], a: Array, state: Array) -> Array:
+    """Return `reduce(a, axis)` over the lanes of each `vmap` that does not map over `state`."""
+
+    @jax.custom_batching.custom_vmap
+    def pooled(a: Array, state: Array) -> Array:
+        return a
+
+    @pooled.def_vmap
+    def rule(size: int, is_mapped: list[bool], a: Array, state: Array) -> tuple[Array, bool]:
+        if is_mapped[1]:
+            return pooled(a, state), is_mapped[0]
+        return pooled(reduce(a, 0), state), False
+
+    return pooled(*lax.stop_gradient((a, state)))

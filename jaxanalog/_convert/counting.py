@@ -48,11 +48,8 @@ mlir.register_lowering(_mark_p, mlir.lower_fun(_ones, multiple_results=False))
 batch_at_front(_mark_p)
 
 
-def count(function: Callable[..., Any], *arguments: Any) -> Counts:
-    """Trace a call. Arrays and `jax.ShapeDtypeStruct`s are abstract; all else is passed as it is.
-
-    A branch counts as its costliest option, and a loop of unknown length as one trip.
-    """
+def program_of(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Trace a call. Arrays and `jax.ShapeDtypeStruct`s are abstract; the rest stays as it is."""
     leaves, structure = jax.tree.flatten(arguments)
 
     def of_arrays(arrays: list[Any]) -> None:
@@ -61,7 +58,12 @@ def count(function: Callable[..., Any], *arguments: Any) -> Counts:
             *jax.tree.unflatten(structure, [next(supply) if is_array(a) else a for a in leaves])
         )
 
-    return _counted(jax.make_jaxpr(of_arrays)(list(filter(is_array, leaves))))
+    return jax.make_jaxpr(of_arrays)(list(filter(is_array, leaves)))
+
+
+def count(function: Callable[..., Any], *arguments: Any) -> Counts:
+    """Count a call. A branch counts as its costliest option, and a `while_loop` as one trip."""
+    return _counted(program_of(function, *arguments))
 
 
 def is_array(leaf: Any) -> bool:

@@ -95,8 +95,13 @@ def _refuse_idle(number: int, selector: Selector, candidates: Sequence[Candidate
         raise ValueError(f"{_rule(number, selector)}, which matches no weight matrix; {remedy}")
 
 
-def choose(candidates: Sequence[Candidate], tile: Any, rules: Any) -> dict[str, TileConfig]:
-    """Return the tile of each layer that is to be analog, and warn of those that cannot be."""
+def choose(
+    candidates: Sequence[Candidate], tile: Any, rules: Any
+) -> tuple[dict[str, TileConfig], dict[str, str]]:
+    """Return each analog layer's tile, and the obstacle of each that no rule kept digital.
+
+    Those others get a warning.
+    """
     tile, pairs = _checks.optional(check_tile)("tile", tile), _checked(rules)
     if not candidates:
         raise ValueError(
@@ -105,7 +110,7 @@ def choose(candidates: Sequence[Candidate], tile: Any, rules: Any) -> dict[str, 
     for number, (selector, _) in enumerate(pairs):
         _refuse_idle(number, selector, candidates)
 
-    chosen, stuck, used = {}, [], set()
+    chosen, obstacles, stuck, used = {}, {}, [], set()
     for candidate in candidates:
         first = next((i for i, (s, _) in enumerate(pairs) if candidate.is_matched(s)), None)
         wanted = tile if first is None else pairs[first][1]
@@ -116,7 +121,7 @@ def choose(candidates: Sequence[Candidate], tile: Any, rules: Any) -> dict[str, 
         if candidate.obstacle is None or (candidate.is_on_request and is_asked):
             chosen[candidate.paths[0]] = wanted
         else:
-            kind = candidate.kinds[0].__name__
+            kind, obstacles[candidate.paths[0]] = candidate.kinds[0].__name__, candidate.obstacle
             stuck.append(
                 f"{named(candidate.paths[0])} ({kind}) stays digital: {candidate.obstacle}"
             )
@@ -125,9 +130,9 @@ def choose(candidates: Sequence[Candidate], tile: Any, rules: Any) -> dict[str, 
         raise ValueError(f"model has nothing to convert: {reason}")
 
     for message in stuck:
-        silence = "A rule that gives it None silences this."
+        silence = "A product with it raises, until a rule gives it None, which also silences this."
         warnings.warn(f"{message}. {silence}", DigitalLayerWarning, stacklevel=3)
     for number in sorted(set(range(len(pairs))) - used):
         shadowed = "but earlier rules decide all that it matches; move it up, or leave it out"
         warnings.warn(f"{_rule(number, pairs[number][0])}, {shadowed}", stacklevel=3)
-    return chosen
+    return chosen, obstacles

@@ -6,7 +6,8 @@ A programmed crossbar's "chip" holds, as matrices like the kernel's with its bia
     weights                    what the second stands for, through linear wires
     gain                       the drift compensation, `[input tiles, n_out]`
     seed, readout              the seeds of the devices, and of the last compensation's reads
-    has_drifted, is_measured   flags; the second says that the programming's result was imported
+    has_drifted                0 as programmed; then 2 plus its seconds, or 1 if those are unknown
+    is_measured                whether the programming's result was imported
     checksum, witness          of the weights that were programmed: a sum, and a 0 of their type
     memory                     a checksum of what gives conductances their meaning
 """
@@ -20,10 +21,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxanalog import _events, _random
+from jaxanalog import _checks, _events, _random
 from jaxanalog._arrays import Tree
 from jaxanalog._crossbar import compensation, devices, wires
 from jaxanalog._crossbar.state import Crossbar
+
+_AGED = 2
+"""What "has_drifted" holds beside the seconds."""
 
 
 @jax.custom_jvp
@@ -71,20 +75,38 @@ def is_current(crossbar: Crossbar) -> Array:
     return (_checksum(crossbar) == crossbar.own["chip"]["checksum"]).all()
 
 
+@jax.jit
+def _is_stale(crossbar: Crossbar) -> Array:
+    return ~crossbar.over_stack(is_current).all()
+
+
+def check_current(name: str, crossbar: Crossbar, is_suspect: bool = False) -> None:
+    """Refuse a programmed crossbar whose weights have changed since.
+
+    Traced weights cannot be compared. They are refused if `is_suspect`, and else read as NaN.
+    """
+    if "chip" not in crossbar.own:
+        return
+    is_stale = _is_stale(crossbar.holding(observer=None))
+    if is_suspect if _checks.is_traced(is_stale) else is_stale:
+        raise ValueError(
+            f"{name} has new weights since it was programmed, which its devices do not hold;"
+            " program it again, or set them with ja.models.set_weights"
+        )
+
+
 def held(crossbar: Crossbar) -> tuple[Array, Array | None]:
     """Return the device weights that a read meets, by tile, and each column's digital factor.
 
     The factor of slices leaves out the weight scale, which applies to their sum.
     """
-    tile = crossbar.mounting.tile
-    w, scale = crossbar.wide_weights, None if tile.slicing else crossbar.scale
+    w, scale = crossbar.wide_weights, None if crossbar.mounting.tile.slicing else crossbar.scale
     if "chip" not in crossbar.own:
         return w, scale
-    chip, is_kept = crossbar.own["chip"], is_current(crossbar)
+    chip = crossbar.own["chip"]
+    gain = jnp.where(is_current(crossbar), chip["gain"], jnp.nan)
     stored = crossbar.mounting.wide_layout.to_tiles(chip["weights"]).astype(w.dtype)
-    gain = jnp.where(is_kept, chip["gain"], 1)
-    w = jnp.where(is_kept, stored, jnp.nan if tile.wires else w)  # A read does not solve again.
-    return w, gain if scale is None else gain * scale
+    return stored, gain if scale is None else gain * scale
 
 
 def devices_of(crossbar: Crossbar) -> int:
@@ -154,20 +176,41 @@ def program(seed: Array, crossbar: Crossbar) -> Tree:
     return crossbar.each(_program, seed)
 
 
+def _drift(seed: Array, crossbar: Crossbar, seconds: Array) -> Tree:
+    chip, (span, targets) = crossbar.own["chip"], span_of(crossbar)
+    start = jax.vmap(crossbar.mounting.wide_layout.to_tiles)(chip["programmed"])
+    own = _random.from_floats(chip["seed"])
+    g = devices.drifted(seed, own, crossbar.memory, targets, start, seconds)
+    later = _later(crossbar, span, g, _random.fork(seed, "readout"))
+    return chip | later | {"has_drifted": jnp.float32(_AGED + seconds)}
+
+
 @jax.jit
 @_events.simulation
 def drift(seed: Array, crossbar: Crossbar, seconds: Array) -> Tree:
     """Return the chip at a time after its programming."""
+    return crossbar.each(_drift, seed, jnp.broadcast_to(seconds, crossbar.stack))
 
-    def one(seed: Array, crossbar: Crossbar, seconds: Array) -> Tree:
-        chip, (span, targets) = crossbar.own["chip"], span_of(crossbar)
-        start = jax.vmap(crossbar.mounting.wide_layout.to_tiles)(chip["programmed"])
-        own = _random.from_floats(chip["seed"])
-        g = devices.drifted(seed, own, crossbar.memory, targets, start, seconds)
-        later = _later(crossbar, span, g, _random.fork(seed, "readout"))
-        return chip | later | {"has_drifted": jnp.float32(1)}
 
-    return crossbar.each(one, seed, jnp.broadcast_to(seconds, crossbar.stack))
+def is_simulated(chip: Tree) -> Array:
+    """Return whether a chip's devices follow from its seed and its age."""
+    return (chip["has_drifted"] != 1) & (chip["is_measured"] == 0)
+
+
+@jax.jit
+@_events.simulation
+def rewritten(crossbar: Crossbar) -> Tree:
+    """Return the chip that the same devices make of the crossbar's weights, at the same age."""
+
+    def one(crossbar: Crossbar) -> Tree:
+        old = crossbar.own["chip"]
+        fresh = _program(_random.from_floats(old["seed"]), crossbar)
+        seconds = jnp.maximum(old["has_drifted"] - _AGED, 0)
+        later = _drift(_random.from_floats(old["readout"]), crossbar.holding(chip=fresh), seconds)
+        new = {k: jnp.where(old["has_drifted"] == 0, fresh[k], later[k]) for k in fresh}
+        return new | {"gain": jnp.where(is_simulated(old), new["gain"], jnp.nan)}
+
+    return crossbar.over_stack(one)
 
 
 @jax.jit
@@ -179,6 +222,7 @@ def measured(crossbar: Crossbar, conductances: Array) -> Tree:
         chip, (span, _) = crossbar.own["chip"], span_of(crossbar)
         g = jax.vmap(crossbar.mounting.wide_layout.to_tiles)(g)
         later = chip | _later(crossbar, span, g, _random.from_floats(chip["readout"]))
+        later["has_drifted"] = jnp.float32(1)
         fresh = chip | _fresh(crossbar, span, g) | {"is_measured": jnp.float32(1)}
         return {k: jnp.where(chip["has_drifted"] > 0, later[k], fresh[k]) for k in chip}
 

@@ -1,6 +1,6 @@
 """The digital gain that makes up for drift.
 
-Source: Joshi et al., Nat. Commun. 11, 2473 (2020), in the form that aihwkit 1.2 gives it.
+Source: Joshi et al., Nat. Commun. 11, 2473 (2020). Single reads are aihwkit 1.2's form of it.
 """
 
 import itertools
@@ -34,7 +34,9 @@ def gain(seeds: tuple[Array, Array], crossbar: Crossbar, start: Array, now: Arra
         fixed = None if "adc_range" in crossbar.own else crossbar.adc_range  # The slices' own.
         return read_lines(*part, lines, io, layout, crossbar.periphery("forward"), fixed)
 
-    if method == "exact_reference":
+    if crossbar.memory.compensation_reads == "averaged":
+        before, after = start, now
+    elif method == "exact_reference":
         before, after = start, read((seeds[1], now))
     else:  # One loop, so that the periphery is compiled once.
         before, after = lax.map(read, (jnp.stack(seeds), jnp.stack([start, now])))

@@ -36,11 +36,19 @@ class Call:
 
 
 class Seeds(NamedTuple):
-    """The sources of one call's noise."""
+    """The sources of one call's noise.
+
+    Attributes:
+        forward: The seed of the forward reads.
+        backward: That of the backward reads, before it is forked for their errors.
+        weights: That of the weight noise.
+        is_training: Whether the weight noise acts, if that is known only as the call runs.
+    """
 
     forward: Array
     backward: Array
     weights: Array
+    is_training: Array | None = None
 
 
 def _is_digital(call: Call, crossbar: Crossbar, io: IO) -> bool:
@@ -105,6 +113,7 @@ def _through(
 
     def one(seed: Array, draw: Array, rows: Array) -> Reading:
         new = arrays.noisy(draw, crossbar, w) if call.draws else w
+        new = new if seeds.is_training is None else jnp.where(seeds.is_training, new, w)
         new, wiring = arrays.met(crossbar, mask, new, is_forward, call.precision)
         return read_tiles(seed, rows, new, tile.forward if is_forward else tile.backward, wiring)
 

@@ -1,13 +1,14 @@
 """The range of a tile's inputs, and how it is learned."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxanalog import _checks, _replicas
+from jaxanalog import _checks, _modes, _replicas
 from jaxanalog._config import Config, continuous, setting
 from jaxanalog._layout import Layout
 
@@ -24,8 +25,11 @@ class InputRange(Config):
 
     Source: Rasch et al., Nat. Commun. 14, 5282 (2023), in the form that aihwkit 1.2 gives it.
 
+    With `warm_up`, a range is unset until it has warmed up or been calibrated. An unset range never
+    clips: each call uses the largest magnitude among its inputs, and stores nothing.
+
     Attributes:
-        initial: The range before it is learned or calibrated.
+        initial: The range before it is learned or calibrated, or the mark of an unset one.
         learned: Make it a parameter.
         warm_up: Over so many first calls in training, it is the running mean of `sigmas` standard
             deviations of the inputs.
@@ -66,20 +70,76 @@ def _used(layout: Layout) -> np.ndarray:
     return layout.inputs.used[None, None]
 
 
-def warmed(config: InputRange, stored: Array, count: Array, x: Array, layout: Layout) -> tuple:
-    """Return the ranges and their counts after a call with `x[rows, groups, n_in]`.
+class Spread(NamedTuple):
+    """The inputs of one call, for each group and input tile."""
 
-    The rows of all replicas count as one batch.
+    mean: Array
+    deviation: Array
+    peak: Array
+
+    @classmethod
+    def of(cls, x: Array, layout: Layout, batch: _replicas.Batch, anchor: Array | None) -> "Spread":
+        """Measure `x[rows, groups, n_in]`, with the rows of the batch's other replicas.
+
+        The lanes of a `vmap` count too, if they share `anchor`.
+        """
+
+        def pooled(reduce: Callable[..., Array], a: Array) -> Array:
+            return a if anchor is None else _replicas.over_lanes(reduce, a, anchor)
+
+        def total(a: Array) -> Array:
+            return batch.total(pooled(jnp.sum, a))
+
+        def by_tile(a: Array) -> Array:
+            return layout.inputs.apply(a, 1)
+
+        x = (x if _modes.differentiating.value else lax.stop_gradient(x)).astype(jnp.float32)
+        peak = batch.largest(pooled(jnp.max, by_tile(jnp.abs(x).max(0)).max(2)))
+        x, sums = lax.stop_gradient((x, by_tile(x.sum(0)).sum(2)))
+        sizes = len(x) * np.array(layout.inputs.sizes, np.float32)[None]
+        n, sums = total(jnp.stack([jnp.broadcast_to(sizes, sums.shape), sums]))
+        centred = x - layout.inputs.repeat(sums / n, -1)[None]
+        squares = total(by_tile((centred**2).sum(0)).sum(2))
+        return cls((sums / n).ravel(), jnp.sqrt(squares / (n - 1)).ravel(), peak.ravel())
+
+
+def is_unset(config: InputRange, stored: Array, count: Array) -> Array:
+    """Return which ranges still wait for their warm-up, or have lost what it wrote."""
+    return (count < (config.warm_up or 0)) & (stored == config.initial)
+
+
+def _has_only_decayed(config: InputRange, stored: Array, count: Array, spread: Spread) -> Array:
+    """Return which ranges were unset when an optimizer's weight decay moved them.
+
+    Such a range is far too small for the inputs, and is no round number, as one set by hand is.
     """
-    x = layout.inputs.apply(lax.stop_gradient(x).astype(jnp.float32), 2)
-    axes = _replicas.sharing(count, x)
-    n = len(x) * _replicas.size(axes) * np.array(layout.inputs.sizes, np.float32)[None]
-    mean = _replicas.total(x.sum((0, 3)), axes) / n
-    squares = jnp.sum((x - mean[None, :, :, None]) ** 2, (0, 3), where=_used(layout))
-    wanted = config.sigmas * jnp.sqrt(_replicas.total(squares, axes) / (n - 1)).ravel()
-    counts = (count < (config.warm_up or 0)) & (wanted > 0) & jnp.isfinite(wanted)
-    change = jnp.where(counts, (wanted - stored) / (count + 1), 0)
-    return stored + lax.stop_gradient(change).astype(stored.dtype), count + counts
+    nearest = jnp.round(20 * stored) / 20
+    is_typed = jnp.isclose(stored, nearest, 2e-7, 0) & ~jnp.isclose(nearest, config.initial)
+    is_small = 2 * stored < config.sigmas * jnp.hypot(spread.mean, spread.deviation)
+    is_early = (count <= 1) & (count < (config.warm_up or 0))
+    return is_early & (stored < config.initial) & is_small & ~is_typed
+
+
+def in_call(
+    config: InputRange, stored: Array, count: Array, spread: Spread, is_warming: Array | bool
+) -> tuple[Array, Array, Array]:
+    """Return the ranges that a call reads through, and the ranges and counts to keep after it.
+
+    An unset range gets no gradient. If what is to be kept does not get out of a transformation, the
+    range is therefore still unset in the next call.
+    """
+    assert config.warm_up
+    was_unset = is_unset(config, stored, count) | _has_only_decayed(config, stored, count, spread)
+    calls, wanted = jnp.where(was_unset, 0, jnp.ceil(count)), config.sigmas * spread.deviation
+    counts = is_warming & (calls < config.warm_up) & (wanted > 0) & jnp.isfinite(wanted)
+    change = jnp.where(counts, (wanted - stored) / (calls + 1), 0)
+    kept = stored + lax.stop_gradient(change).astype(stored.dtype)
+    # The first call cannot end the warm-up: only the second shows whether its range got out.
+    calls = jnp.where(was_unset, min(1, config.warm_up - 0.5), calls + counts)
+    calls = jnp.where(counts | (is_warming & ~was_unset), calls, count)
+    follows = ~counts & (spread.peak > 0) & jnp.isfinite(spread.peak)
+    for_now = jnp.where(follows, spread.peak.astype(stored.dtype), lax.stop_gradient(kept))
+    return jnp.where(was_unset, for_now, kept), kept, calls
 
 
 def gradient(

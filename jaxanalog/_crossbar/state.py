@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxanalog import _meshes, _random
 from jaxanalog._arrays import Tree
-from jaxanalog._crossbar import ranges, scales, slicing
+from jaxanalog._crossbar import scales, slicing
 from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._layout import Axes, Layout
 from jaxanalog._overrides import overridden
@@ -22,6 +22,11 @@ OWN = ("weight_scale", "out_scale", "input_range", "range_count", "adc_range", "
 """The arrays that a tile's config can ask for."""
 TRANSIENT = ("chip", "values", "observer")
 """What operations add: the programming, overrides of fields, and a hook that watches the inputs."""
+BEFORE_THE_ADC = (
+    *("input_scaling", "max_input", "assumed_max_weight", "dac_bound"),
+    *("two_pass", "bit_serial", "bits_per_pass", "adc_bound"),
+)
+"""The settings of `IO` that set the size of an ADC's inputs, as a share of its bound."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -36,6 +41,8 @@ class Mounting:
         memory: What it has been programmed into, if it has.
         axes: Which of the kernel's axes are rows and columns, if not the usual ones.
         bias_shape: That of the analog bias, if it is not a vector.
+        is_on_chip: In an NNX parameter's metadata, whether its layer is programmed. It is not
+            compared, so that a chip's parameters are the same pytree as its model's.
     """
 
     tile: TileConfig
@@ -45,6 +52,7 @@ class Mounting:
     memory: Memory | None = None
     axes: Axes | None = None
     bias_shape: tuple[int, ...] | None = None
+    is_on_chip: bool = dataclasses.field(default=False, compare=False)
 
     def __repr__(self) -> str:
         return f"Mounting({self.shape}{', programmed' if self.memory else ''})"
@@ -116,9 +124,15 @@ class Mounting:
         return is_alike and self.tile.out_scale == other.tile.out_scale
 
     def has_adc_ranges_of(self, other: "Mounting") -> bool:
-        """Return whether each calibrated ADC sees the same weights in both."""
-        first, second = ((m.layout, m.tile.slicing, m.tile.adc_range) for m in (self, other))
-        return first == second
+        """Return whether each calibrated ADC sees signals of the same size in both."""
+
+        def facts(mounting: Mounting) -> tuple:
+            tile = mounting.tile
+            io = [getattr(tile.forward, name) for name in BEFORE_THE_ADC]
+            scaling = tile.weight_scaling and tile.weight_scaling.replace(initial=None)
+            return mounting.layout, tile.slicing, tile.adc_range, scaling, not tile.input_range, io
+
+        return facts(self) == facts(other)
 
     def is_parameter(self, name: str) -> bool:
         """Return whether optimizers see one of them."""
@@ -161,6 +175,11 @@ class Crossbar:
         """Return it with more overrides of continuous fields."""
         new = {path: jnp.full(self.stack, value, jnp.float32) for path, value in values.items()}
         return self.holding(values=self.own.get("values", {}) | new or None)
+
+    @property
+    def range_count(self) -> Array:
+        """The calls on which each input range has warmed up. Linen may have left them out."""
+        return self.own.get("range_count", jnp.zeros(self.own["input_range"].shape, jnp.float32))
 
     @property
     def acting(self) -> TileConfig:
@@ -219,13 +238,6 @@ class Crossbar:
         """Return the kernel and the bias times the learned output scales."""
         new = self.with_matrix(self.matrix * self.out_scale[None])  # type: ignore[index]
         return new.kernel, new.bias
-
-    def warmed(self, rows: Array) -> Tree:
-        """Return the input ranges and their counts after a call in training."""
-        config, layout = self.mounting.tile.input_range, self.mounting.kernel_layout
-        warm = functools.partial(ranges.warmed, config, layout=layout)  # type: ignore[arg-type]
-        new = _meshes.automatic(warm, self.own["input_range"], self.own["range_count"], rows)
-        return dict(zip(("input_range", "range_count"), new, strict=True))
 
     @property
     def scale(self) -> Array | None:

@@ -12,17 +12,17 @@ from jaxanalog._layers.dense import Weights, check_features
 from jaxanalog._layers.window import Window
 
 
-def conv(key: Array | None, inputs: ArrayLike, weights: Weights, window: Window) -> Array:
+def conv(inputs: ArrayLike, weights: Weights, window: Window) -> Array:
     """Apply a convolution to `[..., *size, features]`."""
     x, rank = jnp.asarray(inputs), len(window.size)
     features = weights.crossbar.kernel.shape[-1 if window.is_flipped else -2] * window.groups
     check_features(x.shape, features, rank)
-    return _on_images(key, x, weights, window, window)
+    return _on_images(x, weights, window, window)
 
 
-def local_conv(key: Array | None, inputs: ArrayLike, weights: Weights, window: Window) -> Array:
+def local_conv(inputs: ArrayLike, weights: Weights, window: Window) -> Array:
     """Apply a convolution in which each position has its own weights, and so its own tiles."""
-    return _on_images(key, jnp.asarray(inputs), weights, window, _ByPosition(window))
+    return _on_images(jnp.asarray(inputs), weights, window, _ByPosition(window))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,9 +37,7 @@ class _ByPosition:
         return x.swapaxes(2, 3).reshape(*x.shape[:2], taps * images.shape[-1])
 
 
-def _on_images(
-    key: Array | None, x: Array, weights: Weights, window: Window, unfold: Window | _ByPosition
-) -> Array:
+def _on_images(x: Array, weights: Weights, window: Window, unfold: Window | _ByPosition) -> Array:
     shape, rank = weights.crossbar.kernel.shape, len(window.size)
     if weights.mask is not None:
         mask = jnp.asarray(weights.mask)
@@ -48,7 +46,7 @@ def _on_images(
         weights = weights._replace(mask=mask)
     count, positions = x.ndim - rank - 1, window.positions(x.shape[-rank - 1 : -1])
     images = _meshes.merged(x, count, *[1] * (rank + 1))
-    y = weights.apply(key, images, len(images), unfold)
+    y = weights.apply(images, len(images), unfold)
     if isinstance(unfold, Window):
         return _meshes.unmerged(y, x, count, *positions)
     return _meshes.unmerged(y, x, count).reshape(*x.shape[:count], *positions, shape[-1])

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxanalog import _meshes
 from jaxanalog._crossbar.state import Crossbar
+from jaxanalog.tile._calls import Caller
 from jaxanalog.tile._product import product
 from jaxanalog.traces._inputs import Unfold
 
@@ -19,8 +20,7 @@ class Weights(NamedTuple):
     Attributes:
         crossbar: What lies on the tiles.
         bias: The bias, whether it is analog or not. Flattened, it runs through the columns.
-        noise_key: The key of the weight noise, if it is on.
-        on_rows: Called with the rows before they are read. It returns the crossbar to read.
+        caller: The call's mode and keys.
     """
 
     crossbar: Crossbar
@@ -28,14 +28,11 @@ class Weights(NamedTuple):
     dtype: Any
     promote_dtype: Callable[..., Any]
     precision: lax.PrecisionLike
-    noise_key: Array | None
-    on_rows: Callable[[Crossbar, Array], Crossbar] | None
+    caller: Caller
     mask: Array | None = None
     out_dtype: Any = None
 
-    def apply(
-        self, key: Array | None, x: Array, samples: int, unfold: Unfold | None = None
-    ) -> Array:
+    def apply(self, x: Array, samples: int, unfold: Unfold | None = None) -> Array:
         """Return `[rows, n_out]` for `[rows, groups, n_in]`, which come from so many samples.
 
         With `unfold`, `x` is the images whose patches are the rows.
@@ -44,10 +41,9 @@ class Weights(NamedTuple):
         crossbar = self.crossbar
         x, kernel, bias = self.promote_dtype((x, crossbar.kernel, self.bias), dtype=self.dtype)
         y = product(
-            key,
+            self.caller,
             x,
-            self.on_rows(crossbar, unfold(x) if unfold else x) if self.on_rows else crossbar,
-            noise_key=self.noise_key,
+            crossbar,
             samples=samples,
             mask=self.mask,
             precision=self.precision,
@@ -64,9 +60,9 @@ def check_features(shape: tuple[int, ...], features: int | None, spatial_axes: i
         raise ValueError(f"inputs has shape {shape}; this layer takes [{', '.join(axes)}]")
 
 
-def dense(key: Array | None, inputs: ArrayLike, weights: Weights) -> Array:
+def dense(inputs: ArrayLike, weights: Weights) -> Array:
     """Apply a dense layer to the last axis."""
     x = jnp.asarray(inputs)
     check_features(x.shape, len(weights.crossbar.kernel))
-    y = weights.apply(key, _meshes.merged(x, x.ndim - 1, 0, 1), len(x) if x.ndim > 1 else 1)
+    y = weights.apply(_meshes.merged(x, x.ndim - 1, 0, 1), len(x) if x.ndim > 1 else 1)
     return _meshes.unmerged(y, x, x.ndim - 1)

@@ -109,7 +109,7 @@ def _turned(a: Array, old: str, new: str) -> Array:
     return a.transpose([old.index(label) for label in new])
 
 
-def einsum(key: Array | None, inputs: ArrayLike, weights: Weights, equation: Equation) -> Array:
+def einsum(inputs: ArrayLike, weights: Weights, equation: Equation) -> Array:
     """Apply an equation."""
     x, shape = jnp.asarray(inputs), weights.crossbar.kernel.shape
     full, sizes = equation.spelled(x.ndim), dict(zip(equation.kernel, shape, strict=True))
@@ -124,7 +124,7 @@ def einsum(key: Array | None, inputs: ArrayLike, weights: Weights, equation: Equ
         bias = weights.bias.reshape(full.bias_shape(shape))
         weights = weights._replace(bias=_turned(bias, full._biased, full._columns))
     counts = map(len, (free, full._shared, full._summed))
-    y = weights.apply(key, _meshes.merged(rows, *counts), batch[0] if batch else 1)
+    y = weights.apply(_meshes.merged(rows, *counts), batch[0] if batch else 1)
     y = _meshes.unmerged(y, rows, len(free))
     y = y.reshape((*batch, *(sizes[label] for label in full._columns)))
     return _turned(y, free + full._columns, full.outputs)

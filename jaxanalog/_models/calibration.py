@@ -137,8 +137,7 @@ def with_ranges(name: str, crossbar: Crossbar, ranges: np.ndarray) -> Crossbar:
     new = jnp.asarray(ranges.reshape(old.shape), old.dtype)
     own = {name: jnp.where(new > 0, new, old)}
     if name == "input_range" and tile.input_range and tile.input_range.warm_up:
-        count = crossbar.own.get("range_count", jnp.zeros(old.shape, jnp.float32))
-        own["range_count"] = jnp.where(new > 0, tile.input_range.warm_up, count)
+        own["range_count"] = jnp.where(new > 0, tile.input_range.warm_up, crossbar.range_count)
     return crossbar.holding(**own)
 
 

@@ -32,6 +32,26 @@ def program(crossbars: Crossbars, memory: Memory, key: Array) -> Crossbars:
     return {path: one(path, crossbar) for path, crossbar in crossbars.items()}
 
 
+def rewritten(old: Crossbars, new: Crossbars) -> Crossbars:
+    """Return crossbars with new weights, programmed into the devices that the old ones have.
+
+    Those then drift for as long as they had.
+    """
+
+    def one(path: str, was: Crossbar, crossbar: Crossbar) -> Crossbar:
+        if "chip" not in was.own:
+            return crossbar
+        if was.mounting.memory is None or _checks.is_anywhere(~chip.is_simulated(was.own["chip"])):
+            raise ValueError(
+                f"{named(path)} holds conductances that were measured or loaded, so its devices"
+                " cannot take new weights; call ja.models.reset first, and program it again after"
+            )
+        crossbar = crossbar.holding(chip=was.own["chip"]).mounted(memory=was.mounting.memory)
+        return crossbar.holding(chip=chip.rewritten(crossbar))
+
+    return {path: one(path, old[path], crossbar) for path, crossbar in new.items()}
+
+
 def check_programmed(crossbars: Crossbars, remedy: str) -> None:
     """Refuse a crossbar that is not programmed, or whose weights have been set since."""
     for path, crossbar in crossbars.items():
@@ -45,9 +65,7 @@ def check_programmed(crossbars: Crossbars, remedy: str) -> None:
                 f"{named(path)} holds a programming that was loaded from another memory; load it"
                 " into a model that is programmed into the same one"
             )
-        is_current = crossbar.over_stack(chip.is_current)
-        if _checks.is_anywhere(~is_current):
-            raise ValueError(f"{named(path)} has new weights since it was programmed; {remedy}")
+        chip.check_current(named(path), crossbar)
 
 
 def drift(crossbars: Crossbars, seconds: Any, key: Array, memory: Memory | None) -> Crossbars:

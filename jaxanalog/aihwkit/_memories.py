@@ -26,6 +26,7 @@ def make_memory(config: Section, *, fill_range: bool) -> memories.Memory:
         compensation = _COMPENSATIONS[config.inner("drift_compensation", *_COMPENSATIONS).kind]
     model = config.inner("noise_model", *_MODELS)
     kind, settings = _MODELS[model.kind](model)
+    settings |= {"compensation_reads": "single"} if compensation else {}
     return model.build(kind, **settings, compensation=compensation, fill_range=fill_range)
 
 

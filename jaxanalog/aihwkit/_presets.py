@@ -68,7 +68,8 @@ def _presets() -> dict[str, Setup]:
         f"{name}Preset": Setup(presets.training_tile, rule.replace(_EXCEPTIONS.get(name)))
         for name, rule in _rules()
     }
-    standard = Setup(presets.inference_tile, Constraints(max_weight=1), memory=presets.pcm_memory)
+    memory = presets.pcm_memory.replace(compensation_reads="single")
+    standard = Setup(presets.inference_tile, Constraints(max_weight=1), memory=memory)
     return in_memory | {"StandardHWATrainingPreset": standard}
 
 

@@ -49,7 +49,7 @@ def from_dict(config: Mapping[str, Any]) -> Setup:
     rule = make_rule(device, pulses=pulses, count_pulses=_counts_pulses(section["device"]))
     if "update" in section and not (is_plain(rule.device) and len(rule.stages) == 1):
         make_pulses(section, "update", is_plain=False)
-    return Setup(tile, rule, seed)
+    return Setup(tile, rule.replace(rule.acting_pulses()), seed)
 
 
 def _counts_pulses(device: Mapping[str, Any]) -> bool:

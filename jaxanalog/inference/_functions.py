@@ -23,8 +23,10 @@ M = TypeVar("M")
 def configure(model: M, changes: Mapping[str, Any] | TileConfig, *, key: Array | None = None) -> M:
     """Return the model on other tiles: a whole config, or changes by dotted path.
 
-    Weights and ranges are kept, unless `changes` names "input_range" or its "initial". Overrides
-    are dropped, and so are stored weight scales if the scaling or the tiles' size changes.
+    Weights and ranges are kept. Naming "input_range" starts those anew, and naming its "initial"
+    sets them to that. Calibrated ADC ranges follow a new weight scaling, and refuse other changes
+    to what they see. Overrides are dropped, and so are stored weight scales if the scaling or the
+    tiles' size changes.
     Linen's variables then go with their module as it is, or as it would be with the new tile.
     `key` is needed if a layer gets noise or fixed variations that it had no source for.
     """

@@ -1,27 +1,21 @@
 """Making a model's layers analog, and digital again."""
 
-import warnings
 from typing import Any
 
 import jax
 from flax import linen as nn
 from jax import Array
 
-from jaxanalog._convert import mounting
-from jaxanalog._convert.rules import Rules, choose
-from jaxanalog._crossbar.config import TileConfig, needs_key
+from jaxanalog._convert import mounting, products
+from jaxanalog._convert.rules import Rules, choose, join, joined
+from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._crossbar.state import OWN
 from jaxanalog._models.programming import named
 from jaxanalog.linen import _crossbars
 from jaxanalog.linen._converted import Plan, following
-from jaxanalog.linen._survey import Survey, check_model
+from jaxanalog.linen._survey import Survey, applying, check_model
 from jaxanalog.traces._paths import content, with_content
 from jaxanalog.traces._weight import AnalogWeight
-
-_REPEATED = (
-    "runs inside jax.vmap or a lax loop, so each step gets the same read noise; call it on the"
-    " whole batch, or use nn.vmap or nn.scan with split_rngs={'noise': True}"
-)
 
 
 def convert(
@@ -36,7 +30,8 @@ def convert(
     """Return a model whose dense layers, einsums and convolutions run on tiles, and its variables.
 
     The model is of a subclass of the original's class. An analog layer gets the new tile, keeps its
-    weights and input ranges, and loses any programming.
+    weights and input ranges, and loses any programming. A weight product that would be on no tile,
+    as in a tied head, raises unless a rule keeps that weight digital.
 
     Args:
         model: The module.
@@ -58,17 +53,12 @@ def convert(
     check_model(model)
     old, plain = _crossbars.crossbars(variables, needs_any=False), digital_variables(variables)
     survey = Survey(model, plain, example_args, options)
-    chosen, result, changed = (
-        choose(survey.candidates(), tile, rules),
-        _crossbars.unfrozen(plain),
-        {},
-    )
+    chosen, stuck = choose(survey.candidates(), tile, rules)
+    result, changed = _crossbars.unfrozen(plain), {}
     for path, own_tile in chosen.items():
         if isinstance(geometry := survey.layers[path], Exception):
             message = f"{named(path)}: {geometry}, or exclude the layer with a rule"
             raise type(geometry)(message)
-        if path in survey.repeated and needs_key(own_tile):
-            warnings.warn(f"{named(path)} {_REPEATED}", stacklevel=2)
         params = _crossbars.at(result["params"], tuple(filter(None, path.split("/"))))
         weights = jax.tree.map(
             jax.numpy.asarray, (content(params["kernel"]), content(params.get("bias")))
@@ -83,7 +73,26 @@ def convert(
     is_analog = earlier.has_analog_classes if earlier else bool(old) or survey.has_analog_classes
     plan = Plan(tuple(chosen.items()), lifted, is_analog)
     result = _crossbars.with_crossbars(_crossbars.same_kind(variables, result), changed)
-    return following(model, plan), jax.tree.map(_copy, result)
+    model, reasons = following(model, plan), dict.fromkeys(chosen, products.READ_DIRECTLY) | stuck
+    _refuse_digital_products(model, result, example_args, options, reasons)
+    return model, jax.tree.map(_copy, result)
+
+
+def _refuse_digital_products(
+    model: nn.Module, variables: Any, args: tuple, options: dict[str, Any], why: dict[str, str]
+) -> None:
+    """Refuse a product outside the tiles with a weight at, or directly under, one of some paths."""
+    reasons = {
+        weight: (selector, reason)
+        for selector, reason in why.items()
+        for weight in (selector, join(selector, "kernel"), join(selector, "embedding"))
+    }
+    places = (keys for keys, _ in jax.tree.leaves_with_path(_crossbars.unfrozen(variables)))
+    names = ([key.key for key in keys if hasattr(key, "key")] for keys in places)
+    paths = [joined(path) if part == "params" else None for part, *path in names]
+    paths = [path if path in reasons else None for path in paths]
+    found = products.digital_products(applying(model), variables, paths, args, options)
+    products.refuse_digital(found, reasons)
 
 
 def to_digital(model: nn.Module, variables: Any) -> tuple[Any, Any]:

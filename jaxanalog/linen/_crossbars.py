@@ -16,7 +16,7 @@ from jax import Array
 
 from jaxanalog import _checks
 from jaxanalog._crossbar.state import OWN, TRANSIENT, Crossbar
-from jaxanalog._models.programming import Crossbars
+from jaxanalog._models.programming import Crossbars, rewritten
 from jaxanalog._models.settings import completed
 from jaxanalog.traces._paths import content, with_content
 from jaxanalog.traces._weight import AnalogWeight
@@ -132,11 +132,11 @@ def _hold(params: dict, others: dict, crossbar: Crossbar) -> None:
 def with_weights(variables: Any, source: Mapping[str, Any]) -> Any:
     """Return an analog model's variables with the arrays of `source`, such as its digital twin's.
 
-    What `source` lacks, such as ranges and scales, stays as it is. Any programming is dropped.
+    What `source` lacks, such as ranges and scales, stays as it is. A chip stays one, as in
+    `ja.models.set_weights`.
     """
-    plain = {
-        path: c.holding(chip=None).mounted(memory=None) for path, c in crossbars(variables).items()
-    }
+    before = crossbars(variables)
+    plain = {path: c.holding(chip=None).mounted(memory=None) for path, c in before.items()}
     _checks.instance("source", source, kind=Mapping, example="variables, as init returns them")
     flat = traverse_util.flatten_dict(unfrozen(with_crossbars(variables, plain)))
     names = {"/".join(path): path for path in flat}
@@ -149,7 +149,8 @@ def with_weights(variables: Any, source: Mapping[str, Any]) -> Any:
                 f"{name} has shape {new.shape} in source; use the model's, {old.shape}"
             )
         flat[names[name]] = jax.tree.unflatten(structure, [new, *rest])
-    return same_kind(variables, traverse_util.unflatten_dict(flat))
+    result = same_kind(variables, traverse_util.unflatten_dict(flat))
+    return with_crossbars(result, rewritten(before, crossbars(result)))
 
 
 def unfrozen(tree: Any) -> Any:

@@ -12,7 +12,7 @@ from flax.core import FrozenDict
 
 from jaxanalog.linen._kinds import bare_call, twin_of
 from jaxanalog.linen._layers import LAYERS
-from jaxanalog.linen._lifts import READS
+from jaxanalog.tile._calls import READS
 
 _CURRENT: contextvars.ContextVar["Interception | None"] = contextvars.ContextVar("_", default=None)
 _ANALOG_CALLS = [bare_call(kind) for kind in LAYERS]

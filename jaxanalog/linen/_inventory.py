@@ -9,8 +9,8 @@ from jaxanalog._convert import counting
 from jaxanalog._crossbar.state import OWN
 from jaxanalog._models.programming import Crossbars
 from jaxanalog.linen._crossbars import crossbars, with_crossbars
-from jaxanalog.linen._lifts import READS
-from jaxanalog.linen._survey import arrays, check_model, is_matrix, traced
+from jaxanalog.linen._survey import applying, arrays, check_model, is_matrix
+from jaxanalog.tile._calls import READS
 
 
 class Inventory:
@@ -39,4 +39,5 @@ class Inventory:
 
     def count(self, hooked: Crossbars, args: tuple, kwargs: dict[str, Any]) -> counting.Counts:
         """Trace a call on other crossbars."""
-        return traced(self._model, with_crossbars(self.subject, hooked), args, kwargs)
+        variables = with_crossbars(self.subject, hooked)
+        return counting.count(applying(self._model), variables, args, kwargs)

@@ -20,7 +20,7 @@ from jaxanalog._layout import Axes
 
 
 class Use(NamedTuple):
-    """One call of a layer. `product` takes the key, the inputs and the weights."""
+    """One call of a layer. `product` takes the inputs and the weights."""
 
     inputs: Any
     geometry: Geometry

@@ -9,7 +9,10 @@ from typing import Any
 
 import jax
 from flax import linen as nn
+from flax.core import Scope
+from jax import Array
 
+from jaxanalog import _callers
 from jaxanalog._models.settings import layer_key
 from jaxanalog.linen._crossbars import (
     COLLECTION,
@@ -19,16 +22,50 @@ from jaxanalog.linen._crossbars import (
     unfrozen,
     with_crossbars,
 )
+from jaxanalog.tile._calls import READS, WEIGHTS
 from jaxanalog.traces._weight import AnalogWeight, is_analog
 
-READS, WEIGHTS = "noise", "weight_noise"
-CARRIED, WARMING = "carried", "warming"
+CARRIED = "carried"
+
+
+def key_from_outside(layer: Any, stream: str) -> Array | None:
+    """Return a layer's key from a stream that `apply` got, and a lift around the layer dropped.
+
+    It is the same at each step of the lift.
+    """
+    outer = _scope_around(layer.scope)
+    while outer is not None and not outer.has_rng(stream):
+        outer = _scope_around(outer)
+    if outer is None:
+        return None
+    if _lifts(layer.scope, "jit") > _lifts(outer, "jit"):  # Its program would keep this one key.
+        raise ValueError(
+            f"{'/'.join(layer.path)} lies in nn.jit, within a lift that drops the stream"
+            f" {stream!r}; name that in the lift's split_rngs"
+        )
+    outer.rng_counters[stream] += 1
+    purpose = f"{stream} {outer.rng_counters[stream]}"
+    return layer_key(outer.rngs[stream].as_jax_rng(), "/".join(layer.path), purpose)
+
+
+def _scope_around(scope: Scope) -> Scope | None:
+    """Return the scope outside the lift in which this one lies. A lift hands on its counters."""
+    root = scope.root
+    values = (value for frame in _callers.frames() for value in frame.f_locals.values())
+    scopes = (value for value in values if type(value) is Scope) if _lifts(root) else ()
+    outers = (s for s in scopes if s.rng_counters is root.rng_counters and _lifts(s) < _lifts(root))
+    return next(outers, None)
+
+
+def _lifts(scope: Scope, kind: str = "") -> int:
+    """Return the number of lifts around a scope."""
+    return "/".join(scope.debug_path).count(f"{kind}(")
 
 
 def carrying(module: Any, lifted: Mapping[str, bool], function: Callable[[Any], Any]) -> Any:
     """Return `function(module)`. `lifted` says of each such layer whether its steps share a kernel.
 
-    Those get no key for their reads, since each step would repeat the noise.
+    Those get no key for their reads, since steps with equal inputs would repeat the noise.
     """
     keys = {name: module.make_rng(name) for name in (READS, WEIGHTS) if module.has_rng(name)}
     state = module.variables.get(COLLECTION, {})
@@ -44,7 +81,6 @@ def carrying(module: Any, lifted: Mapping[str, bool], function: Callable[[Any], 
                     for stream, key in keys.items()
                     if stream == WEIGHTS or not lifted[name]
                 }
-                carried |= {WARMING: None} if module.is_mutable_collection(COLLECTION) else {}
                 held = (box._held or {}) | {CARRIED: carried}
                 params["kernel"] = dataclasses.replace(box, _held=held)
         return variables

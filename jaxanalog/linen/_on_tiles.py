@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,13 +10,15 @@ from flax.core import meta
 from jax import Array
 
 from jaxanalog import _modes
-from jaxanalog._crossbar.config import TileConfig, is_perturbed, needs_key
+from jaxanalog._arrays import Tree
+from jaxanalog._crossbar.config import TileConfig, is_perturbed
 from jaxanalog._crossbar.state import Crossbar, Mounting
 from jaxanalog._events import Label
 from jaxanalog._layers.dense import Weights
 from jaxanalog.linen._crossbars import COLLECTION, REMEDY, UNMARKED
 from jaxanalog.linen._kinds import USES, bare_call, changes_its_kernel, twin_of
-from jaxanalog.linen._lifts import CARRIED, READS, WARMING, WEIGHTS
+from jaxanalog.linen._lifts import CARRIED, key_from_outside
+from jaxanalog.tile._calls import READS, WEIGHTS, Caller
 from jaxanalog.traces._paths import content
 from jaxanalog.traces._weight import AnalogWeight, is_analog
 
@@ -53,28 +55,17 @@ def on_tiles(
     def promote_dtype(arrays: tuple, dtype: Any) -> Any:
         return layer.promote_dtype(*arrays, dtype=dtype)
 
-    key, acting = functools.partial(_key, layer, carried, turn), crossbar.acting
-    is_noisy = _is_noisy(layer, crossbar, layer.has_rng(WEIGHTS) or WEIGHTS in carried)
-    is_warming = "range_count" in own and not (acting.bypass or layer.is_initializing())
-    if is_warming and WARMING in carried and not layer.is_mutable_collection(COLLECTION):
-        warnings.warn(
-            f"{_name(layer)} cannot warm up its input range inside its lift; use"
-            " ja.inference.calibrate, and input_range.warm_up=None",
-            stacklevel=1,
-        )
-    is_warming &= layer.is_mutable_collection(COLLECTION)
-    weights = Weights(
-        crossbar,
-        bias,
-        layer.dtype,
-        promote_dtype,
-        layer.precision,
-        key(WEIGHTS) if is_noisy else None,
-        functools.partial(_warm_up, layer) if is_warming else None,
-        use.mask,
-        use.out_dtype,
+    keys = _keys(layer, carried, turn, crossbar.acting)
+    is_storing = layer.is_mutable_collection(COLLECTION) and not layer.is_initializing()
+    caller = Caller(
+        _name(layer),
+        functools.partial(_key, layer, keys),
+        training=WEIGHTS in keys,
+        to_evaluate=f"leave out the stream {WEIGHTS!r}",
+        store=functools.partial(_store, layer, mounting) if is_storing else None,
     )
-    return use.product(key(READS) if needs_key(acting) else None, use.inputs, weights)
+    options = layer.dtype, promote_dtype, layer.precision, caller, use.mask, use.out_dtype
+    return use.product(use.inputs, Weights(crossbar, bias, *options))
 
 
 def _name(layer: Any) -> str:
@@ -145,11 +136,25 @@ def _refuse_if_others_are_programmed(layer: Any) -> None:
             raise ValueError(f"{_name(layer)} is not programmed, since its kernel {UNMARKED}")
 
 
-def _key(layer: Any, carried: dict, turn: int | None, stream: str) -> Array:
-    if layer.has_rng(stream):
-        return layer.make_rng(stream)
-    if stream in carried:
-        return jax.random.fold_in(carried[stream], turn or 0)
+def _keys(
+    layer: Any, carried: dict, turn: int | None, tile: TileConfig
+) -> dict[str, Callable[[], Array]]:
+    """Return what makes the next key, for each stream that reaches the layer."""
+    keys: dict[str, Callable[[], Array]] = {}
+    for stream in (READS, WEIGHTS):
+        if layer.has_rng(stream):
+            keys[stream] = functools.partial(layer.make_rng, stream)
+        elif stream in carried:
+            keys[stream] = functools.partial(jax.random.fold_in, carried[stream], turn or 0)
+    is_wanted = WEIGHTS not in keys and is_perturbed(tile, training=True)
+    if is_wanted and (key := key_from_outside(layer, WEIGHTS)) is not None:
+        keys[WEIGHTS] = lambda: key
+    return keys
+
+
+def _key(layer: Any, keys: dict[str, Callable[[], Array]], stream: str) -> Array:
+    if stream in keys:
+        return keys[stream]()
     if layer.is_initializing():  # Only the shapes matter.
         return jax.random.key(0)
     raise ValueError(
@@ -159,23 +164,11 @@ def _key(layer: Any, carried: dict, turn: int | None, stream: str) -> Array:
     )
 
 
-def _is_noisy(layer: Any, crossbar: Crossbar, training: bool) -> bool:
-    if "chip" in crossbar.own and training:
-        raise ValueError(
-            f"{_name(layer)} is programmed, and got the stream {WEIGHTS!r}; leave that out, and"
-            " train the variables that were passed to program"
-        )
-    return "chip" not in crossbar.own and is_perturbed(crossbar.acting, training)
-
-
-def _warm_up(layer: Any, crossbar: Crossbar, rows: Array) -> Crossbar:
-    mounting = crossbar.mounting
+def _store(layer: Any, mounting: Mounting, arrays: Tree) -> None:
     if not layer.is_mutable_collection(_collection(mounting, "input_range")):
         raise ValueError(
             f"{_name(layer)} warms up a learned input range; pass mutable=['params',"
             f" {COLLECTION!r}], or neither, and use ja.inference.calibrate"
         )
-    warmed = crossbar.warmed(rows)
-    for name, value in warmed.items():
+    for name, value in arrays.items():
         layer.put_variable(_collection(mounting, name), name, value)
-    return crossbar.holding(**warmed)

@@ -19,7 +19,7 @@ def _save_weight(weight: AnalogWeight) -> Any:
 
 
 def _load_weight(weight: AnalogWeight, stored: Any) -> AnalogWeight:
-    held, mounting = dict(weight._held or {}), weight._mounting
+    held = dict(weight._held or {})
     if isinstance(stored, Mapping) and "chip" in stored:
         if "chip" not in held:
             raise ValueError(
@@ -27,10 +27,13 @@ def _load_weight(weight: AnalogWeight, stored: Any) -> AnalogWeight:
                 " and load them into that"
             )
         held["chip"], stored = from_state_dict(held["chip"], stored["chip"]), stored["value"]
-    elif held.pop("chip", None) is not None:
-        mounting = mounting.unprogrammed
+    elif "chip" in held:
+        raise ValueError(
+            "the target is programmed, and the stored variables are not; load them into those that"
+            " were passed to program, and program them again"
+        )
     value = from_state_dict(weight.value, stored)
-    return dataclasses.replace(weight, value=value, _held=held or None, _mounting=mounting)
+    return dataclasses.replace(weight, value=value, _held=held or None)
 
 
 def _arrays(state: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Finding a Linen model's layers, which exist only while it runs."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -31,10 +31,8 @@ def check_model(model: Any) -> None:
     _checks.instance("model", model, kind=nn.Module, example="the module, and then its variables")
 
 
-def traced(
-    model: nn.Module, variables: Any, args: tuple, options: Mapping[str, Any], *streams: str
-) -> counting.Counts:
-    """Trace `model.apply`, with keys for any streams that it draws from."""
+def applying(model: nn.Module, *streams: str) -> Callable[[Any, tuple, dict[str, Any]], None]:
+    """Return what traces `model.apply`, with keys for any streams that it draws from."""
 
     def apply(variables: Any, args: tuple, options: dict[str, Any]) -> None:
         given = options.get("rngs", {})
@@ -44,7 +42,7 @@ def traced(
         options = {"mutable": mutable} | options | {"rngs": rngs}
         model.apply(variables, *args, **options)
 
-    return counting.count(apply, variables, args, dict(options))
+    return apply
 
 
 def arrays(tree: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,7 +64,6 @@ class Survey(Interception):
         shapes: Each parameter's shape, without the axes of stacked layers.
         layers: The geometry of each layer that has a product, or why it cannot be analog.
         lifted: For those inside a lifted transformation, whether its steps share their kernel.
-        repeated: Those that JAX's own map or loop runs several times, and so with one key.
     """
 
     def __init__(self, model: nn.Module, variables: Any, args: tuple, options: Any) -> None:
@@ -83,14 +80,11 @@ class Survey(Interception):
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.layers: dict[str, Geometry | Exception] = {}
         self.lifted: dict[str, bool] = {}
-        self.repeated: set[str] = set()
         self._rewritten: set[str] = set()
         self.stored = arrays(variables["params"])
         with self.active():
-            sites = traced(model, variables, args, options, _PROBE).sites
+            sites = counting.count(applying(model, _PROBE), variables, args, dict(options)).sites
         for path, times, _ in sites:
-            if times > 1 and path not in self.lifted:
-                self.repeated.add(path)
             if path in self.lifted:
                 kernel = join(path, "kernel")
                 self.lifted[path] |= (

@@ -8,6 +8,7 @@ from flax import linen as nn
 
 from jaxanalog._layers.geometry import Geometry
 from jaxanalog._models.placement import like
+from jaxanalog._models.programming import rewritten
 from jaxanalog._pytorch import mapping
 from jaxanalog._pytorch.crossbars import loaded
 from jaxanalog._pytorch.layout import TorchLayout
@@ -53,7 +54,8 @@ def from_torch(
             holder[name] = jax.tree.unflatten(structure, [like(old, new[path]), *rest])
     result = _crossbars.same_kind(variables, result)
     crossbars = _crossbars.crossbars(result, needs_any=False)
-    return _crossbars.with_crossbars(result, loaded(crossbars, ranges, described.modules))
+    changed = loaded(crossbars, ranges, described.modules)
+    return _crossbars.with_crossbars(result, rewritten(crossbars, changed))
 
 
 def to_torch(

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -52,10 +52,13 @@ class Memory(Config, abc.ABC):
         mapping: How a weight lies on its devices.
         fill_range: Always bring a tile's largest weight to the top, as aihwkit does.
         compensation: A digital gain that makes up for drift. It is the ratio of the mean magnitudes
-            of the weights after programming and now, both read through the noisy periphery, over
-            each tile ("global") or each of its columns ("per_column"). "exact_reference" compares
-            with the intended weights. Or a function of one tile's two readings `[inputs, outputs]`,
-            `f(before, now)`, that returns one gain or one for each output. None for none.
+            of the weights after programming and now, over each tile ("global") or each of its
+            columns ("per_column"). "exact_reference" compares with the intended weights. Or a
+            function of one tile's two readings `[inputs, outputs]`, `f(before, now)`, that returns
+            one gain or one for each output. None for none.
+        compensation_reads: With "averaged", the readings are what the devices hold, which is what
+            many dithered reads tend to. "single" reads each weight once through the periphery, as
+            aihwkit does. Output noise then makes the gain too low, and a coarse ADC too high.
         stuck_low: The share of devices that are stuck at `g_min`.
         stuck_high: The share that are stuck at `g_max`.
         stuck_random: The share that are stuck anywhere between.
@@ -68,6 +71,9 @@ class Memory(Config, abc.ABC):
     )
     fill_range: bool = setting(False, _checks.flag)
     compensation: str | Callable[..., Any] | None = setting("global", _compensation)
+    compensation_reads: Literal["averaged", "single"] = setting(
+        "averaged", _checks.choice, options=("averaged", "single")
+    )
     stuck_low: float | None = continuous(None, at_least=0, at_most=1)
     stuck_high: float | None = continuous(None, at_least=0, at_most=1)
     stuck_random: float | None = continuous(None, at_least=0, at_most=1)

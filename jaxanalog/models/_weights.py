@@ -14,9 +14,9 @@ from jaxanalog._convert.mounting import digital, restarted
 from jaxanalog._crossbar import chip, scales
 from jaxanalog._crossbar.scales import WeightScaling
 from jaxanalog._crossbar.state import Crossbar
-from jaxanalog._models import settings
+from jaxanalog._models import adc_ranges, settings
 from jaxanalog._models.placement import beside, like
-from jaxanalog._models.programming import check_programmed, named
+from jaxanalog._models.programming import Crossbars, check_programmed, named, rewritten
 
 M = TypeVar("M")
 Weights = dict[str, tuple[Array, Array | None]]
@@ -45,11 +45,11 @@ def _as_held(crossbar: Crossbar) -> Crossbar:
 def set_weights(model: M, weights: Mapping[str, tuple[Any, Any]]) -> M:
     """Return the model with other kernels and biases in some layers. None keeps what is there.
 
-    Those layers lose their programming, and their weight scales and output scales start again.
-    Layers that share a kernel all get the new one.
+    Their weight scales and output scales start again. On a chip they are programmed into the same
+    devices, which then drift for as long as they had. Layers that share a kernel all get it.
     """
     new = _with_weights(model, weights)
-    adapter, stale = adapter_of(new), {}
+    adapter, stale = adapter_of(new), Crossbars()
     for path, crossbar in adapter.crossbars(new).items():
         given = weights.get(path, (None, None))[0]
         if given is not None and _checks.is_anywhere(
@@ -60,7 +60,7 @@ def set_weights(model: M, weights: Mapping[str, tuple[Any, Any]]) -> M:
                 " both the same, or leave one out"
             )
         if "chip" in crossbar.own and _checks.is_anywhere(~crossbar.over_stack(chip.is_current)):
-            stale[path] = restarted(path, crossbar)
+            stale |= rewritten({path: crossbar}, {path: restarted(path, crossbar)})
     return adapter.with_crossbars(new, stale) if stale else new
 
 
@@ -81,7 +81,8 @@ def _with_weights(model: M, weights: Mapping[str, tuple[Any, Any]]) -> M:
         if bias is not None and crossbar.bias is None:
             biases[path], bias = bias, None
         changed[path] = dataclasses.replace(crossbar, kernel=kernel, bias=bias)
-    return adapter.with_crossbars(adapter.with_biases(model, biases) if biases else model, changed)
+    model = adapter.with_biases(model, biases) if biases else model
+    return adapter.with_crossbars(model, rewritten(crossbars, changed))
 
 
 def fitting(name: str, new: Any, old: Any) -> Any:
@@ -113,8 +114,8 @@ def remap(model: M, omega: float | None = None) -> M:
     """
     omega = _checks.optional(_checks.number)("omega", omega, above=0)
     adapter, changed = adapter_of(model), {}
-    for path, crossbar in adapter.crossbars(model).items():
-        if "chip" in crossbar.own:
+    for path, old in adapter.crossbars(model).items():
+        if "chip" in (crossbar := old).own:
             raise ValueError(
                 f"{named(path)} is programmed; remap the model before it is programmed"
             )
@@ -124,7 +125,8 @@ def remap(model: M, omega: float | None = None) -> M:
             crossbar = crossbar.mounted(tile=crossbar.mounting.tile.replace(weight_scaling=scaling))
         if scaling:
             fitted = _fitted(scaling.replace(fraction=omega or scaling.fraction), crossbar)
-            changed[path] = crossbar.holding(weight_scale=beside(crossbar.kernel, fitted))
+            crossbar = crossbar.holding(weight_scale=beside(crossbar.kernel, fitted))
+            changed[path] = adc_ranges.carried(path, old, crossbar)
     if not changed:
         raise ValueError("omega is None, and no layer has a tile.weight_scaling; give one of them")
     return adapter.with_crossbars(model, changed)

@@ -11,9 +11,9 @@ from jaxanalog.nnx._layers import (
     AnalogLinear,
     AnalogLinearGeneral,
 )
-from jaxanalog.nnx._on_tiles import AnalogParam, TileVariable
 from jaxanalog.nnx._recurrent import AnalogRNN
 from jaxanalog.nnx._torch import from_torch, to_torch
+from jaxanalog.nnx._variables import AnalogParam, TileVariable
 
 __all__ = [
     "AnalogConv",

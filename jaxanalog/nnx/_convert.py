@@ -1,6 +1,6 @@
 """Making a model's layers analog, and digital again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from flax import nnx
@@ -19,12 +19,14 @@ from jaxanalog.nnx._layers import TWINS, twin_of
 from jaxanalog.nnx._on_tiles import ATTRIBUTES, OnTiles
 from jaxanalog.nnx._recurrent import AnalogRNN
 from jaxanalog.nnx._streams import draws, source
+from jaxanalog.nnx._watching import unwatch, watch
 
 _LOOKUP = (
     "a lookup is no product. If attend is used as a tied head, a rule for its type or its path puts"
     " that on tiles"
 )
 _NORMALISERS = (nnx.WeightNorm, nnx.SpectralNorm)
+_MODE_FLAGS = ("deterministic", "use_running_average")
 _SHARED = ("weight_scale", "out_scale")
 
 
@@ -34,8 +36,13 @@ def convert(
     """Return a copy of the model whose dense layers, einsums and convolutions run on tiles.
 
     Attention and recurrent cells consist of those. An analog layer gets the new tile, keeps its
-    weights and input ranges, and loses any programming. The copy is in evaluation mode if the
-    model's dropouts, batch norms and analog layers all are.
+    weights and input ranges, and loses any programming. The copy has the mode of the model's
+    dropouts, batch norms and analog layers. If it has none of those, `eval()` has left no mark on
+    it. The copy then trains while it is differentiated, and otherwise evaluates, until you call
+    `train()` or `eval()`.
+
+    A weight product that is on no tile, as with a kernel that the model reads itself, raises when
+    the copy is first called, unless a rule keeps that weight digital.
 
     Args:
         model: A module, or a container of them.
@@ -51,9 +58,11 @@ def convert(
     >>> [type(layer).__name__ for layer in model.layers[::2]]
     ['AnalogLinear', 'Linear']
     """
-    found = _graph.modules(model)
+    _graph.modules(model)
     _graph.refuse_abstract(model, "convert the real one, or convert inside nnx.eval_shape")
-    chosen = choose(list(_candidates(model, found)), tile, rules)
+    unwatch(model := nnx.clone(model))
+    found = _graph.modules(model)
+    chosen, stuck = choose(list(_candidates(model, found)), tile, rules)
     analog = found_layers(model)
     old = {path: layer._crossbar() for path, layer in analog.items()}
     is_evaluating, model = _is_evaluating(found, analog), _digital(model)
@@ -68,6 +77,7 @@ def convert(
     for module in found.values():
         if isinstance(module, nnx.RNN) and found_layers(module):
             become(module, mixed(type(module), AnalogRNN, nnx.RNN))
+    watch(model, stuck)
     return copied(with_streams(model, key))
 
 
@@ -113,15 +123,24 @@ def _product(twin: type) -> str:
     return "attend" if twin is nnx.Embed else "__call__"
 
 
-def _is_evaluating(found: dict[str, Any], layers: dict[str, OnTiles]) -> bool:
-    flags = [m.deterministic for m in found.values() if isinstance(m, nnx.Dropout)]
-    flags += [m.use_running_average for m in found.values() if isinstance(m, nnx.BatchNorm)]
-    analog = [layer.deterministic for layer in layers.values()]
-    return all(analog or flags or [False])
+def _is_evaluating(found: dict[str, Any], layers: dict[str, OnTiles]) -> bool | None:
+    """Return the model's mode, or None if none of its modules has one."""
+
+    def flags(modules: Iterable[Any]) -> list[bool]:
+        values = (vars(module).get(name) for module in modules for name in _MODE_FLAGS)
+        return [value for value in values if isinstance(value, bool)]
+
+    known = flags(layers.values()) or flags(found.values())
+    return all(known) if known else None
 
 
 def _mount(
-    path: str, layer: Any, tile: TileConfig, key: Array | None, old: Crossbar | None, mode: bool
+    path: str,
+    layer: Any,
+    tile: TileConfig,
+    key: Array | None,
+    old: Crossbar | None,
+    mode: bool | None,
 ) -> None:
     twin: Any = twin_of(layer)
     become(layer, mixed(type(layer), TWINS[twin], twin))
@@ -139,7 +158,7 @@ def _mount(
     crossbar = mounting.mounted(path, geometry, tile, weights, key, old)
     if hasattr(layer, "deterministic"):
         layer._had_mode = True
-    layer._adopt(tile, bool(getattr(layer, "deterministic", mode)))
+    layer._adopt(tile, getattr(layer, "deterministic", mode))
     layer.noise_rngs = nnx.data(None)
     for name, value in crossbar.own.items():
         layer._set(name, value)
@@ -147,7 +166,7 @@ def _mount(
 
 def _digital(model: M) -> M:
     """Return a digital model that shares the arrays."""
-    model = nnx.clone(model)
+    unwatch(model := nnx.clone(model))
     layers = found_layers(model)
     crossbars = {path: layer._crossbar() for path, layer in layers.items()}
     _refuse_untied(model, [p for p, c in crossbars.items() if mounting.has_learned_scales(c)])

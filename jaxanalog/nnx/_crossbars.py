@@ -93,6 +93,14 @@ def evaluate(model: Any) -> None:
             node.eval()
 
 
+def evaluating(model: M) -> M:
+    """Return a clone of the model whose analog layers are in evaluation mode."""
+    model = nnx.clone(model)
+    for layer in layers(model).values():
+        layer.deterministic = True
+    return model
+
+
 def _refuse_shared(model: nnx.Module, path: str) -> None:
     for places in nnx.find_duplicates(model, only=nnx.Param):
         if any(joined(place[:-1]) == path for place in places):
@@ -139,5 +147,5 @@ def with_streams(model: M, key: Array | None, only_missing: bool = False) -> M:
 def check_evaluating(model: nnx.Module) -> None:
     """Refuse a model in training mode."""
     for path, layer in layers(model).items():
-        if not layer.deterministic:
+        if layer.deterministic is not None and not layer.deterministic:
             raise ValueError(f"{named(path)} is in training mode; call model.eval() first")

@@ -12,14 +12,21 @@ from jax.typing import ArrayLike
 from jaxanalog._models import batch_norm, programming
 from jaxanalog._models.calibration import as_batches, call
 from jaxanalog.memories._memory import Memory
-from jaxanalog.nnx._crossbars import M, check_evaluating, copied, crossbars, with_crossbars
+from jaxanalog.nnx._crossbars import (
+    M,
+    check_evaluating,
+    copied,
+    crossbars,
+    evaluating,
+    with_crossbars,
+)
 
 
 def program(model: M, memory: Memory, *, key: Array) -> M:
     """Return a copy of the model with each analog layer programmed into a memory.
 
     The model must be in evaluation mode. The copy's parameters stay the targets, and it cannot be
-    trained. A layer whose weights are set afterwards reads those, unprogrammed.
+    trained. `ja.models.set_weights` writes other weights into its devices.
 
     >>> import jax, jaxanalog as ja
     >>> model = ja.nnx.AnalogLinear(8, 2, tile=ja.presets.inference_tile, rngs=nnx.Rngs(0))
@@ -29,7 +36,7 @@ def program(model: M, memory: Memory, *, key: Array) -> M:
     (2,)
     """
     check_evaluating(model)
-    return with_crossbars(model, programming.program(crossbars(model), memory, key))
+    return with_crossbars(evaluating(model), programming.program(crossbars(model), memory, key))
 
 
 def drift(model: M, *, seconds: ArrayLike, key: Array, memory: Memory | None = None) -> M:
@@ -38,7 +45,9 @@ def drift(model: M, *, seconds: ArrayLike, key: Array, memory: Memory | None = N
     With a `memory`, it is programmed first. A traced time that is out of range gives NaN.
     """
     check_evaluating(model)
-    return with_crossbars(model, programming.drift(crossbars(model), seconds, key, memory))
+    return with_crossbars(
+        evaluating(model), programming.drift(crossbars(model), seconds, key, memory)
+    )
 
 
 def recalibrate_batch_norm(model: M, batches: Any, *, apply: Callable[..., Any] | None = None) -> M:

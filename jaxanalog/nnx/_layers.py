@@ -68,8 +68,8 @@ class AnalogLinear(OnTiles, nnx.Linear):
         self, inputs: ArrayLike, out_sharding: Any = None, *, rngs: nnx.Rngs | None = None
     ) -> Array:
         """Apply the layer to the last axis. `rngs` replaces its own stream for this call."""
-        key, weights = self._operands(rngs)
-        return _placed(dense(key, inputs, weights), out_sharding)
+        weights = self._weights(rngs)
+        return _placed(dense(inputs, weights), out_sharding)
 
 
 class AnalogLinearGeneral(OnTiles, nnx.LinearGeneral):
@@ -105,8 +105,8 @@ class AnalogLinearGeneral(OnTiles, nnx.LinearGeneral):
         """Apply the layer. `rngs` replaces its own stream for this call."""
         axes = self.axis, tuple(self.batch_axis)
         equation = Equation.general(jnp.ndim(inputs), *axes, len(self.out_features))
-        key, weights = self._operands(rngs)
-        return _placed(einsum(key, inputs, weights, equation), out_sharding)
+        weights = self._weights(rngs)
+        return _placed(einsum(inputs, weights, equation), out_sharding)
 
 
 class AnalogEinsum(OnTiles, nnx.Einsum):
@@ -153,8 +153,8 @@ class AnalogEinsum(OnTiles, nnx.Einsum):
                 f" {self.einsum_str!r}; sum over the same axes, or use a layer for each"
             )
         equation = Equation.of(einsum_str or self.einsum_str, self.kernel_shape)
-        key, weights = self._operands(rngs)
-        return _placed(einsum(key, inputs, weights, equation), out_sharding)
+        weights = self._weights(rngs)
+        return _placed(einsum(inputs, weights, equation), out_sharding)
 
 
 class AnalogConv(OnTiles, nnx.Conv):
@@ -192,8 +192,8 @@ class AnalogConv(OnTiles, nnx.Conv):
         self, inputs: ArrayLike, out_sharding: Any = None, *, rngs: nnx.Rngs | None = None
     ) -> Array:
         """Apply the layer to `[..., *size, features]`. `rngs` replaces its stream for this call."""
-        key, weights = self._operands(rngs)
-        return _placed(conv(key, inputs, weights, Window.of(vars(self))), out_sharding)
+        weights = self._weights(rngs)
+        return _placed(conv(inputs, weights, Window.of(vars(self))), out_sharding)
 
 
 class AnalogConvTranspose(OnTiles, nnx.ConvTranspose):
@@ -224,8 +224,8 @@ class AnalogConvTranspose(OnTiles, nnx.ConvTranspose):
 
     def __call__(self, inputs: ArrayLike, *, rngs: nnx.Rngs | None = None) -> Array:
         """Apply the layer to `[..., *size, features]`. `rngs` replaces its stream for this call."""
-        key, weights = self._operands(rngs)
-        return conv(key, inputs, weights, Window.transposed(vars(self)))
+        weights = self._weights(rngs)
+        return conv(inputs, weights, Window.transposed(vars(self)))
 
 
 class AnalogEmbed(OnTiles, nnx.Embed):
@@ -259,8 +259,8 @@ class AnalogEmbed(OnTiles, nnx.Embed):
         self, query: ArrayLike, out_sharding: Any = None, *, rngs: nnx.Rngs | None = None
     ) -> Array:
         """Return the product with each embedding. `rngs` replaces its stream for this call."""
-        key, weights = self._operands(rngs)
-        return _placed(einsum(key, query, weights, _ATTEND), out_sharding)
+        weights = self._weights(rngs)
+        return _placed(einsum(query, weights, _ATTEND), out_sharding)
 
 
 TWINS: dict[type, type[OnTiles]] = {

@@ -10,14 +10,17 @@ from typing import Any, ClassVar
 from flax import errors, nnx
 from jax import Array
 
-from jaxanalog._crossbar.config import TileConfig, check_tile, is_perturbed, needs_key
+from jaxanalog._arrays import Tree
+from jaxanalog._crossbar import chip
+from jaxanalog._crossbar.config import TileConfig, check_tile, is_perturbed
 from jaxanalog._crossbar.state import OWN, TRANSIENT, Crossbar, Mounting
 from jaxanalog._layers.dense import Weights
 from jaxanalog._layers.geometry import Geometry
 from jaxanalog.nnx._classes import become, mixed, unmixed
 from jaxanalog.nnx._streams import draws, needs_stream, own_stream, source
+from jaxanalog.nnx._variables import IS_REWRITTEN, MOUNTING, AnalogParam, TileVariable, WeightScale
+from jaxanalog.tile import _calls
 
-_MOUNTING = "mounting"
 _ENTERED: contextvars.ContextVar[tuple] = contextvars.ContextVar("entered", default=(None, None))
 _REMEDY = (
     "change a layer's tile with ja.inference.configure, and in nnx.scan or nnx.vmap map over each"
@@ -34,23 +37,6 @@ ATTRIBUTES = (
     *TRANSIENT,
 )
 """What an analog layer can have beside its twin's attributes, and `deterministic`."""
-
-
-class AnalogParam(nnx.Param):
-    """A `nnx.Param` that lives on tiles. It holds a plain array."""
-
-    is_analog = True
-
-    def update_from_state(self, variable_state: nnx.Variable) -> None:
-        """Load another variable, and go on knowing these tiles."""
-        mounting = self.get_metadata().get(_MOUNTING)
-        super().update_from_state(variable_state)
-        if mounting is not None and self.get_metadata().get(_MOUNTING) != mounting:
-            self.set_metadata(mounting=mounting)
-
-
-class TileVariable(nnx.Variable):
-    """What a layer keeps about its tiles and does not learn, such as its programmed devices."""
 
 
 class OnTiles(nnx.Module):
@@ -97,7 +83,7 @@ class OnTiles(nnx.Module):
             self._set(name, mounting.initial(name, stream))  # type: ignore[arg-type]
         self.noise_rngs = nnx.data(stream if needs_stream(tile) else None)
 
-    def _adopt(self, tile: TileConfig, deterministic: bool) -> None:
+    def _adopt(self, tile: TileConfig, deterministic: bool | None) -> None:
         self.tile, self.deterministic = check_tile("tile", tile), deterministic
         self._geometry = nnx.static(self._measure(self))
         self._programmed: Mounting | None = None
@@ -127,17 +113,20 @@ class OnTiles(nnx.Module):
             # The variable stays the same object, so that those who share it go on doing so.
             become(param, mixed(type(param), AnalogParam, nnx.Param))
             param.set_metadata(mounting=mounting)
+            if IS_REWRITTEN in param.get_metadata():
+                param.del_metadata(IS_REWRITTEN)
 
     def _unmark(self) -> None:
         for param in self._params():
             if isinstance(param, AnalogParam):
                 become(param, unmixed(type(param), AnalogParam, nnx.Param))
-                if _MOUNTING in param.get_metadata():
-                    param.del_metadata(_MOUNTING)
+                for name in param.get_metadata().keys() & {MOUNTING, IS_REWRITTEN}:
+                    param.del_metadata(name)
 
     def _set(self, name: str, value: Any) -> None:
         """Create, change or remove one of the variables of `OWN` and `TRANSIENT`."""
-        kind = nnx.Param if self._mounting().is_parameter(name) else TileVariable
+        kind: type = nnx.Param if self._mounting().is_parameter(name) else TileVariable
+        kind = WeightScale if name == "weight_scale" else kind
         if value is not None and type(getattr(self, name, None)) is kind:
             getattr(self, name).set_value(value)
         elif value is not None:
@@ -166,33 +155,33 @@ class OnTiles(nnx.Module):
         """Undo `_crossbar`."""
         mounting = crossbar.mounting
         self.tile, self._programmed = mounting.tile, mounting if mounting.memory else None
+        self._mark(mounting.unprogrammed)
         for param, value in zip(self._params(), (crossbar.kernel, crossbar.bias), strict=True):
             if value is not None:
                 param.set_value(value)
-        self._mark(mounting.unprogrammed)
+        self._mark(dataclasses.replace(mounting.unprogrammed, is_on_chip=bool(mounting.memory)))
         for name in (*OWN, *TRANSIENT):
             self._set(name, crossbar.own.get(name))
 
-    def _warm_up(self, crossbar: Crossbar, rows: Array) -> Crossbar:
-        warmed = crossbar.warmed(rows)
+    def _store(self, arrays: Tree) -> None:
         try:
-            for name, value in warmed.items():
+            for name, value in arrays.items():
                 self._set(name, value)
         except errors.TraceContextError as error:
-            raise ValueError(
-                "input_range.warm_up changes the layer, which a transformation has closed over;"
-                " pass the model as an argument, or set warm_up=None and calibrate"
-            ) from error
-        return crossbar.holding(**warmed)
+            if self.deterministic is not None:
+                raise ValueError(
+                    "input_range.warm_up changes the layer, which a transformation has closed over;"
+                    " pass the model as an argument, or call eval() on it"
+                ) from error
 
     @contextlib.contextmanager
-    def _holding_weight_noise(self) -> Iterator[None]:
-        """Within this, every call reads the same draw of weight noise."""
+    def _holding_weight_noise(self, inputs: Array) -> Iterator[None]:
+        """Within this, every call reads the same draw of weight noise: that of these inputs."""
         is_drawn = is_perturbed(self.tile, not self.deterministic) and not self._programmed
         if not is_drawn or self.noise_rngs is None or "_held_key" in vars(self):
             yield
             return
-        self._held_key = TileVariable(self.noise_rngs.keys())
+        self._held_key = TileVariable(_calls.for_sequence(self.noise_rngs.keys(), inputs))
         try:
             yield
         finally:
@@ -208,35 +197,40 @@ class OnTiles(nnx.Module):
             )
         return self.noise_rngs()
 
-    def _operands(self, rngs: nnx.Rngs | None) -> tuple[Array | None, Weights]:
-        crossbar, training = self._crossbar(), not self.deterministic
-        tile, is_programmed = crossbar.acting, "chip" in crossbar.own
-        if is_programmed and training:
-            raise ValueError(
-                "a programmed layer is in training mode, but its devices are written once; call"
-                " eval() on it, and train the model that was passed to program"
-            )
+    def _check_chip(self, name: str, crossbar: Crossbar) -> None:
+        """Refuse a programmed layer that is known to have other weights than its devices."""
         caller, kernel = _ENTERED.get()
-        if is_programmed and caller is self and kernel is not self._params()[0].get_raw_value():
+        if caller is self and kernel is not self._params()[0].get_raw_value():
             raise ValueError(
-                f"{type(self).__name__} changes its kernel in each call, but its devices are"
-                " written once; put the result into a plain layer before you program it"
+                f"{name} changes its kernel in each call, but its devices are written once; put the"
+                " result into a plain layer before you program it"
             )
-        key, is_noisy = None, is_perturbed(tile, training) and not is_programmed
-        if needs_key(tile) or is_noisy:
-            key = self._next_key(rngs)
-        noise_key = self._held_key[...] if "_held_key" in vars(self) else key
+        if any(IS_REWRITTEN in p.get_metadata() for p in self._params() if p is not None):
+            chip.check_current(name, crossbar, is_suspect=True)
+
+    def _weights(self, rngs: nnx.Rngs | None) -> Weights:
+        crossbar, name, held = self._crossbar(), type(self).__name__, vars(self).get("_held_key")
+        if "chip" in crossbar.own:
+            self._check_chip(name, crossbar)
+        own_key = functools.cache(lambda: self._next_key(rngs))
+        caller = _calls.Caller(
+            name,
+            lambda stream: (
+                held[...] if stream == _calls.WEIGHTS and held is not None else own_key()
+            ),
+            None if self.deterministic is None else not self.deterministic,
+            "call eval() on it",
+            None if self.deterministic else self._store,
+            holds_weight_noise=held is not None,
+        )
         bias = self._params()[1]
-        is_warming = training and "range_count" in crossbar.own and not tile.bypass
-        weights = Weights(
+        return Weights(
             crossbar,
             None if bias is None else bias[...],
             self.dtype,
             self.promote_dtype,
             getattr(self, "precision", None),
-            noise_key if is_noisy else None,
-            self._warm_up if is_warming else None,
+            caller,
             getattr(self, "mask", None) if self._geometry.window else None,
             getattr(self, "preferred_element_type", None),
         )
-        return key, weights

@@ -3,6 +3,7 @@
 import contextlib
 from typing import Any
 
+import jax.numpy as jnp
 from flax import nnx
 
 from jaxanalog.nnx._crossbars import found_layers
@@ -14,9 +15,9 @@ class AnalogRNN(nnx.RNN):
     Each layer keeps one draw of weight noise over the sequence. Read noise is new at each step.
     """
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Run the cell over a sequence."""
         with contextlib.ExitStack() as stack:
             for layer in found_layers(self.cell).values():
-                stack.enter_context(layer._holding_weight_noise())
-            return super().__call__(*args, **kwargs)
+                stack.enter_context(layer._holding_weight_noise(jnp.asarray(inputs)))
+            return super().__call__(inputs, *args, **kwargs)

@@ -7,6 +7,7 @@ from flax import nnx
 
 from jaxanalog._convert.rules import join
 from jaxanalog._models.placement import like
+from jaxanalog._models.programming import rewritten
 from jaxanalog._pytorch import mapping
 from jaxanalog._pytorch.crossbars import loaded
 from jaxanalog._pytorch.layout import TorchLayout
@@ -52,7 +53,7 @@ def from_torch(model: M, source: Any, layout: TorchLayout = TorchLayout()) -> M:
     if not (layers := found_layers(model)):
         return copied(model)
     crossbars = {path: layer._crossbar() for path, layer in layers.items()}
-    return with_crossbars(model, loaded(crossbars, ranges, described.modules))
+    return with_crossbars(model, rewritten(crossbars, loaded(crossbars, ranges, described.modules)))
 
 
 def to_torch(model: Any, layout: TorchLayout = TorchLayout()) -> dict[str, np.ndarray]:

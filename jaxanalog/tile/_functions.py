@@ -1,6 +1,5 @@
 """A crossbar as pure functions over explicit state."""
 
-import functools
 from typing import Any
 
 import jax
@@ -9,8 +8,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxanalog import _checks, _events, _meshes, _random, _replicas
-from jaxanalog._crossbar import passes, wires
-from jaxanalog._crossbar.config import TileConfig, check_tile, is_perturbed
+from jaxanalog._crossbar import chip, passes, wires
+from jaxanalog._crossbar.config import TileConfig, check_tile
 from jaxanalog._crossbar.state import Crossbar, Mounting
 from jaxanalog._pulses.config import Pulses
 from jaxanalog.cells._cell import Cell
@@ -19,7 +18,9 @@ from jaxanalog.optim._mounts import check_pulsed
 from jaxanalog.optim._rule import Hidden, by_name, check_dtype, check_rate
 from jaxanalog.optim._sgd import Sgd
 from jaxanalog.optim._state import settled
-from jaxanalog.tile._product import call_seeds, prepared, product, working_dtype
+from jaxanalog.tile import _calls
+from jaxanalog.tile._calls import Caller
+from jaxanalog.tile._product import prepared, product, working_dtype
 from jaxanalog.tile._state import TileState, crossbar_of, holding, with_stored_scale, written
 from jaxanalog.traces._inputs import Inputs
 from jaxanalog.traces._rows import Rows
@@ -72,8 +73,8 @@ def mvm(key: Array | None, state: TileState, x: ArrayLike, *, training: bool = F
     the weight noise on.
     """
     x, crossbar = _operand("x", x, state, axis=0), crossbar_of(state)
-    noise = {"noise_key": _noise_key(key, crossbar, training), "samples": _samples(x)}
-    y = product(key, _meshes.merged(x, x.ndim - 1, 0, 1), crossbar, **noise)  # type: ignore[arg-type]
+    rows = _meshes.merged(x, x.ndim - 1, 0, 1)
+    y = product(_caller(key, training), rows, crossbar, samples=_samples(x))
     return _meshes.unmerged(y, x, x.ndim - 1)
 
 
@@ -88,15 +89,17 @@ def backward(key: Array | None, state: TileState, d: ArrayLike, *, training: boo
     For the same key, it has the forward pass's weight noise, and read noise of its own.
     """
     d, crossbar = _operand("d", d, state, axis=1), crossbar_of(state)
-    noise_key = _noise_key(key, crossbar, training)
-    call, crossbar, rows = prepared(
-        crossbar, _meshes.merged(d, d.ndim - 1, 1), noise_key is not None, _samples(d)
-    )
+    caller, rows = _caller(key, training), _meshes.merged(d, d.ndim - 1, 1)
+    is_noisy = _calls.draws_weight_noise(caller, crossbar)
+    chip.check_current(caller.name, crossbar)
+    seeds = _calls.seeds(caller, crossbar, rows, is_noisy)
+    call, crossbar, rows = prepared(crossbar, rows, is_noisy, _samples(d))
     rows = rows if crossbar.out_scale is None else rows * crossbar.out_scale[None]
-    seeds = call_seeds(key, noise_key, state.config, (rows, crossbar))
-    z = _meshes.automatic(
-        functools.partial(passes.backward, call), seeds, crossbar, None, rows, None
-    )
+
+    def read(seeds: passes.Seeds, crossbar: Crossbar, d: Array) -> Array:
+        return passes.backward(call, _calls.for_errors(seeds, crossbar, d), crossbar, None, d, None)
+
+    z = _meshes.automatic(read, seeds, crossbar, rows)
     wires.check_solved(crossbar.acting.wires, False, z, rows, crossbar.kernel)
     return _meshes.unmerged(z[:, 0], d, d.ndim - 1)
 
@@ -105,12 +108,9 @@ def _samples(rows: Array) -> int:
     return len(rows) if rows.ndim > 1 else 1
 
 
-def _noise_key(key: Array | None, crossbar: Crossbar, training: bool) -> Array | None:
-    if "chip" in crossbar.own:
-        if training:
-            raise ValueError("training is True on a programmed tile; train the one before program")
-        return None
-    return _checks.key("key", key) if is_perturbed(crossbar.acting, training) else None
+def _caller(key: Array | None, training: bool) -> Caller:
+    training, remedy = _checks.flag("training", training), "pass training=False"
+    return Caller("the tile", lambda stream: _checks.key("key", key), training, remedy)
 
 
 def update(
@@ -145,11 +145,11 @@ def update(
     check_dtype("the kernel", state.weights.dtype)
     path = _events.path_of(state._own)
     is_counted = _checks.flag("count_pulses", count_pulses) or path is not None
-    rule = Sgd(device=state.device, pulses=pulses, count_pulses=is_counted)
+    rule = Sgd(device=state.device, pulses=pulses, count_pulses=is_counted).checked()
     state, unit = with_stored_scale(state)
     w = state.weights / unit
     x, d = _meshes.merged(x, x.ndim - 1, 0, 1), _meshes.merged(d, d.ndim - 1, 1)
-    crossbar, hidden = crossbar_of(state), state.hidden
+    crossbar, hidden = _calls.with_ranges(crossbar_of(state), x), state.hidden
     d = d if crossbar.out_scale is None else d * crossbar.out_scale[None]
     layout, axes = crossbar.mounting.layout, _replicas.named(axis_name)
 

@@ -7,35 +7,21 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.ad_checkpoint import checkpoint_name
 
-from jaxanalog import _checks, _meshes, _modes, _random, _replicas
+from jaxanalog import _meshes, _modes, _replicas
 from jaxanalog._crossbar import chip, passes, ranges, wires
-from jaxanalog._crossbar.config import TileConfig, needs_key
 from jaxanalog._crossbar.passes import Call, Seeds
 from jaxanalog._crossbar.state import Crossbar
+from jaxanalog.tile import _calls
+from jaxanalog.tile._calls import Caller
 from jaxanalog.traces._inputs import Inputs, Unfold
 from jaxanalog.traces._outer import outer
 from jaxanalog.traces._rows import dense
 from jaxanalog.traces._saving import saved_input
 
-
-def call_seeds(key: Array | None, noise_key: Array | None, tile: TileConfig, data: Any) -> Seeds:
-    """Return the seeds of both passes over `data`. The two keys may be the same.
-
-    Replicas that share a key get reads of their own, and one draw of weight noise for all.
-    """
-    is_quiet = key is None and not needs_key(tile)
-    forward, backward = jnp.zeros((2, 2), jnp.uint32) if is_quiet else _random.seeds(key, 2)  # type: ignore[arg-type]
-    weights = forward if noise_key is None else _random.seeds(noise_key)
-    weights = _random.fork(weights, "weight noise")
-    if is_quiet and noise_key is None:
-        return Seeds(forward, backward, weights)
-    if axes := _replicas.sharing((key, noise_key), data):
-        number = lax.axis_index(axes)
-        forward, backward = (_random.fork(seed, "replica", number) for seed in (forward, backward))
-        if tile.weight_noise and tile.weight_noise.per_sample:
-            weights = _random.fork(weights, "replica", number)
-    return Seeds(forward, backward, weights)
+OUTLINE = "analog_outline"
+"""The name of what stands for a product while `_modes.outlining` is on."""
 
 
 def working_dtype(*arrays: Array) -> jnp.dtype:
@@ -55,10 +41,6 @@ def prepared(
 ) -> tuple[Call, Crossbar, Array]:
     """Return what is static about a call, and its operands in the working type."""
     if "chip" in crossbar.own:
-        if crossbar.acting.wires and _checks.is_anywhere(~chip.is_current(crossbar)):
-            raise ValueError(
-                "a layer with wires has new weights since it was programmed; program it again"
-            )
         crossbar = chip.frozen(crossbar)
     dtype, noise = working_dtype(rows, crossbar.kernel), crossbar.mounting.tile.weight_noise
     operands = jax.tree.map(lambda a: jnp.asarray(a, dtype), (crossbar.kernel, crossbar.bias, rows))
@@ -69,11 +51,10 @@ def prepared(
 
 
 def product(
-    key: Array | None,
+    caller: Caller,
     x: Array,
     crossbar: Crossbar,
     *,
-    noise_key: Array | None = None,
     samples: int = 1,
     mask: Array | None = None,
     precision: lax.PrecisionLike = None,
@@ -82,10 +63,9 @@ def product(
     """Return the analog product of rows and a kernel, with an analog backward pass.
 
     Args:
-        key: The key of both passes' reads. A tile without noise needs none.
+        caller: The call's mode and keys.
         x: Inputs, `[rows, groups, n_in]`, or what `unfold` makes those of.
         crossbar: What is read.
-        noise_key: The key of the weight noise, or None for none.
         samples: The equal parts of the rows that weight noise can tell apart.
         mask: A factor on the kernel as it is read, of its shape.
         precision: That of the matrix products. None means the highest, never TF32.
@@ -94,13 +74,19 @@ def product(
     Returns:
         Outputs, `[rows, n_out]`, in the working type.
     """
+    if _modes.outlining.value:
+        rows = (unfold(x) if unfold else x).astype(working_dtype(x, crossbar.kernel))
+        return checkpoint_name(rows[:, 0, :1].repeat(crossbar.mounting.layout.n_out, 1), OUTLINE)
     observer, tile = crossbar.own.get("observer"), crossbar.acting
-    call, crossbar, x = prepared(crossbar, x, noise_key is not None, samples, precision)
+    is_noisy = _calls.draws_weight_noise(caller, crossbar)
+    chip.check_current(caller.name, crossbar)
+    seeds = _calls.seeds(caller, crossbar, x, is_noisy)
+    crossbar = _calls.with_ranges(crossbar, x, unfold, caller)
+    call, crossbar, x = prepared(crossbar, x, is_noisy, samples, precision)
     mask = None if mask is None else jnp.asarray(mask, x.dtype)
     if observer is not None:
         x, unfold = observer(crossbar, mask, unfold(x) if unfold else x), None
         crossbar = crossbar.mounted(tile=tile)
-    seeds = call_seeds(key, noise_key, tile, (x, crossbar))
 
     def placing(shape: tuple[int, ...]) -> _meshes.Spec:
         rows = _meshes.spec_of(x)[0]
@@ -178,6 +164,7 @@ def _backward(call: Call, unfold: Unfold | None, residuals: tuple, d: Array) -> 
         x, d = lax.optimization_barrier((x, d))
     rows, fold = jax.vjp(getattr(unfold, "to_reverse", unfold or (lambda rows: rows)), x)
     crossbar, mounting = _joined(rest, kernel, bias, stored), rest.mounting
+    seeds = _calls.for_errors(seeds, crossbar, d)
     d_rows = passes.backward(call, seeds, crossbar, mask, d, clipped)
     layout, limit = mounting.kernel_layout, passes.limits(crossbar)
     inputs, d_bias, d_range, d_mask = Inputs.of(x, limit, unfold, layout), None, None, None

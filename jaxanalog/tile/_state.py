@@ -13,11 +13,13 @@ from jaxanalog._config import laid_out
 from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._crossbar.scales import by_weight
 from jaxanalog._crossbar.state import Crossbar, Mounting
+from jaxanalog._models.programming import rewritten
 from jaxanalog.cells._cell import Cell
 from jaxanalog.devices._device import Device
 from jaxanalog.memories._memory import Memory
 from jaxanalog.optim._rule import Hidden
 from jaxanalog.optim._sgd import Sgd
+from jaxanalog.traces._change import plain
 from jaxanalog.traces._weight import AnalogWeight
 
 _NAMED = ("weight_scale", "input_range", "out_scale")
@@ -58,12 +60,12 @@ class TileState:
     @property
     def weights(self) -> Array:
         """The weights, `[n_in, n_out]`."""
-        return self.kernel.value
+        return plain(self.kernel.value)
 
     def with_weights(self, weights: ArrayLike) -> "TileState":
         """Return the same devices holding other weights, as far as their bounds allow.
 
-        The weight scales are fitted anew, and any programming is dropped.
+        The weight scales are fitted anew. A programmed tile's devices are written again.
         """
         w = jnp.asarray(weights, self.weights.dtype)
         if w.shape != self.weights.shape:
@@ -73,11 +75,11 @@ class TileState:
             start = crossbar.mounting.starts["weight_scale"][1]
             crossbar = crossbar.holding(weight_scale=jnp.full_like(stored, start))
         state = holding(self, crossbar.holding(chip=None))
-        if self.device is None or self.hidden is None:
-            return state
-        state, unit = with_stored_scale(state)
-        w, kept = _adopt(Sgd(device=self.device), self.hidden, w / unit)
-        return written(state, w * unit, Hidden(self.hidden.fixed, kept))
+        if self.device is not None and self.hidden is not None:
+            state, unit = with_stored_scale(state)
+            w, kept = _adopt(Sgd(device=self.device), self.hidden, w / unit)
+            state = written(state, w * unit, Hidden(self.hidden.fixed, kept))
+        return holding(state, rewritten({"": crossbar_of(self)}, {"": crossbar_of(state)})[""])
 
 
 @functools.partial(jax.jit, static_argnums=0)

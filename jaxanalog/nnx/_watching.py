@@ -1,0 +1,138 @@
+"""Making a converted model refuse a weight product that it would make digitally.
+
+NNX's `convert` sees no inputs. So the user's modules, and those with a weight that stayed digital,
+look at their traced program when they are first called.
+"""
+
+import contextlib
+import contextvars
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxanalog._convert import products
+from jaxanalog._convert.counting import is_array
+from jaxanalog._convert.rules import joined
+from jaxanalog.nnx import _graph
+from jaxanalog.nnx._classes import become
+from jaxanalog.nnx._layers import TWINS, twin_of
+from jaxanalog.nnx._on_tiles import OnTiles
+from jaxanalog.nnx._variables import AnalogParam
+
+_IS_WITHIN = contextvars.ContextVar("is_within_a_watched_call", default=False)
+_passed: set[int] = set()
+"""The hashes of the calls that have been looked at."""
+
+
+def watch(model: Any, stuck: Mapping[str, str]) -> None:
+    """Watch the model's analog kernels, and the weights that stayed digital for these reasons."""
+    found, variables = _graph.modules(model), _graph.parameters(model)
+    reasons = {id(variables[path]): (path, why) for path, why in stuck.items() if path in variables}
+    excluded = set()
+    for path, module in found.items():
+        if twin := twin_of(module):
+            kernel = id(getattr(module, TWINS[twin]._KERNEL))
+            if isinstance(module, OnTiles) or path in stuck:
+                reasons.setdefault(kernel, (path, stuck.get(path, products.READ_DIRECTLY)))
+            else:
+                excluded.add(kernel)
+
+    for module in found.values():
+        own = {
+            path: reasons[id(variable)]
+            for path, variable in _graph.parameters(module).items()
+            if id(variable) in reasons.keys() - excluded
+        }
+        is_plain = type(module).__module__.startswith(("flax.", "jaxanalog."))
+        is_owner = any(selector in stuck for selector, _ in own.values()) and not _is_list(module)
+        if own and (is_owner or not is_plain):
+            become(module, _watching(type(module)))
+            module._watched = nnx.static(tuple(own.items()))  # type: ignore[attr-defined]
+
+
+def _is_list(module: Any) -> bool:
+    return isinstance(module, nnx.Sequential | nnx.List | nnx.Dict)
+
+
+def unwatch(model: Any) -> None:
+    """Undo `watch`."""
+    for module in _graph.modules(model).values():
+        if "_unwatched" in vars(type(module)):
+            become(module, vars(type(module))["_unwatched"])
+            del module._watched  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _watching(kind: Any) -> type:
+    """Return the subclass whose public methods are checked."""
+    methods = {
+        name: _checked(getattr(kind, name))
+        for owner in kind.__mro__[: kind.__mro__.index(nnx.Module)]
+        for name, value in vars(owner).items()
+        if name == "__call__" or not name.startswith("_")
+        if callable(value) and hasattr(value, "__get__") and not isinstance(value, staticmethod)
+        if callable(getattr(kind, name))
+    }
+
+    def reduced(self: Any, protocol: int) -> tuple:
+        return _blank, (kind,), self.__getstate__()
+
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    names |= {"__doc__": kind.__doc__, "__reduce_ex__": reduced, "_unwatched": kind}
+    options = {} if getattr(kind, "_pytree__is_pytree", True) else {"pytree": False}
+    return type(kind)(kind.__name__, (kind,), methods | names, **options)
+
+
+def _blank(kind: type) -> Any:
+    """Return what a pickle of a watched module is loaded into."""
+    return object.__new__(_watching(kind))
+
+
+def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _IS_WITHIN.get():
+            return method(module, *args, **kwargs)
+        token = _IS_WITHIN.set(True)
+        try:
+            _check(method, module, args, kwargs)
+            return method(module, *args, **kwargs)
+        finally:
+            _IS_WITHIN.reset(token)
+
+    return call
+
+
+def _check(method: Callable[..., Any], module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+    leaves, structure = jax.tree.flatten((args, kwargs))
+    if not any(map(is_array, leaves)):
+        return
+    reasons = dict(vars(module).get("_watched", ()))
+    kinds = [a.ndim if is_array(a) else a if isinstance(a, bool | str) else None for a in leaves]
+    found: set[str] = set()
+    with contextlib.suppress(Exception):  # If it cannot be traced, the real call says why, or runs.
+        graph, state = nnx.split(module)
+        if (signature := hash((method, graph, structure, *kinds))) in _passed:
+            return
+
+        def call(state: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+            method(nnx.merge(graph, state, copy=True), *args, **kwargs)
+
+        paths = [
+            joined(path) if _is_followed(variable, reasons.get(joined(path))) else None
+            for path, variable in nnx.to_flat_state(state)
+            for _ in jax.tree.leaves(variable)
+        ]
+        if not (found := products.digital_products(call, state, paths, args, kwargs)):
+            _passed.add(signature)
+    products.refuse_digital(found, reasons)
+
+
+def _is_followed(variable: Any, reason: tuple[str, str] | None) -> bool:
+    """A layer that has been made digital again since the conversion is not."""
+    if reason is None:
+        return False
+    return reason[1] != products.READ_DIRECTLY or isinstance(variable, AnalogParam)

@@ -1,0 +1,137 @@
+"""What one call of a layer does about its mode, its noise and its input ranges.
+
+A front end describes the call in a `Caller`, and decides none of this itself.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxanalog import _fingerprints, _meshes, _modes, _random, _replicas
+from jaxanalog._arrays import Tree
+from jaxanalog._crossbar import ranges
+from jaxanalog._crossbar.config import is_perturbed, needs_key
+from jaxanalog._crossbar.passes import Seeds
+from jaxanalog._crossbar.state import Crossbar
+from jaxanalog._reads.config import is_random
+from jaxanalog.traces._inputs import Unfold
+
+READS, WEIGHTS = "noise", "weight_noise"
+"""The names of the two streams of keys."""
+
+
+class Caller(NamedTuple):
+    """What a front end knows about one call of a layer.
+
+    Attributes:
+        name: What messages call the layer.
+        key: Returns the key of the stream `READS` or `WEIGHTS`, or raises. Both may be the same.
+        training: The mode. With None the layer trains while its kernel is being differentiated.
+        to_evaluate: How the user leaves training mode, for messages.
+        store: Keeps input ranges and their counts, by name. They warm up only if it is given.
+        holds_weight_noise: Whether calls with one key share their weight noise, as the steps of a
+            sequence do. Otherwise other inputs get another draw.
+    """
+
+    name: str
+    key: Callable[[str], Any]
+    training: bool | None
+    to_evaluate: str
+    store: Callable[[Tree], None] | None = None
+    holds_weight_noise: bool = True
+
+
+def draws_weight_noise(caller: Caller, crossbar: Crossbar) -> bool:
+    """Return whether a call draws weight noise. A programmed layer cannot train."""
+    if "chip" not in crossbar.own:
+        return is_perturbed(crossbar.acting, caller.training is not False)
+    if caller.training:
+        raise ValueError(
+            f"{caller.name} is programmed, and is in training mode, but its devices are written"
+            f" once; {caller.to_evaluate}, and train what was passed to program"
+        )
+    return False
+
+
+def _batch(state: Any, data: Any, crossbar: Crossbar) -> _replicas.Batch:
+    identity = _meshes.automatic(_fingerprints.of_sample, crossbar.kernel)
+    return _replicas.Batch.of(state, data, identity)
+
+
+def with_ranges(
+    crossbar: Crossbar, x: Array, unfold: Unfold | None = None, caller: Caller | None = None
+) -> Crossbar:
+    """Return the crossbar with the input ranges for these inputs, and let the caller's warm up."""
+    config, layout = crossbar.mounting.tile.input_range, crossbar.mounting.kernel_layout
+    if not (config and config.warm_up and x.size) or crossbar.mounting.tile.bypass:
+        return crossbar
+    stored, count = crossbar.own["input_range"], crossbar.range_count
+    store = caller.store if caller else None
+    if "chip" in crossbar.own or crossbar.acting.bypass or "range_count" not in crossbar.own:
+        store = None
+    batch = _batch(count if store else (stored, count), x, crossbar)
+
+    def measured(x: Array, stored: Array, count: Array, identity: Array, is_warming: Array) -> Any:
+        rows = unfold(x) if unfold else x
+        anchor = stored + identity if store else None  # What is kept has no axis for the lanes.
+        spread = ranges.Spread.of(rows, layout, batch._replace(identity=identity), anchor)
+        return ranges.in_call(config, stored, count, spread, is_warming)
+
+    is_undecided = store and caller and caller.training is None
+    is_warming = _modes.is_differentiated(crossbar.kernel) if is_undecided else bool(store)
+    limit, *kept = _meshes.automatic(measured, x, stored, count, batch.identity, is_warming)
+    if store:
+        store(dict(zip(("input_range", "range_count"), kept, strict=True)))
+    return crossbar.holding(input_range=limit)
+
+
+def seeds(caller: Caller, crossbar: Crossbar, x: Array, is_noisy: bool) -> Seeds:
+    """Return the seeds of both passes, for the inputs `x`. `is_noisy` asks for weight noise.
+
+    A transformation can keep a stream's count from getting out, and then its key comes again. So a
+    seed also depends on the weights, and on what is read. Replicas that share a key get reads of
+    their own, and one draw of weight noise for all.
+    """
+    tile, quiet = crossbar.acting, jnp.zeros(2, jnp.uint32)
+    if not (needs_key(tile) or is_noisy):
+        return Seeds(quiet, quiet, quiet)
+    wanted = {READS: needs_key(tile), WEIGHTS: is_noisy}
+    keys = {stream: caller.key(stream) for stream in wanted if wanted[stream]}
+    batch = _batch(keys, (x, crossbar), crossbar)
+    weights = _fingerprints.word(batch.identity, digits=9)
+    inputs = _meshes.automatic(_fingerprints.of, x, batch.number * len(x))
+
+    forward = backward = noise = quiet
+    if needs_key(tile):
+        pair = _random.seeds(keys[READS], 2)
+        forward, backward = (_random.fork(seed, weights, batch.number) for seed in pair)
+        forward = _fingerprints.forked(forward, inputs) if is_random(tile.forward) else forward
+    if not (is_noisy and tile.weight_noise):
+        return Seeds(forward, backward, noise)
+    noise = _random.fork(_random.seeds(keys[WEIGHTS]), "weight noise", weights)
+    if not caller.holds_weight_noise:
+        noise = _fingerprints.forked(noise, batch.total(inputs))
+    if tile.weight_noise.per_sample:
+        noise = _random.fork(noise, batch.number)
+    is_undecided = caller.training is None and not tile.weight_noise.in_evaluation
+    is_training = _modes.is_differentiated(crossbar.kernel) if is_undecided else None
+    return Seeds(forward, backward, noise, is_training)
+
+
+def for_errors(seeds: Seeds, crossbar: Crossbar, d: Array) -> Seeds:
+    """Return the seeds with which the backward pass reads the errors `d`."""
+    tile = crossbar.mounting.tile
+    if tile.bypass or not is_random(tile.backward):
+        return seeds
+    return seeds._replace(backward=_fingerprints.forked(seeds.backward, _fingerprints.of(d)))
+
+
+def for_sequence(key: Array, inputs: Array) -> Array:
+    """Return the key of the weight noise that lasts for one sequence."""
+    batch = _replicas.Batch.of(key, inputs, jnp.float32(0))
+    sums = batch.total(_meshes.automatic(_fingerprints.of, inputs, batch.number * len(inputs)))
+    seeds = jax.vmap(lambda key: _fingerprints.forked(_random.seeds(key), sums))(key.ravel())
+    return _random.as_key(seeds).reshape(key.shape)
