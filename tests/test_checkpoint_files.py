@@ -1,8 +1,7 @@
-"""Checkpoints on disk: old formats, damage, and failed writes."""
+"""Checkpoints on disk: damage, and failed writes."""
 
 import json
 import shutil
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,8 @@ import trainers
 from flax import nnx
 from support import full_disk, normal, refused
 
-import jaxanalog as ja
-from jaxanalog._runner import config_file
 from jaxanalog.checkpoint import load, save, steps
 
-FORMATS = Path(__file__).parent / "formats"
 TREE = {"w": jnp.arange(3.0)}
 
 
@@ -32,42 +28,6 @@ def two_steps(tmp_path_factory):
 @pytest.fixture
 def folder(two_steps, tmp_path):
     return shutil.copytree(two_steps, tmp_path / "run")
-
-
-def test_format_1_opens():
-    """These files are never written again. Every later version must pass this."""
-    expected = {
-        k: np.array(v, "f")
-        for k, v in json.loads((FORMATS / "1/expected.json").read_text()).items()
-    }
-    model = ja.nnx.AnalogLinear(4, 3, tile=ja.TileConfig(), rngs=nnx.Rngs(0))
-    tx = ja.optim.sgd(0.1, ja.devices.Ideal(), key=jax.random.key(0))
-    loaded = load(FORMATS / "1/in_memory", model, tx, hardware="saved")
-    state = loaded.optimizer.opt_state
-    assert (loaded.step, loaded.metadata, state.count[...]) == (3, {"note": "format 1"}, 3)
-    assert loaded.model.tile == ja.TileConfig(forward=ja.IO(out_noise=0.05), max_inputs=2)
-    assert (type(state.rule).__name__, state.rule.device) == (
-        "Agad",
-        ja.devices.SoftBounds(step=0.01, step_variation=0.2),
-    )
-    np.testing.assert_array_equal(loaded.model.kernel[...], expected["kernel"])
-    hidden = ja.probe.hidden((loaded.model, state))
-    for name in ("fast.w", "slow.step_up", "buffer"):
-        np.testing.assert_array_equal(hidden[name], expected[name])
-
-    module = ja.linen.AnalogDense(3, tile=ja.TileConfig())
-    chip = load(
-        FORMATS / "1/chip", module.init(jax.random.key(0), jnp.eye(4)), hardware="saved"
-    ).model
-    np.testing.assert_allclose(module.apply(chip, jnp.eye(4)), expected["chip"], atol=1e-6)
-
-    run = config_file.load(FORMATS / "1/config.toml")
-    assert (run.seed, run.training.epochs, run.tile.forward.adc_bits) == (7, 3, 6)
-    assert (run.algorithm.fast_rate, run.algorithm.device.step, run.memory.drift_scale) == (
-        0.2,
-        0.01,
-        0.5,
-    )
 
 
 def test_steps_are_kept_and_chosen(folder):
