@@ -4,11 +4,20 @@ import difflib
 import inspect
 import math
 import numbers
+import os
+import re
+import sys
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
+
+from jaxanalog import _aihwkit_names
+
+_NUMBER = r"[-+]?([0-9][0-9_]*\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?"
 
 
 def is_traced(value: Any) -> bool:
@@ -21,17 +30,38 @@ def is_anywhere(flags: jax.Array) -> bool:
     return not is_traced(flags) and bool(flags.any())
 
 
+def character(letter: str) -> str:
+    """Return a character's name and number, as in "a no-break space (U+00A0)"."""
+    name = "NUL" if letter == "\0" else unicodedata.name(letter, "control character").lower()
+    return f"{'an' if name[0] in 'aeio' else 'a'} {name} (U+{ord(letter):04X})"
+
+
+def unseen(text: str) -> str | None:
+    """Return the name of the first character that looks like a space or like nothing, if any."""
+    hidden = (c for c in text if unicodedata.category(c) in ("Zs", "Zl", "Zp", "Cf", "Cc"))
+    return next((character(c) for c in hidden if c not in " \t\n\r"), None)
+
+
 def describe(value: Any) -> str:
     """Return a short, one-line description of any value."""
     if getattr(value, "ndim", 0):
         return f"an array of shape {value.shape}"
     text = " ".join(repr(value).split())
-    return text if len(text) <= 80 else text[:77] + "..."
+    text = text if len(text) <= 80 else text[:77] + "..."
+    return f"{text}, with {found}" if isinstance(value, str) and (found := unseen(value)) else text
+
+
+def _refuse_quoted(name: str, value: Any, form: str) -> None:
+    """Refuse text that has the form of what is wanted, a regular expression."""
+    if isinstance(value, str) and re.fullmatch(form, value.strip(" "), re.IGNORECASE):
+        raise TypeError(f"{name} is {describe(value)}, which is text; write it without the quotes")
 
 
 def suggest(name: Any, known: Iterable[str]) -> str:
-    """Return the remedy for an unknown name: the nearest known one, or else the list."""
+    """Return the remedy for an unknown name: its counterpart, the nearest one, or else the list."""
     known = sorted(known)
+    if hint := _aihwkit_names.among(str(name), known):
+        return hint
     folded = {option.lower(): option for option in known}
     close = difflib.get_close_matches(str(name).lower(), folded, n=1)
     nearest = known if len(known) == 1 else [folded[option] for option in close]
@@ -57,6 +87,7 @@ def number(
 ) -> float:
     """Return `value` as a finite float within the given limits."""
     value = _scalar(name, value)
+    _refuse_quoted(name, value, _NUMBER)
     limits = {">=": at_least, ">": above, "<=": at_most, "<": below}
     wanted = " and ".join(f"{op} {limit:g}" for op, limit in limits.items() if limit is not None)
     message = f"{name} is {describe(value)}; use a finite number {wanted}".rstrip()
@@ -87,6 +118,7 @@ def bound(name: str, value: Any) -> float | None:
 def integer(name: str, value: Any, *, at_least: int, at_most: int | None = None) -> int:
     """Return `value` as an int within the given limits."""
     value = _scalar(name, value)
+    _refuse_quoted(name, value, _NUMBER)
     wanted = f">= {at_least}" if at_most is None else f"from {at_least} to {at_most}"
     message = f"{name} is {describe(value)}; use a whole number {wanted}"
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -108,6 +140,7 @@ def several(
     """Return a list, tuple or vector as a tuple, with `each(name, item, **limits)` on its items."""
     if isinstance(value, np.ndarray | jax.Array) and value.ndim == 1 and not is_traced(value):
         value = value.tolist()
+    _refuse_quoted(name, value, r"\[.*\]")
     if not isinstance(value, list | tuple):
         raise TypeError(f"{name} is {describe(value)}; use a list of values")
     if at_least_one and not value:
@@ -158,7 +191,37 @@ def result(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
 
 def flag(name: str, value: Any) -> bool:
     """Return `value` if it is a bool."""
+    _refuse_quoted(name, value, "true|false")
     return instance(name, _scalar(name, value), kind=bool, example="True or False")
+
+
+def path(name: str, value: Any) -> Path:
+    """Return `value` as a path, if the system can take its name."""
+    text = os.fsdecode(instance(name, value, kind=str | bytes | os.PathLike, example="a path"))  # type: ignore[arg-type]
+    if "\0" in text:
+        raise ValueError(f"{name} is {describe(text)}; remove that")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError:
+        raise ValueError(_beyond_locale(name, text)) from None
+    return Path(text)
+
+
+def utf8_path(name: str, value: Any) -> Path:
+    """Return an absolute path that the system spells in UTF-8, as TOML and Orbax do."""
+    text = os.path.abspath(path(name, value))
+    if os.fsencode(text) != text.encode(errors="replace"):
+        raise ValueError(_beyond_locale(name, text))
+    return Path(text)
+
+
+def _beyond_locale(name: str, text: str) -> str:
+    if (encoding := sys.getfilesystemencoding()) == "utf-8":
+        return f"{name} is {text!a}, whose name is not in the locale's encoding, UTF-8; rename it"
+    return (
+        f"{name} is {text!a}, which needs UTF-8, but the locale's encoding is {encoding}; set"
+        " PYTHONUTF8=1, or use a name in ASCII"
+    )
 
 
 def key(name: str, value: Any) -> jax.Array:

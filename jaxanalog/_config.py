@@ -3,10 +3,10 @@
 import dataclasses
 import math
 import textwrap
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, Self
 
-from jaxanalog import _checks
+from jaxanalog import _aihwkit_names, _checks
 
 
 def setting(default: Any, check: Callable[..., Any], **limits: Any) -> Any:
@@ -36,6 +36,18 @@ def required(check: Callable[..., Any], **limits: Any) -> Any:
         return check(name, value, **limits)
 
     return dataclasses.field(default=..., metadata={"check": run})
+
+
+def remedy(path: str, known: Collection[str]) -> str | None:
+    """Return the remedy for an unknown setting that is aihwkit's, or has an unseen character.
+
+    `known` are the fields among which the dotted path should start.
+    """
+    if found := _checks.unseen(path):
+        return f"its name has {found}, so type it again"
+    names = path.split(".")[::-1]
+    hints = (_aihwkit_names.among(name, known) or _aihwkit_names.anywhere(name) for name in names)
+    return next(filter(None, hints), None)
 
 
 def laid_out(name: str, fields: Mapping[str, Any], width: float = 96) -> str:
@@ -94,7 +106,7 @@ class Config:
                 nested.setdefault(name, {})[rest] = value
             else:
                 direct[name] = value
-        self._refuse_unknown([*direct, *nested], ValueError)
+        self._refuse_unknown(map(str, [*(changes or {}), *fields]), ValueError)
         for name, inner in nested.items():
             part = direct.get(name, getattr(self, name))
             if not isinstance(part, Config):
@@ -106,11 +118,13 @@ class Config:
         return dataclasses.replace(self, **direct)
 
     @classmethod
-    def _refuse_unknown(cls, names: Iterable[str], error: type[Exception]) -> None:
+    def _refuse_unknown(cls, paths: Iterable[str], error: type[Exception]) -> None:
+        """Refuse a name, or a dotted path, that does not start with a field."""
         known = [field.name for field in dataclasses.fields(cls)]
-        for name in names:
-            if name not in known:
-                raise error(f"{name} is not a setting; {_checks.suggest(name, known)}")
+        for path in paths:
+            if (name := path.partition(".")[0]) not in known:
+                hint = remedy(path, known) or _checks.suggest(name, known)
+                raise error(f"{name} is not a setting; {hint}")
 
     def _refuse_idle(self, name: str, needs: str, present: bool) -> None:
         """Refuse a changed setting that could have no effect without another."""

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import re
 import unicodedata
-from pathlib import Path
 from typing import Any
 
 from jaxanalog import _checks, _toml
@@ -136,7 +135,7 @@ def check_table(name: str, value: Any) -> Table:
 
 def load(path: str | os.PathLike) -> Table:
     """Read a TOML file that has a line for each entry of `Table`, such as `read_time = "1 us"`."""
-    entries = _toml.read(Path(path))
+    entries = _toml.read(_checks.path("path", path))
     try:
         return Table(**entries)
     except (TypeError, ValueError) as error:
