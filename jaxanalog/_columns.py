@@ -3,12 +3,15 @@
 import abc
 import csv
 import os
+import re
 from typing import Any
 
 import numpy as np
 
-from jaxanalog import _checks
+from jaxanalog import _checks, _files
 from jaxanalog._tables import as_html, as_text
+
+_FORMULA = re.compile(r"\s*[-=+@]|[\t\r]")
 
 
 class Columns(abc.ABC):
@@ -41,8 +44,15 @@ class Columns(abc.ABC):
         return pandas.DataFrame(self.columns)
 
     def to_csv(self, path: str | os.PathLike) -> None:
-        """Write the table, with a header. A setting of None is written as "none"."""
-        with open(path, "w", newline="", encoding="utf-8") as file:
+        """Write the table, with a header. A write that fails leaves the old file whole.
+
+        A setting of None is written as "none". Text that a spreadsheet would run as a formula gets
+        a "'" before it.
+        """
+        with (
+            _files.replacing(_checks.path("path", path)) as partial,
+            partial.open("w", newline="", encoding="utf-8") as file,
+        ):
             csv.writer(file).writerows(self._cells(""))
 
     def _cells(self, digits: str = ".5g") -> list[list[str]]:
@@ -53,12 +63,12 @@ class Columns(abc.ABC):
                     if value.is_integer() and abs(value) < 1e15
                     else format(value, digits)
                 )
-            if isinstance(value, str) and not digits and value.startswith(tuple("=+-@\t\r")):
-                return "'" + value  # Or a spreadsheet would run it as a formula.
+            if isinstance(value, str) and not digits and _FORMULA.match(value):
+                return "'" + value
             return "none" if value is None else str(value)
 
         rows = zip(*self.columns.values(), strict=True)
-        return [list(self.columns), *([text(value) for value in row] for row in rows)]
+        return [[text(value) for value in row] for row in (self.columns, *rows)]
 
     def __repr__(self) -> str:
         return "\n\n".join([as_text(self._cells()), *self._notes])
