@@ -1,5 +1,6 @@
 """Weights from PyTorch and aihwkit give the outputs that they gave there."""
 
+import json
 import pickle
 from pathlib import Path
 
@@ -174,6 +175,54 @@ def test_files_shards_and_narrow_types(tmp_path):
             ja.nnx.from_torch(layer, tmp_path / "model.bin")
     with refused("nowhere cannot be read"):
         ja.nnx.from_torch(layer, tmp_path / "nowhere")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [("F8_E4M3", [1, -2, 448, 2**-9]), ("F8_E5M2", [0.5, -2, 57344, 2**-16])],
+)
+def test_8_bit_floats_in_a_file(dtype, values, tmp_path):
+    """The bytes are worked out from each format's sign, exponent and mantissa."""
+    data = bytes([0x38, 0xC0, 0x7E if dtype == "F8_E4M3" else 0x7B, 0x01]) + np.float32(3).tobytes()
+    header = {
+        "weight": {"dtype": dtype, "shape": [1, 4], "data_offsets": [0, 4]},
+        "weight_scale": {"dtype": "F32", "shape": [], "data_offsets": [4, 8]},
+    }
+    text = json.dumps(header).encode()
+    (tmp_path / "a.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
+    layer = abstract(lambda rngs: nnx.Linear(4, 1, use_bias=False, rngs=rngs))
+    kernel = ja.nnx.from_torch(layer, tmp_path).kernel[...]
+    np.testing.assert_array_equal(kernel[:, 0], 3 * np.array(values))
+
+
+def test_the_scales_of_8_bit_floats_are_multiplied_in():
+    layer = abstract(lambda rngs: nnx.Linear(192, 2, use_bias=False, rngs=rngs))
+    state = {"weight": np.ones((2, 192), jnp.float8_e4m3fn), "input_scale": np.float32(9)}
+    for name, scale, expected in [
+        ("weight_scale", [2, 3], [[2] * 192, [3] * 192]),
+        ("weight_scale_inv", [[2, 3]], [[2] * 128 + [3] * 64] * 2),
+        ("weight_scale", [[2, 3, 4]], [[2] * 64 + [3] * 64 + [4] * 64] * 2),
+    ]:
+        loaded = ja.nnx.from_torch(layer, state | {name: np.float32(scale)})
+        np.testing.assert_array_equal(loaded.kernel[...].T, expected)
+    with refused(r"weight_scale has shape \(1, 5\), and its weight \(2, 192\)"):
+        ja.nnx.from_torch(layer, state | {"weight_scale": np.ones((1, 5))})
+
+
+@pytest.mark.parametrize(("flatten", "ranges"), [({}, [1, 2]), ({"layers/1": 2}, [2, 2])])
+def test_a_dense_layer_beside_a_convolution_keeps_each_tiles_range(flatten, ranges):
+    def digital(rngs):
+        options = {"use_bias": False, "rngs": rngs}
+        return nnx.Sequential(nnx.Conv(1, 2, (1,), **options), nnx.Linear(4, 1, **options))
+
+    state = {"0.weight": np.ones((2, 1, 1))}
+    for i in (0, 1):
+        tile = {"tile.weight": np.ones((1, 2)), "input_range": np.float32(i + 1)}
+        state[f"1.analog_module.array.{i}.0"] = tile
+    config = ja.TileConfig(input_range=ja.InputRange(), max_inputs=2)
+    model = ja.nnx.convert(abstract(digital), config)
+    model = ja.nnx.from_torch(model, state, ja.TorchLayout(flatten=flatten))
+    assert model.layers[1].input_range[...].tolist() == ranges
 
 
 def test_every_fault_of_a_state_dict_is_listed():

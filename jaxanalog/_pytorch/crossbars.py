@@ -13,14 +13,13 @@ def loaded(
 ) -> Crossbars:
     """Start their scales again, and give them aihwkit's input ranges.
 
-    Where the tiles may hold other inputs, as in a model with convolutions, all get the largest.
+    Where the tiles hold other inputs than aihwkit's, as a convolution's do, all get the largest.
     """
     changed = {path: restarted(path, crossbar) for path, crossbar in crossbars.items()}
     for (path, index), given in ranges.items():
         if path in changed and "input_range" in changed[path].own:
             new = np.zeros(changed[path].own["input_range"].shape)
-            has_convs = any(module.kind == "conv" for module in modules.values())
-            is_alike = len(given) == new.shape[-1] and not has_convs
+            is_alike = len(given) == new.shape[-1] and modules[path].kind != "conv"
             new[index] = given if is_alike else given.max()
             changed[path] = with_ranges("input_range", changed[path], new)
     return changed

@@ -12,6 +12,7 @@ from jaxanalog._models.programming import named
 from jaxanalog._pytorch import checks, links, sources
 from jaxanalog._pytorch.layout import TorchLayout, matches
 from jaxanalog._pytorch.links import Link, Module
+from jaxanalog._pytorch.scaled import unscaled
 from jaxanalog._pytorch.tiled import Tiled, untiled
 
 _COUNTER = "num_batches_tracked"
@@ -138,7 +139,7 @@ def imported(
     model: Model, source: Any, layout: TorchLayout
 ) -> tuple[dict[str, np.ndarray], dict[tuple[str, tuple], np.ndarray]]:
     """Return the model's arrays, and aihwkit's input ranges by layer and place in its stack."""
-    entries, given = _entries(model, layout), untiled(sources.read(source))
+    entries, given = _entries(model, layout), untiled(unscaled(sources.read(source)))
     blanks = {path: np.empty(a.shape, bool) for path, a in model.arrays.items()}
     shapes = {key: a.shape for key, a in _state(entries, blanks, layout).items()}
     given = {
@@ -160,13 +161,16 @@ def imported(
     ]
     tensors = checks.checked(given, {key: shapes[key] for e in needed for key in e.link.torch})
 
-    ranges = {
+    ranges: dict[tuple[str, tuple], Any] = {
         (e.link.flax[0].rpartition("/")[0], e.place): tiled[key].ranges
         for e in needed
         for key in e.link.torch
         if key in tiled and tiled[key].ranges is not None
     }
-    return _filled(model, needed, {k: _turned(k, a, layout) for k, a in tensors.items()}), ranges  # type: ignore[return-value]
+    flattened = [path for path, channels in (layout.flatten or {}).items() if channels > 1]
+    # A flattened image's pixels lie in another order here, and so on other tiles.
+    ranges = {k: a.max(keepdims=True) if k[0] in flattened else a for k, a in ranges.items()}
+    return _filled(model, needed, {k: _turned(k, a, layout) for k, a in tensors.items()}), ranges
 
 
 def _filled(model: Model, entries: list[_Entry], tensors: dict[str, np.ndarray]) -> dict:
