@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from jaxanalog import _checks, _code_names, cells, devices, memories, presets
-from jaxanalog._config import Config
+from jaxanalog._aihwkit_names import among, anywhere
+from jaxanalog._config import Config, remedy
 from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._crossbar.ranges import InputRange
 from jaxanalog._crossbar.scales import WeightScaling
@@ -24,6 +25,8 @@ NONE = "none"
 Resolve = Callable[[str, str], Any]
 """`resolve(field, "module:name")` returns a class or a function of the user's."""
 
+_PLAIN = re.compile(r"\b(bool|int|float|str|Literal)\b")
+_NUMBER = re.compile(r"(<class ')?(int|float)('>| \| None)?$")
 _HOLDERS = (devices.Device, cells.Cell)
 _ONE_DEVICE, _DEVICE_LISTS = ("device", "fast_device", "reference"), ("devices", "middle_devices")
 _PARTS = {
@@ -111,10 +114,8 @@ def dump(value: Any, none: Any = NONE) -> Any:
         start = {"preset": "ideal"}
     elif isinstance(value, Rule):
         start = {"name": name_of(value)}
-    elif family := _family(value):
-        start = {
-            "kind": kind.__name__ if kind in family.kinds.values() else _code_names.name_of(kind)
-        }
+    elif _family(value):
+        start = {"kind": _code_names.name_of(kind) if is_users_kind(value) else kind.__name__}
     return start | {name: dump(field, none) for name, field in _fields(value).items()}
 
 
@@ -129,12 +130,10 @@ def changed(config: Config) -> dict[str, Any]:
     return {k: inner.get(k, value) for k, value in dump(config).items() if k not in usual}
 
 
-def code_in(value: Any) -> dict[str, Any]:
-    """Return the classes and functions in some configs, by the names that `dump` gives them."""
-    if not isinstance(value, Config | tuple):
-        return {_code_names.name_of(value): value} if callable(value) else {}
-    parts = value if isinstance(value, tuple) else (type(value), *_fields(value).values())
-    return {name: code for part in parts for name, code in code_in(part).items()}
+def is_users_kind(config: Config) -> bool:
+    """Return whether a config is a device, a memory or a mapping of a class of the user's."""
+    family = _family(config)
+    return family is not None and type(config) not in family.kinds.values()
 
 
 def _fields(config: Config) -> dict[str, Any]:
@@ -156,12 +155,12 @@ def build(path: str, start: Any, table: Any, resolve: Resolve, **given: Any) -> 
     table = dict(table)
     kind, values = _start(path, start, table, resolve)
     values |= given
-    defaults = {field.name: field.default for field in dataclasses.fields(kind)}
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    defaults = {name: field.default for name, field in fields.items()}
     for name in sorted(table, key=lambda name: name != "device"):
-        if name not in defaults or name in given:
-            _refuse(path, name, table[name], {k: values.get(k, v) for k, v in defaults.items()})
-        old = values.get(name, defaults[name])
-        values[name] = _value(path + name, name, old, table[name], values, defaults[name], resolve)
+        if name not in fields or name in given:
+            _refuse(path, name, table[name], defaults | values)
+        values[name] = _value(path + name, fields[name], table[name], values, resolve)
     try:
         return kind(**values)
     except (TypeError, ValueError) as error:
@@ -174,6 +173,9 @@ def _start(
     """Take the key that chooses a start out of a table. Return the class, and the first values."""
 
     def chosen(key: str, options: Mapping[str, Any]) -> Any:
+        name = str(table[key])
+        if name not in options and (hint := among(name, options) or anywhere(name)):
+            raise ValueError(f"{path}{key} is {name!r}; {hint}")
         return options[_checks.choice(path + key, table.pop(key), options=list(options))]
 
     if isinstance(start, Rule) and "name" in table:
@@ -183,7 +185,7 @@ def _start(
     if family := _family(start):
         if "preset" in table and "kind" in table:
             raise ValueError(f"{path}preset and {path}kind are both given; keep one")
-        if _is_import(table.get("kind")):
+        if _code_names.is_name(table.get("kind")):
             return _own_kind(path, family, table.pop("kind"), resolve), {}
         if "kind" in table:
             return chosen("kind", family.kinds), {}
@@ -194,10 +196,6 @@ def _start(
     return (start, {}) if isinstance(start, type) else (type(start), _fields(start))
 
 
-def _is_import(value: Any) -> bool:
-    return isinstance(value, str) and ":" in value
-
-
 def _own_kind(path: str, family: _Family, name: str, resolve: Resolve) -> type:
     kind = resolve(f"{path}kind", name)
     if not isinstance(kind, type) or not issubclass(kind, family.bases):
@@ -206,9 +204,17 @@ def _own_kind(path: str, family: _Family, name: str, resolve: Resolve) -> type:
     return kind
 
 
+def _takes_function(field: dataclasses.Field) -> bool:
+    """A field of a user's class may take one, unless it is declared as numbers or text."""
+    is_open = "check" not in field.metadata and not isinstance(field.default, Config)
+    return "Callable" in str(field.type) or (is_open and not _PLAIN.search(str(field.type)))
+
+
 def _value(
-    path: str, name: str, old: Any, new: Any, others: dict[str, Any], default: Any, resolve: Resolve
+    path: str, field: dataclasses.Field, new: Any, others: dict[str, Any], resolve: Resolve
 ) -> Any:
+    name, default = field.name, field.default
+    old = others.get(name, default)
     # Some choices, and a folder, can be called "none".
     is_text = (isinstance(default, str) and name != "compensation") or name == "folder"
     is_optional = default is None or not isinstance(old, Config)
@@ -223,17 +229,19 @@ def _value(
     if name in _ONE_DEVICE:
         starts = [start for start in (old, others.get("device")) if isinstance(start, _HOLDERS)]
         return build(f"{path}.", starts[0] if starts else FAMILIES["device"], new, resolve)
-    if _is_import(new) and name not in ("folder", "factory"):
-        return resolve(path, new)
     if isinstance(old, Config) and not (name == "remap" and isinstance(new, bool)):
         return build(f"{path}.", old, new, resolve)
     if name in FAMILIES or (name in _PARTS and not (name == "remap" and isinstance(new, bool))):
         return build(f"{path}.", (FAMILIES | _PARTS)[name], new, resolve)
-    return _tuples(new)
+    if isinstance(new, str) and "check" not in field.metadata and _NUMBER.match(str(field.type)):
+        _checks.number(path, new)
+    return _plain_or_code(path, new, resolve if _takes_function(field) else None)
 
 
-def _tuples(value: Any) -> Any:
-    return tuple(map(_tuples, value)) if isinstance(value, list) else value
+def _plain_or_code(path: str, value: Any, resolve: Resolve | None) -> Any:
+    if isinstance(value, list):
+        return tuple(_plain_or_code(f"{path}[{i}]", v, resolve) for i, v in enumerate(value))
+    return resolve(path, value) if resolve and _code_names.is_name(value) else value
 
 
 def _refuse(path: str, name: str, value: Any, fields: dict[str, Any]) -> NoReturn:
@@ -244,4 +252,8 @@ def _refuse(path: str, name: str, value: Any, fields: dict[str, Any]) -> NoRetur
     names = [re.sub(r"^algorithm\.(?=device\.|pulses\.)", "", field) for field in known]
     names += {"algorithm.": ["algorithm.name"], "": ["aihwkit"]}.get(path, [])
     misplaced = [field for field in names if field.endswith("." + wrong.rpartition(".")[2])]
-    raise ValueError(f"{wrong} is not a setting; {_checks.suggest(wrong, misplaced or names)}")
+    # A name that both libraries have, such as out_scale, is aihwkit's only beside its counterpart.
+    hint = among(name, fields) if misplaced else remedy(wrong.removeprefix(path), fields)
+    raise ValueError(
+        f"{wrong} is not a setting; {hint or _checks.suggest(wrong, misplaced or names)}"
+    )

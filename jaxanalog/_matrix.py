@@ -82,7 +82,7 @@ class AnalogMatrix:
         return self._state.config
 
     def with_key(self, key: Array) -> "AnalogMatrix":
-        """Return it with the key of its read noise. The same key gives the same noise again."""
+        """Return it with the key of its read noise. The same key and input give the same result."""
         return self.tree_unflatten(self._is_complex, (self._state, _checks.key("key", key)))
 
     def program(self, memory: Memory, *, key: Array) -> "AnalogMatrix":
@@ -126,10 +126,7 @@ class AnalogMatrix:
     def _read(self, x: Array, is_forward: bool) -> Array:
         state, w = self._state, self._state.weights
         if self._key is None and (needs_key(self.tile) or is_perturbed(self.tile, training=False)):
-            raise ValueError(
-                "the matrix has a noisy tile and no key; use A.with_key(key), with a new key for"
-                " each product"
-            )
+            raise ValueError("the matrix has a noisy tile and no key; use A.with_key(key)")
         read = tiles.forward if is_forward else tiles.backward
         state = state if is_forward else _both_ways(state)
         if _modes.differentiating.value:

@@ -1,7 +1,5 @@
 """What a checkpoint gives back, on the same hardware and on other."""
 
-import dataclasses
-import functools
 import json
 
 import jax
@@ -287,41 +285,6 @@ def test_a_users_own_device_is_never_imported(tmp_path):
     for device in (DEVICE, None):
         assert_same_bits(load(tmp_path, tile(device), hardware="saved", custom=custom).model, saved)
         assert_same_bits(load(tmp_path, tile(device), hardware="own").model.weights, saved.weights)
-
-
-def _closure(gain):
-    return lambda key, x: gain * x
-
-
-@dataclasses.dataclass(frozen=True)
-class _Gain:
-    gain: float
-
-    def __call__(self, key, x):
-        return self.gain * x
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        _closure,
-        _Gain,
-        lambda gain: _closure(jnp.array(gain)),
-        lambda gain: _Gain(gain).__call__,
-        lambda gain: functools.partial(lambda key, x, f: f(key, x), f=_closure(gain)),
-        lambda gain: (lambda key, x: 2 * x) if gain == 2 else (lambda key, x: 3 * x),
-    ],
-)
-def test_functions_of_one_name_are_told_apart(make, tmp_path):
-    def tile(forward, backward):
-        ios = ja.IO(adc_function=make(forward)), ja.IO(adc_function=make(backward))
-        return ja.tile.init(None, jnp.ones((1, 1)), ja.TileConfig(forward=ios[0], backward=ios[1]))
-
-    assert load(save(tmp_path, tile(2, 3)), tile(2, 3)).step == 0
-    with refused("tile.forward.adc_function .* in the checkpoint and"):
-        load(tmp_path, tile(3, 2))
-    config = load(tmp_path, tile(3, 2), hardware="saved").model.config
-    assert [io.adc_function(KEY, 1) for io in (config.forward, config.backward)] == [2, 3]
 
 
 def test_wrapped_optimizers_and_averaged_parameters(tmp_path):

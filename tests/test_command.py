@@ -211,6 +211,17 @@ def test_bad_config_files(text, message):
         (["--set=model.channels=[4,4]"], "use fewer layers"),
         (["--set=data.folder=~no-such-user/x"], "not a folder"),
         (["--set=training.learning_rate=" + "9" * 400], "use a finite number"),
+        (
+            ["--set=memory.kind=PCM", "--set=deployment.chips=1000000000"],
+            "deployment.chips is 1000",
+        ),
+        (["--set=training.epochs=1000000000"], "training.epochs is 1000000000, more steps than"),
+        (["--set=model.hidden=[1000000000]"], "model.hidden[0] is 1000000000"),
+        (
+            ["--set=model.hidden=[9000000, 9000000]"],
+            "model.hidden is [9000000, 9000000], which needs",
+        ),
+        (["--set=data.pixels=true"], "data.pixels is True, which needs data.folder"),
         (["--seed=-1"], "seed is -1"),
     ],
 )

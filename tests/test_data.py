@@ -28,8 +28,8 @@ def write_idx(folder, rename=str, pack=bytes):
         (folder / rename(f"{name}-ubyte")).write_bytes(pack(raw))
 
 
-def assert_clean(path):
-    loaded = data.load(str(path))
+def assert_clean(path, pixels=None):
+    loaded = data.load(str(path), pixels)
     for (images, labels), part in zip(loaded, ("train", "test"), strict=True):
         np.testing.assert_array_equal(
             images, np.float32(ARRAYS[f"x_{part}"][..., None]) / 255, strict=True
@@ -63,21 +63,52 @@ def test_idx_files(tmp_path, rename, pack):
 
 
 @pytest.mark.parametrize(
-    ("images", "labels"),
+    ("images", "labels", "pixels"),
     [
-        (np.asarray, np.asarray),
-        (np.float64, np.float32),
-        (lambda x: np.float32(x) / 255, lambda y: np.eye(3)[y]),
-        (lambda x: x.reshape(len(x), -1), lambda y: y[:, None]),
-        (lambda x: x[:, None], np.int64),
-        (lambda x: x[..., None], np.asarray),
+        (np.asarray, np.asarray, None),
+        (np.float64, np.float32, True),
+        (lambda x: np.float32(x) / 255, lambda y: np.eye(3)[y], None),
+        (lambda x: x.reshape(len(x), -1), lambda y: y[:, None], True),
+        (lambda x: x[:, None], np.int64, None),
+        (lambda x: x[..., None], np.asarray, None),
     ],
 )
-def test_npz_files(tmp_path, images, labels):
+def test_npz_files(tmp_path, images, labels, pixels):
     arrays = {name.title(): (images if "x" in name else labels)(a) for name, a in ARRAYS.items()}
     np.savez_compressed(tmp_path / "mnist.npz", **arrays)
-    assert_clean(tmp_path)
-    assert_clean(tmp_path / "mnist.npz")
+    assert_clean(tmp_path, pixels)
+    assert_clean(tmp_path / "mnist.npz", pixels)
+
+
+def largest(tmp_path, x, pixels=None):
+    np.savez(tmp_path / "a.npz", x_train=x, y_train=[0], x_test=x, y_test=[1])
+    return data.load(str(tmp_path), pixels).train.images.max()
+
+
+@pytest.mark.parametrize(
+    ("x", "pixels", "expected"),
+    [
+        (np.float32([[1, 5, 3, 2]]), None, 5),
+        (np.uint8([[1, 5, 3, 2]]), None, 5),
+        (np.int64([[[1, 16], [3, 2]]]), None, 16),
+        (np.uint8([[[0, 1], [1, 0]]]), None, 1),
+        (np.uint8([[[0, 51], [1, 0]]]), None, 0.2),
+        (np.uint8([[[0, 255], [1, 0]]]), False, 255),
+        (np.float32([[0.5, 127.5]]), True, 0.5),
+    ],
+)
+def test_only_pixels_are_divided_by_255(tmp_path, x, pixels, expected):
+    assert largest(tmp_path, x, pixels) == np.float32(expected)
+
+
+def test_what_may_be_pixels_is_asked_about(tmp_path):
+    for x in (np.uint8([[0, 255]]), np.float32([[[0, 254]]])):
+        with refused("x_train in .* set data.pixels=true to divide them by 255, or false"):
+            largest(tmp_path, x)
+    with refused("data.pixels is true, but the inputs run from 0 to 1;"):
+        largest(tmp_path, np.float32([[0, 1]]), True)
+    with refused("data.pixels is true, but the inputs run from -"):
+        data.from_factory("own_code:signs", False, True)
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 import stored_models as models
 from flax import nnx
 from stored_models import X
-from support import KEY, assert_close
+from support import KEY, assert_close, refused
 
 import jaxanalog as ja
 from jaxanalog._runner import config_file
@@ -112,6 +112,14 @@ def test_tiles_with_a_users_function(sample):
     assert_close(ja.tile.forward(KEY, tile, jnp.eye(4)), adc(KEY, X[:4, :3]))
 
 
+def test_what_the_samples_tell_is_still_checked():
+    for sample, adc in [("closure", models.scaled(3)), ("lambda", models.quarters)]:
+        with refused("tile.forward.adc_function .* in the checkpoint"):
+            load(SAMPLES / sample, models.converting(adc, 1))
+    with refused("model is a real matrix in the checkpoint and a complex one here"):
+        load(SAMPLES / "real_matrix", ja.AnalogMatrix(1j * np.eye(2)))
+
+
 def test_a_cost_table():
     table = ja.costs.load(SAMPLES / "costs.toml")
     assert (table.source, table.adc_energy, table.adc_bits) == ("A sample", "1.67 pJ", 8)
@@ -131,3 +139,15 @@ def assert_resumes(sample, folder, *options):
 def test_a_stopped_run_resumes(tmp_path, capsys):
     assert_resumes("run", shutil.copytree(SAMPLES / "run", tmp_path / "run"))
     assert "Resuming after step 4 of 6" in capsys.readouterr().out
+
+
+def test_a_stopped_run_with_own_code_and_divided_data_resumes_as_it_is_told(tmp_path, capsys):
+    folder = shutil.copytree(SAMPLES / "own_run", tmp_path / "run")
+    shutil.copy(SAMPLES / "counts.npz", tmp_path)
+    options = []
+    for remedy in ("--import custom_device", "--set data.pixels=true"):
+        assert main(["run", "--resume", str(folder), "--devices=1", *options]) == 1
+        assert f"add {remedy}" in capsys.readouterr().err
+        options += remedy.split()
+    assert_resumes("own_run", folder, *options)
+    assert config_file.load(folder / "config.toml").data.pixels is True

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import jax
 
 import jaxanalog
-from jaxanalog import _processes
+from jaxanalog import _checks, _processes
 from jaxanalog._runner import fit_command, presets_command, run_command, stopping
 from jaxanalog._tables import printable
 
@@ -21,7 +21,9 @@ _COMMANDS = {"run": run_command, "fit": fit_command, "presets": presets_command}
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"jaxanalog: error: {message}; see '{self.prog} --help'\n")
+        found = _checks.unseen(message.replace("\\xa0", "\xa0"))  # Some messages quote by repr.
+        remedy = f"that has {found}, so type it again" if found else f"see '{self.prog} --help'"
+        self.exit(2, f"jaxanalog: error: {printable(message)}; {remedy}\n")
 
 
 def _parser() -> argparse.ArgumentParser:

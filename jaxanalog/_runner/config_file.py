@@ -3,40 +3,47 @@
 import contextlib
 import os
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxanalog import _checks, _toml, aihwkit
 from jaxanalog import _config_tables as tables
-from jaxanalog._config_tables import flat
+from jaxanalog._code_names import name_of
+from jaxanalog._config_tables import Resolve, flat
 from jaxanalog._runner.experiment import Experiment
-from jaxanalog._runner.imports import resolve
+from jaxanalog._runner.imports import Importer, module_of
+from jaxanalog.checkpoint._own_code import code_in
 
 _FOLDER = "data.folder"
 _STARTS = (".preset", ".kind", "algorithm.name")
+_DEMO = Experiment()
 _AIHWKIT = "aihwkit"
 _WRITING = ("device", "pulses")
 """Fields of the algorithm that have tables of their own."""
 
 
-def load(path: Path | None, overrides: Sequence[str] = (), **files: Path | None) -> Experiment:
+def load(
+    path: Path | None,
+    overrides: Sequence[str] = (),
+    *,
+    is_named: bool = True,
+    modules: Sequence[str] = (),
+    **files: Path | None,
+) -> Experiment:
     """Return the experiment of a file, if any, changed by overrides of the form `a.b=value`.
 
-    `files` take the place of its tables of their names, before the overrides.
+    Args:
+        path: The config file.
+        overrides: They may import code.
+        is_named: Whether the user named the config file, which only then may import code.
+        modules: Those that any file may import.
+        files: They take the place of the config's tables of their names, before the overrides.
     """
     stored = _settings(_toml.read(path), path) if path else {}
-    given: dict[str, Any] = {}
-    for name, file in files.items():
-        given |= _only(name, file) if file else {}
-    for override in overrides:
-        name, equals, text = override.partition("=")
-        if not equals or not name.strip():
-            raise ValueError(f"--set got {override!r}; write name=value, as in training.epochs=5")
-        name = name.strip()
-        if name.endswith(_STARTS) and files.get(table := name.rpartition(".")[0]):
-            raise ValueError(f"--set {name} and --{table} are both given; keep one")
-        given |= {name: _absolute(text, Path())} if name == _FOLDER else flat({name: _parse(text)})
+    replacing = {file: _only(name, file) for name, file in files.items() if file}
+    changes = _changes(overrides, files)
+    given = {k: v for settings in (*replacing.values(), changes) for k, v in settings.items()}
     # A new start replaces the file's whole table, whose fields would otherwise hide it.
     restarted = [name.rpartition(".")[0] for name in given if name.endswith(_STARTS)]
     if "data.factory" in given or _FOLDER in given:
@@ -45,12 +52,73 @@ def load(path: Path | None, overrides: Sequence[str] = (), **files: Path | None)
         restarted += ["tile", "algorithm", "hardware_aware", *_WRITING]
     prefixes = tuple(f"{table}." for table in restarted)
     kept = {k: v for k, v in stored.items() if not k.startswith(prefixes) and k not in given}
-    return _build(tables.nested(kept | given))
+
+    own = {*_texts(changes), *_texts(kept if is_named else {})}
+    sources = ({path: kept} | replacing).items()
+    foreign = {text: file for file, one in sources for text in _texts(one) if text not in own}
+    importer = Importer(foreign, modules)
+    experiment = _build(tables.nested(kept | given), importer)
+    for field, name in _factories(experiment).items():
+        importer.check(field, name)
+    importer.check_all_used()
+    return experiment
 
 
-def loads(text: str, path: Path) -> Experiment:
-    """Return the experiment of TOML that was found at a path."""
-    return _build(tables.nested(_settings(_toml.loads(text, path), path)))
+def _changes(overrides: Sequence[str], files: dict[str, Path | None]) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for override in overrides:
+        name, equals, text = override.partition("=")
+        if not equals or not name.strip():
+            raise ValueError(f"--set got {override!r}; write name=value, as in training.epochs=5")
+        name = name.strip()
+        if name.endswith(_STARTS) and files.get(table := name.rpartition(".")[0]):
+            raise ValueError(f"--set {name} and --{table} are both given; keep one")
+        given |= {name: _absolute(text, Path())} if name == _FOLDER else flat({name: _parse(text)})
+    return given
+
+
+def _texts(value: Any) -> Iterator[str]:
+    """Yield every value that is text, within any tables and lists."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+    elif isinstance(value, str):
+        yield value
+
+
+def _factories(experiment: Experiment) -> dict[str, str]:
+    names = {"data.factory": experiment.data.factory, "model.factory": experiment.model.factory}
+    return {field: name for field, name in names.items() if name}
+
+
+def code_of(experiment: Experiment) -> dict[str, Any]:
+    """Return the user's classes and functions in an experiment, by name."""
+    return {name_of(code.item): code.item for code in code_in({"": experiment}).values()}
+
+
+def modules_of(experiment: Experiment) -> list[str]:
+    """Return the modules that an experiment's own config file names."""
+    return sorted(set(map(module_of, [*code_of(experiment), *_factories(experiment).values()])))
+
+
+def rebuilt(stored: dict[str, Any], like: Experiment = _DEMO) -> Experiment:
+    """Return the experiment of a run's stored tables. Any code must be that of `like`."""
+    at_hand = code_of(like)
+
+    def resolve(field: str, name: str) -> Any:
+        if name not in at_hand:
+            raise ValueError(
+                f"{field} was {name!r} when the run began, and is not now; resume it unchanged, or"
+                " start a new run without --resume"
+            )
+        return at_hand[name]
+
+    return _build(tables.nested(flat(stored)), resolve)
+
+
+def loads(text: str, path: Path, like: Experiment = _DEMO) -> Experiment:
+    """Return `rebuilt` of TOML that was found at a path."""
+    return rebuilt(_toml.loads(text, path), like)
 
 
 def dumps(experiment: Experiment) -> str:
@@ -95,7 +163,8 @@ def _only(name: str, path: Path) -> dict[str, Any]:
 def _absolute(folder: str, base: Path) -> str:
     if not folder:
         raise ValueError(f"{_FOLDER} is empty; name the folder that holds the images")
-    return str((base / os.path.expanduser(folder)).resolve())
+    path = base / os.path.expanduser(_checks.path(_FOLDER, folder))
+    return str(_checks.utf8_path(_FOLDER, path.resolve()))
 
 
 def _parse(text: str) -> Any:
@@ -110,8 +179,8 @@ def _parse(text: str) -> Any:
     return text
 
 
-def _build(settings: dict[str, Any]) -> Experiment:
-    start = Experiment()
+def _build(settings: dict[str, Any], resolve: Resolve) -> Experiment:
+    start = _DEMO
     if _AIHWKIT in settings:
         name = _checks.choice(_AIHWKIT, settings.pop(_AIHWKIT), options=aihwkit.preset_names())
         setup = aihwkit.preset(name)

@@ -54,20 +54,45 @@ class _Stored(NamedTuple):
     array: np.ndarray
 
 
-def load(folder: str | None) -> Dataset:
-    """Return the data in a folder, or the packaged digits for None."""
+def load(folder: str | None, pixels: bool | None = None) -> Dataset:
+    """Return the data in a folder, or the packaged digits for None.
+
+    `pixels` says whether they are divided by 255. With None, the files say.
+    """
     if folder is None:
         return _digits()
-    train, test = _dataset(_find(Path(folder)), are_images=True)
-    # Whole numbers up to 255 are bytes, whichever type they were saved in.
-    pixels = (train.images, test.images)
-    if 1 < max(a.max() for a in pixels) <= 255 and all(_are_counts(a) for a in pixels):
-        for array in pixels:
-            array /= 255
-    return Dataset(train, test)
+    stored, holds_images = _find(Path(folder))
+    data = _dataset(stored, are_images=True)
+    if pixels is None:
+        inputs = [one.array for one in stored[::2]]
+        holds_images |= all(a.dtype == np.uint8 and a.ndim > 2 for a in inputs)
+        largest = max(float(a.max()) for a in inputs)
+        are_bytes = 1 < largest <= 255 and all(map(_are_counts, inputs))
+        if are_bytes and largest > 127 and not holds_images:
+            raise ValueError(
+                f"{stored[0].name} holds whole numbers up to {largest:g}, but not as uint8 images;"
+                " set data.pixels=true to divide them by 255, or false to use them as they are"
+            )
+        pixels = are_bytes and holds_images
+    return _as_pixels(data) if pixels else data
 
 
-def from_factory(name: str, are_images: bool) -> Dataset:
+def divided(data: Dataset) -> Dataset:
+    """Return the data with their inputs divided by 255."""
+    return Dataset(*(Examples(x.astype("f", copy=False) / 255, y) for x, y in data))
+
+
+def _as_pixels(data: Dataset) -> Dataset:
+    low, high = min(x.min() for x, _ in data), max(x.max() for x, _ in data)
+    if low < 0 or not 1 < high <= 255:
+        raise ValueError(
+            f"data.pixels is true, but the inputs run from {low:g} to {high:g}; give pixels from 0"
+            " to 255, or leave it out"
+        )
+    return divided(data)
+
+
+def from_factory(name: str, are_images: bool, pixels: bool | None = None) -> Dataset:
     """Return the arrays of the user's function, in their own shapes unless they must be images."""
     given: Any = imports.call("data.factory", name)
     names = [names[0] for names in _PARTS]
@@ -81,7 +106,8 @@ def from_factory(name: str, are_images: bool) -> Dataset:
             " y_test)), or a dict with those four names"
         )
     pairs = zip(names, given, strict=True)
-    return _dataset([_Stored(f"{k} of {name}", np.asarray(a)) for k, a in pairs], are_images)
+    data = _dataset([_Stored(f"{k} of {name}", np.asarray(a)) for k, a in pairs], are_images)
+    return _as_pixels(data) if pixels else data
 
 
 def _dataset(stored: list[_Stored], are_images: bool) -> Dataset:
@@ -114,15 +140,17 @@ def _digits() -> Dataset:
     return Dataset(*(Examples(images[part], labels[part]) for part in (~held_out, held_out)))
 
 
-def _find(path: Path) -> list[_Stored]:
+def _find(path: Path) -> tuple[list[_Stored], bool]:
+    """Return the four arrays, and whether their format is one for images."""
     if path.is_file() and path.suffix.lower() == ".npz":
-        return _read_npz(path)
+        return _read_npz(path), False
     if (arrays := cifar.find(path)) is not None:
-        return [_Stored(str(path), array) for array in arrays]
+        return [_Stored(str(path), array) for array in arrays], True
     if not path.is_dir():
+        hidden = f", with {unseen}" if (unseen := _checks.unseen(str(path))) else ""
         raise ValueError(
-            f"data.folder is {str(path)!r}, which is not a folder; name one that holds IDX files,"
-            " CIFAR-10 or an .npz, with --set data.folder=PATH"
+            f"data.folder is {str(path)!r}{hidden}, which is not a folder; name one that holds"
+            " IDX files, CIFAR-10 or an .npz, with --set data.folder=PATH"
         )
     files = sorted(f for f in path.iterdir() if f.is_file() and not f.name.startswith("."))
     matches = [
@@ -133,7 +161,7 @@ def _find(path: Path) -> list[_Stored]:
     if archives and not all(matches):
         if len(archives) > 1:
             raise ValueError(f"{path} has several .npz files; set data.folder to one of them")
-        return _read_npz(archives[0])
+        return _read_npz(archives[0]), False
     usual = ("train-images-idx3", "train-labels-idx1", "t10k-images-idx3", "t10k-labels-idx1")
     for name, found in zip(usual, matches, strict=True):
         if not found:
@@ -144,7 +172,7 @@ def _find(path: Path) -> list[_Stored]:
         if len({f.name.lower().removesuffix(".gz") for f in found}) > 1:
             names = " and ".join(f.name for f in found)
             raise ValueError(f"{path} has {names}; keep one data set in a folder")
-    return [_read_idx(found[0]) for found in matches]
+    return [_read_idx(found[0]) for found in matches], True
 
 
 def _read_idx(path: Path) -> _Stored:

@@ -13,10 +13,13 @@ from jaxanalog.optim._sgd import Sgd
 
 ACTIVATIONS = ("relu", "sigmoid", "tanh")
 METHODS = ("in_memory", "hardware_aware", "digital")
+_MOST_CHIP_TESTS = 1_000_000
+"""A run holds a list of them all, and a result for each."""
 
 
 def _sizes(default: tuple[int, ...]) -> Any:
-    return setting(default, _checks.several, each=_checks.integer, at_least_one=False, at_least=1)
+    limits = {"at_least_one": False, "at_least": 1, "at_most": 2**24}
+    return setting(default, _checks.several, each=_checks.integer, **limits)
 
 
 def _factory() -> Any:
@@ -29,12 +32,16 @@ class Data(Config):
 
     folder: str | None = setting(None, _checks.instance, kind=str, example="a path in quotes")
     factory: str | None = _factory()
+    pixels: bool | None = setting(None, _checks.flag)
     augment: bool = setting(False, _checks.flag)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.folder and self.factory:
             raise ValueError("factory and data.folder are both given; keep one")
+        self._refuse_idle(
+            "pixels", "data.folder or data.factory", bool(self.folder or self.factory)
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -91,6 +98,14 @@ class Deployment(Config):
         (1.0, 3600.0, 86_400.0, 31_536_000.0), _checks.several, each=_checks.number, at_least=0
     )
     calibration: str = setting("quantile", _checks.choice, options=(*calibration.METHODS, "none"))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.chips > (most := _MOST_CHIP_TESTS // len(self.seconds)):
+            raise ValueError(
+                f"chips is {self.chips}, and a run holds {_MOST_CHIP_TESTS:,} tests of a chip at"
+                f" most; use up to {most} with these {len(self.seconds)} deployment.seconds"
+            )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

@@ -1,10 +1,73 @@
 """The user's own code, by import path."""
 
+import contextlib
+import functools
 import inspect
 import os
 import pkgutil
 import sys
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+
+from jaxanalog._code_names import name_of
+
+
+def module_of(name: str) -> str:
+    """Return the module of "module:name", or of "module.name"."""
+    return name.partition(":")[0] if ":" in name else name.rpartition(".")[0] or name
+
+
+class Importer:
+    """Imports the code that a run's settings name, if the command line allows it.
+
+    Args:
+        foreign: The names that only files other than the user's config have, each with its file.
+        modules: Those of `--import`, whose code any file may name.
+    """
+
+    def __init__(self, foreign: Mapping[str, Any], modules: Sequence[str]) -> None:
+        self._foreign, self._modules, self._used = foreign, modules, set[str]()
+
+    def check(self, field: str, name: str) -> None:
+        """Refuse a name that the user has not allowed."""
+        module = module_of(name)
+        allowing = {own for own in self._modules if f"{module}.".startswith(f"{own}.")}
+        self._used |= allowing
+        if name in self._foreign and not allowing:
+            raise ValueError(
+                f"{field} is {name!r} in {self._foreign[name]}, and only a config that is named on"
+                " the command line may import code; if you trust that module, add"
+                f" --import {module}"
+            )
+
+    def __call__(self, field: str, name: str) -> Any:
+        """Return a class, or a function that a config file will list under an importable name."""
+        self.check(field, name)
+        code = resolve(field, name)
+        with contextlib.suppress(ValueError):
+            if inspect.isclass(code) or not callable(code) or resolve(field, name_of(code)) is code:
+                return code
+        return _renamed(name, code)
+
+    def check_all_used(self) -> None:
+        """Refuse an `--import` that allowed nothing."""
+        for module in sorted({*self._modules} - self._used):
+            raise ValueError(
+                f"--import is {module!r}, whose code no setting names; give the module of a"
+                " 'module:name', or leave it out"
+            )
+
+
+@functools.cache
+def _renamed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a lambda, a closure or a callable object as a function of the name that found it."""
+
+    @functools.wraps(function, updated=())
+    def renamed(*arguments: Any, **keywords: Any) -> Any:
+        return function(*arguments, **keywords)
+
+    renamed.__module__, _, renamed.__qualname__ = name.partition(":")
+    return renamed
 
 
 def resolve(field: str, name: str) -> Any:

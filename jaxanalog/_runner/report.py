@@ -1,14 +1,16 @@
 """The folder that a run leaves behind."""
 
+import contextlib
 import csv
 import itertools
 import os
 import shlex
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import filelock
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
@@ -16,6 +18,7 @@ from jaxanalog import SweepTable, _files
 from jaxanalog.plot import sweep
 
 RUNS, CONFIG = Path("runs"), "config.toml"
+_LOCK = ".lock"
 Metrics = Sequence[dict[str, float]]
 _STYLES = {"analog": ("#D55E00", "o-"), "digital": ("#0072B2", "s--")}
 
@@ -51,6 +54,20 @@ def check_unused(folder: Path) -> None:
     names = os.listdir(folder) if folder.exists() else []
     if any(not name.startswith(".") and name != CONFIG + _files.PARTIAL for name in names):
         raise ValueError(f"--output is {folder}, which holds files but no run; name a new folder")
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other runs out of a folder. The system lifts the lock when this process ends."""
+    try:
+        lock = filelock.FileLock(folder / _LOCK).acquire(blocking=False)
+    except filelock.Timeout:
+        raise ValueError(
+            f"{folder} is in use by another run; wait for that one or stop it, or name a new folder"
+            " with --output"
+        ) from None
+    with lock:
+        yield
 
 
 def quoted(folder: Path) -> str:
@@ -100,8 +117,7 @@ def write_figure(path: Path, figure: Figure) -> None:
 
 def write_drift(folder: Path, table: SweepTable) -> None:
     """Write and draw the accuracies on chips."""
-    with _files.replacing(folder / "drift.csv") as partial:
-        table.to_csv(partial)
+    table.to_csv(folder / "drift.csv")
     figure = Figure(figsize=(5.5, 3.8), layout="constrained")
     axes = sweep(table, "seconds", label="Test accuracy", ax=figure.subplots())
     axes.yaxis.set_major_formatter(PercentFormatter(1))

@@ -10,20 +10,22 @@ import numpy as np
 
 from jaxanalog import _config_tables, _processes, checkpoint
 from jaxanalog._runner import config_file
-from jaxanalog._runner.data import Dataset
+from jaxanalog._runner.data import Dataset, divided
 from jaxanalog._runner.experiment import Experiment
 from jaxanalog._runner.training import Comparison, Progress
 from jaxanalog.checkpoint import _folders
 
 _KEPT = 2
 _AFRESH = "or start a new run without --resume"
+_CHECKED_BY_SUM = ("data.folder", "data.pixels")
+"""Settings that may change, if they give the same data."""
 
 
 def check_unchanged(old: Experiment, new: Experiment) -> None:
-    """Refuse another config than the one that a run began with. The data's folder may move."""
+    """Refuse another config than the one that a run began with, but for the data's settings."""
     was, now = (_config_tables.flat(config_file.tables_of(one)) for one in (old, new))
     for name in was | now:
-        if name != "data.folder" and was.get(name) != now.get(name):
+        if name not in _CHECKED_BY_SUM and was.get(name) != now.get(name):
             raise ValueError(
                 f"{name} is {now.get(name, 'none')!r}, but the run began with"
                 f" {was.get(name, 'none')!r}; resume it unchanged, {_AFRESH}"
@@ -42,7 +44,7 @@ def checksum(data: Dataset) -> int:
 
 def check_same_everywhere(experiment: Experiment, data: int) -> None:
     """Refuse processes that were given different configs, or different data."""
-    text = config_file.dumps(experiment.replace({"data.folder": None}))
+    text = config_file.dumps(experiment.replace(dict.fromkeys(_CHECKED_BY_SUM)))
     sums = [zlib.crc32(text.encode()) >> 1, data >> 1]
     most = _processes.largest(*sums, *(-total for total in sums))
     for name, high, low in zip(("configs", "data"), most[:2], most[2:], strict=True):
@@ -56,10 +58,11 @@ class Checkpoints:
     """The checkpoints of a run. Their model is the analog network, if there is one."""
 
     def __init__(
-        self, run: Path, experiment: Experiment, data: int, comparison: Comparison
+        self, run: Path, experiment: Experiment, dataset: Dataset, data: int, comparison: Comparison
     ) -> None:
         self._folder, self._comparison = _folders.as_path(run / "checkpoints"), comparison
         self._experiment, self._data, self._step = experiment, data, 0
+        self._dataset = dataset
 
     def _parts(self) -> tuple[Any, Any, Any]:
         (model, optimizer, key), *twin = (one.parts for one in self._comparison.learners.values())
@@ -82,7 +85,15 @@ class Checkpoints:
             say("There is no checkpoint yet, so the run starts from its first step.")
             return
         model, optimizer, extra = self._parts()
-        loaded = checkpoint.load(self._folder, model, optimizer, extra=extra, step=step)
+        options = {"extra": extra, "step": step, "custom": config_file.code_of(self._experiment)}
+        try:
+            loaded = checkpoint.load(self._folder, model, optimizer, **options)
+        except ValueError as error:
+            difference, choice, _ = str(error).partition("; pass hardware=")
+            if not choice:
+                raise
+            message = f"{difference}; restore the code that the run began with, {_AFRESH}"
+            raise ValueError(message) from None
         parts = [(loaded.model, loaded.optimizer, loaded.extra["key"]), *loaded.extra["twin"]]
         for learner, own in zip(self._comparison.learners.values(), parts, strict=True):
             learner.parts = own
@@ -110,6 +121,17 @@ class Checkpoints:
     def _check(self, path: Path, metadata: dict[str, Any]) -> None:
         if not metadata.keys() >= {"config", "data", "progress"}:
             raise ValueError(f"{path} was not saved by jaxanalog run; move it away, {_AFRESH}")
-        check_unchanged(config_file.loads(metadata["config"], path), self._experiment)
-        if metadata["data"] != self._data:
-            raise ValueError(f"the data have changed since the run began; use the same, {_AFRESH}")
+        check_unchanged(
+            config_file.loads(metadata["config"], path, self._experiment), self._experiment
+        )
+        if metadata["data"] == self._data:
+            return
+        if metadata["data"] == checksum(divided(self._dataset)):
+            raise ValueError(
+                "the run began with these data divided by 255; add --set data.pixels=true,"
+                f" {_AFRESH}"
+            )
+        raise ValueError(
+            f"the data have changed since the run began; use the same, with the same data.pixels,"
+            f" {_AFRESH}"
+        )

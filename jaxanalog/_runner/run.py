@@ -3,14 +3,24 @@
 import contextlib
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 from tqdm import tqdm
 
-from jaxanalog import _processes
-from jaxanalog._runner import cluster, config_file, data, deployment, report, resuming, stopping
+from jaxanalog import _checks, _processes, _toml
+from jaxanalog._runner import (
+    cluster,
+    config_file,
+    data,
+    deployment,
+    report,
+    resuming,
+    sizes,
+    stopping,
+)
 from jaxanalog._runner.diagnosis import diagnosis
 from jaxanalog._runner.experiment import Experiment
 from jaxanalog._runner.training import Comparison
@@ -35,61 +45,98 @@ def run(
         raise _processes.shared(
             ValueError("--diagnose needs another training.method; leave it out")
         )
+    _processes.on_each(lambda: _checks.utf8_path("--output", output or report.RUNS))
     mesh = _processes.on_each(lambda: cluster.mesh(devices, experiment.training.batch_size))
     dataset = _processes.on_each(lambda: _dataset(experiment))
     resuming.check_same_everywhere(experiment, checksum := resuming.checksum(dataset))
+    _processes.on_each(lambda: sizes.check_fits(experiment, dataset, len(devices)))
     comparison = _processes.on_each(lambda: Comparison(experiment, dataset, mesh))
-    folder = Path(_processes.on_first(lambda: str(_begun(experiment, output, resume))))
-    checkpoints = resuming.Checkpoints(folder, experiment, checksum, comparison)
-    if resume:
-        checkpoints.restore(say)
-    where = f", on {len(devices)} devices" if mesh else ""
-    if comparison.progress.step < comparison.steps:
-        say(
-            f"Training on {len(dataset.train.labels):,} examples and testing on"
-            f" {len(dataset.test.labels):,}{where}. The first step compiles."
-        )
-    metrics, curves = comparison.progress.metrics, folder / "curves.png"
-    try:
-        _train(comparison, checkpoints, folder, save_every)
-    except BaseException:  # A run that stops early keeps the epochs that it finished.
-        if metrics and jax.process_index() == 0:
-            with contextlib.suppress(OSError):
-                report.plot(curves, metrics)
-        raise
-    _processes.on_first(lambda: report.plot(curves, metrics))
-    say(f"Test accuracy: {_accuracies(metrics[-1])}")
-    if diagnose:
-        learner = comparison.learners["analog"]
-        say(f"\n{_processes.on_each(lambda: diagnosis(experiment, dataset, learner))}\n")
-    if experiment.memory:
-        networks = {name: learner.network for name, learner in comparison.learners.items()}
-        table = deployment.deploy(experiment, dataset, networks, devices)
-        _processes.on_first(lambda: report.write_drift(folder, table))
-        say(f"Test accuracy on chips, with 95 % intervals for the mean:\n{table}")
-    say(f"Results are in {folder}")
+    with contextlib.ExitStack() as held:
+        folder = Path(_processes.on_first(lambda: str(_claimed(output, held))))
+        _processes.on_first(lambda: _begin(experiment, folder, resume))
+        checkpoints = resuming.Checkpoints(folder, experiment, dataset, checksum, comparison)
+        if resume:
+            checkpoints.restore(say)
+            _processes.on_first(lambda: _note_pixels(experiment, folder))
+        where = f", on {len(devices)} devices" if mesh else ""
+        if comparison.progress.step < comparison.steps:
+            say(
+                f"Training on {len(dataset.train.labels):,} examples and testing on"
+                f" {len(dataset.test.labels):,}{where}. The first step compiles."
+            )
+        with _plotted(folder / "curves.png", comparison.progress.metrics):
+            _train(comparison, checkpoints, folder, save_every, _resumption(experiment, folder))
+        say(f"Test accuracy: {_accuracies(comparison.progress.metrics[-1])}")
+        if diagnose:
+            learner = comparison.learners["analog"]
+            say(f"\n{_processes.on_each(lambda: diagnosis(experiment, dataset, learner))}\n")
+        if experiment.memory:
+            networks = {name: learner.network for name, learner in comparison.learners.items()}
+            table = deployment.deploy(experiment, dataset, networks, devices)
+            _processes.on_first(lambda: report.write_drift(folder, table))
+            say(f"Test accuracy on chips, with 95 % intervals for the mean:\n{table}")
+        say(f"Results are in {folder}")
 
 
 def _dataset(experiment: Experiment) -> data.Dataset:
-    if experiment.data.factory:
-        return data.from_factory(experiment.data.factory, not experiment.model.factory)
-    return data.load(experiment.data.folder)
+    own = experiment.data
+    if own.factory:
+        return data.from_factory(own.factory, not experiment.model.factory, own.pixels)
+    return data.load(own.folder, own.pixels)
 
 
-def _begun(experiment: Experiment, output: Path | None, resume: bool) -> Path:
-    """Return the run's folder, with its config in it."""
+def _claimed(output: Path | None, held: contextlib.ExitStack) -> Path:
+    """Return the run's folder, which no other run can use until `held` is closed."""
     folder = report.new_folder(report.RUNS) if output is None else output
-    if resume and (folder / report.CONFIG).exists():
-        resuming.check_unchanged(config_file.load(folder / report.CONFIG), experiment)
-    else:
+    if not (folder / report.CONFIG).exists():  # A folder of other files gets no lock file.
         report.check_unused(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        report.write_text(folder / report.CONFIG, config_file.dumps(experiment))
+    folder.mkdir(parents=True, exist_ok=True)
+    held.enter_context(report.locked(folder))
     return folder
 
 
+def _begin(experiment: Experiment, folder: Path, resume: bool) -> None:
+    """Write the run's config, or check the one that it has."""
+    if resume and (folder / report.CONFIG).exists():
+        old = config_file.rebuilt(_toml.read(folder / report.CONFIG), experiment)
+        resuming.check_unchanged(old, experiment)
+    else:
+        report.check_unused(folder)
+        report.write_text(folder / report.CONFIG, config_file.dumps(experiment))
+
+
+def _note_pixels(experiment: Experiment, folder: Path) -> None:
+    """Keep a `data.pixels` that a resumed run was given, so that its config still repeats it."""
+    pixels, stored = experiment.data.pixels, _toml.read(folder / report.CONFIG)
+    if pixels is not None and stored.get("data", {}).get("pixels") != pixels:
+        report.write_text(folder / report.CONFIG, config_file.dumps(experiment))
+
+
+def _resumption(experiment: Experiment, folder: Path) -> str:
+    """Return the command that makes a run go on."""
+    imports = "".join(f" --import {module}" for module in config_file.modules_of(experiment))
+    return f"jaxanalog run --resume --output {report.quoted(folder)}{imports}"
+
+
+@contextlib.contextmanager
+def _plotted(path: Path, metrics: report.Metrics) -> Iterator[None]:
+    """Draw the curves after the block. A run that stops early keeps the epochs that it finished."""
+    try:
+        yield
+    except BaseException:
+        if metrics and jax.process_index() == 0:
+            with contextlib.suppress(OSError):
+                report.plot(path, metrics)
+        raise
+    _processes.on_first(lambda: report.plot(path, metrics))
+
+
 def _train(
-    comparison: Comparison, checkpoints: resuming.Checkpoints, folder: Path, save_every: float
+    comparison: Comparison,
+    checkpoints: resuming.Checkpoints,
+    folder: Path,
+    save_every: float,
+    resumption: str,
 ) -> None:
     progress, written, saved_at = comparison.progress, 0, time.monotonic()
     options: dict[str, Any] = {"total": comparison.steps, "initial": progress.step, "unit": "step"}
@@ -114,8 +161,7 @@ def _train(
                 saved_at = time.monotonic()
             if signal:
                 raise stopping.StoppedError(
-                    f"stopped, and saved after step {progress.step:,}; go on with"
-                    f" jaxanalog run --resume --output {report.quoted(folder)}",
+                    f"stopped, and saved after step {progress.step:,}; go on with {resumption}",
                     signal,
                 )
             if progress.step == comparison.steps:

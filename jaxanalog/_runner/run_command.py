@@ -42,6 +42,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="test on chips with the memory of this file",
     )
     parser.add_argument(
+        "--import",
+        action="append",
+        default=[],
+        dest="modules",
+        metavar="MODULE",
+        help="let a --device or --memory file, or a resumed run's folder, import this module",
+    )
+    parser.add_argument(
         "--set",
         action="append",
         default=[],
@@ -96,11 +104,12 @@ def run(options: argparse.Namespace) -> None:
     if found := cluster.find(*given, os.environ):
         cluster.join(found)
     config, output = options.config, options.output
-    files = {"device": options.device, "memory": options.memory}
     if options.resume:
         found_paths = _processes.on_first(lambda: _resumed(options))
         config, output = (None if path is None else Path(path) for path in found_paths)
-    experiment = _processes.on_each(lambda: config_file.load(config, options.set, **files))
+    sources = {"device": options.device, "memory": options.memory, "modules": options.modules}
+    sources["is_named"] = config == options.config
+    experiment = _processes.on_each(lambda: config_file.load(config, options.set, **sources))
     experiment = experiment if options.seed is None else experiment.replace(seed=options.seed)
     devices = _processes.on_each(lambda: cluster.devices(options.devices))
     run_experiment(experiment, output, options.resume, devices, save_every, options.diagnose)

@@ -19,6 +19,7 @@ from jaxanalog.optim import _algorithms
 from jaxanalog.optim._hardware_aware import constrained
 
 TEST_BATCH = 500
+_MOST_STEPS = 2**31 - 1
 
 
 def accuracy(learner: Learner, examples: Examples) -> float:
@@ -119,6 +120,11 @@ class Comparison:
         if experiment.data.augment and data.train.images.ndim != 4:
             raise ValueError("data.augment needs images [n, height, width, channels]; leave it out")
         self.steps = self.steps_per_epoch * experiment.training.epochs
+        if self.steps > _MOST_STEPS:
+            raise ValueError(
+                f"training.epochs is {experiment.training.epochs}, more steps than an optimizer can"
+                f" count; use at most {_MOST_STEPS // self.steps_per_epoch}"
+            )
         digital, key = digital_network(experiment, data), _keys(experiment)[1]
         networks = {"analog": on_tiles(experiment, digital), "digital": digital}
         self.learners = {

@@ -9,7 +9,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxanalog.checkpoint import _arrays, _hardware, _trees
 from jaxanalog.checkpoint._filling import Exceptions
-from jaxanalog.checkpoint._hardware import HOLDERS, SavedHardware, UnknownCodeError, rule_of
+from jaxanalog.checkpoint._hardware import HOLDERS, SavedHardware, rule_of
+from jaxanalog.checkpoint._own_code import UnknownCodeError
 from jaxanalog.optim._mixed_precision import MixedPrecision
 from jaxanalog.optim._rule import Rule
 from jaxanalog.tile._state import TileState
@@ -28,17 +29,17 @@ def on_chosen(
         _hardware.choose(choice, differences)
         arrays = [f"{name}/hidden", f"{name}/pulses"]
         if choice == "saved":
-            new[name] = _adopting(name, holder, hardware.built(saved)["algorithm"])
-        elif _has_same_devices(hardware, saved, own):
+            new[name] = _adopting(name, holder, hardware.built(saved, name)["algorithm"])
+        elif _has_same_devices(hardware, name, own):
             exceptions.optional.append(functools.partial(_trees.is_within, prefixes=arrays))
         else:
             exceptions.aside += arrays
     return _trees.with_nodes(part, tree, HOLDERS, new)
 
 
-def _has_same_devices(hardware: SavedHardware, table: dict[str, Any], own: Rule | None) -> bool:
+def _has_same_devices(hardware: SavedHardware, name: str, own: Rule | None) -> bool:
     try:
-        saved = hardware.built(table)["algorithm"]
+        saved = hardware.built(hardware.holders[name], name)["algorithm"]
     except UnknownCodeError:
         return False
     if own is None or type(saved) is not type(own):

@@ -43,7 +43,7 @@ def as_path(folder: Folder) -> Path:
     _checks.instance("folder", folder, kind=str | os.PathLike, example="a path")  # type: ignore[arg-type]
     if not os.fspath(folder) or "://" in os.fspath(folder):
         raise ValueError(f"folder is {os.fspath(folder)!r}; use a local or mounted folder")
-    return Path(os.path.abspath(os.path.expanduser(folder)))
+    return _checks.utf8_path("folder", os.path.expanduser(_checks.path("folder", folder)))
 
 
 def of_step(folder: Path, step: int) -> Path:

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxanalog import _checks, _config_tables, _processes
+from jaxanalog import _checks, _code_names, _config_tables, _processes
 from jaxanalog._adapters import adapter_of, is_nnx
 from jaxanalog._convert.rules import joined
 from jaxanalog._crossbar.config import TileConfig
 from jaxanalog._crossbar.state import Mounting
 from jaxanalog._layout import Axes
-from jaxanalog.checkpoint import _trees
+from jaxanalog.checkpoint import _own_code, _trees, _unprobed
+from jaxanalog.checkpoint._own_code import UnknownCodeError
 from jaxanalog.checkpoint._parts import MODEL
 from jaxanalog.devices._ideal import Ideal
 from jaxanalog.optim._rule import Rule
@@ -33,7 +34,8 @@ _STARTS = {
     "memory": _config_tables.FAMILIES["memory"],
     "algorithm": Sgd(device=Ideal()),
 }
-_CONFIG = ("tile", "memory", "overrides")
+_PROBES = "probes"
+_CONFIG = ("tile", "memory", "overrides", _PROBES)
 
 
 class Layer(NamedTuple):
@@ -130,6 +132,12 @@ def dump(configs: Mapping[str, Any]) -> Table:
     return tables
 
 
+def _recorded(configs: Mapping[str, Any]) -> Table:
+    """Return `dump`'s tables, with the values of any code of the user's."""
+    probes = _own_code.probes_of(configs)
+    return dump(configs) | ({_PROBES: probes} if probes else {})
+
+
 def described(
     found: Mapping[str, Layer], holders: Mapping[str, Any], leaves: Mapping[str, Any]
 ) -> Table:
@@ -144,8 +152,8 @@ def described(
             "is_tied": layer.is_tied,
         }
     return {
-        "tiles": [dump(config) | {"layers": members} for config, members in groups],
-        "devices": {name: dump({"algorithm": rule_of(holder)}) for name, holder in holders.items()},
+        "tiles": [_recorded(config) | {"layers": members} for config, members in groups],
+        "devices": {name: _recorded({"algorithm": rule_of(one)}) for name, one in holders.items()},
     }
 
 
@@ -158,49 +166,78 @@ class SavedHardware:
             name: entry for group in content["tiles"] for name, entry in group["layers"].items()
         }
         self.configs = {
-            name: {key: group[key] for key in _CONFIG}
+            name: {key: group[key] for key in _CONFIG if key in group}
             for group in content["tiles"]
             for name in group["layers"]
         }
-        self._known = dict(custom)
+        self._at_hand = _own_code.AtHand(custom)
+        self._own: dict[str, dict[str, _own_code.Code]] = {}
 
     def differences(self, name: str, saved: Table, own: Mapping[str, Any]) -> list[str]:
-        """Return a phrase for each setting in which saved tables differ from configs."""
-        self._known = _config_tables.code_in(tuple(own.values())) | self._known
-        if saved == (mine := dump(own)):
+        """Return a phrase for each setting in which a layer's or a holder's saved tables differ."""
+        code = self._own[name] = _own_code.code_in(own)
+        self._at_hand.add(code)
+        tables, mine = {key: saved[key] for key in own}, dump(own)
+        phrases = list(_unlike("", tables, mine))
+        if not phrases and not self._at_hand.changed(tables, saved.get(_PROBES), code):
             return []
-        # Building fills in the settings that are newer than the checkpoint.
-        with contextlib.suppress(UnknownCodeError):
-            saved = dump(self.built(saved))
-        return [f"{name} has {phrase}" for phrase in _unlike("", saved, mine)]
+        try:  # Building fills in the settings that are newer than the checkpoint.
+            built = self.built(saved, name)
+        except UnknownCodeError as error:
+            phrases = phrases or [error.difference]
+        else:
+            phrases = list(_unlike("", dump(built), mine)) or self._at_hand.unlike(built, code)
+        return [f"{name} has {phrase}" for phrase in phrases]
 
-    def built(self, tables: Table) -> dict[str, Any]:
-        """Return the configs of saved tables."""
-        return {
-            key: _config_tables.build(f"{key}.", _STARTS[key], table, self._resolve)
-            if table and key in _STARTS
-            else table
-            for key, table in tables.items()
-        }
+    def built(self, saved: Table, name: str = "") -> dict[str, Any]:
+        """Return the configs of the saved tables of a layer, or of a holder of devices."""
+        own, probes, kinds = self._own.get(name, {}), saved.get(_PROBES), []
 
-    def mounting(self, name: str, bias_shape: tuple[int, ...] | None) -> Mounting:
-        """Return the static facts of a saved layer."""
-        entry, configs = self.layers[name], self.built(self.configs[name])
+        def resolve(path: str, code: str) -> Any:
+            found = self._at_hand.find(path, code, own.get(path), probes)
+            kinds.extend([(path, code)] if path.endswith(".kind") else [])
+            return found
+
+        try:
+            configs = {
+                key: _config_tables.build(f"{key}.", _STARTS[key], table, resolve)
+                if table and key in _STARTS
+                else table
+                for key, table in saved.items()
+                if key != _PROBES
+            }
+        except (TypeError, ValueError) as error:
+            if not kinds or isinstance(error, UnknownCodeError):
+                raise
+            fault = f"whose settings the one here refuses ({error})"
+            raise UnknownCodeError(*kinds[-1], fault) from None
+        if probes and (changed := self._at_hand.changed(saved, probes, _own_code.code_in(configs))):
+            raise _own_code.refusal(*changed[0], probes, is_at_hand=True)
+        return configs
+
+    def mounting(self, name: str, bias_shape: tuple[int, ...] | None, is_read: bool) -> Mounting:
+        """Return the static facts of a saved layer. One that is not read needs no user's code."""
+        entry, saved = self.layers[name], self.configs[name]
+        configs = self.built(saved, name) if is_read else self._without_unknown(saved, name)
         axes = Axes(tuple(entry["rows"]), tuple(entry["columns"]))
         facts = entry["groups"], len(entry["weights"]) > 1, configs["memory"], axes, bias_shape
         return Mounting(configs["tile"], tuple(entry["shape"]), *facts)
 
-    def _resolve(self, field: str, name: str) -> Any:
-        if name not in self._known:
-            raise UnknownCodeError(
-                f"{field} is {name!r} in the checkpoint, and a checkpoint never imports code; pass"
-                f" custom={{{name!r}: {name.rpartition(':')[2].partition('#')[0]}}}"
-            )
-        return self._known[name]
+    def _without_unknown(self, saved: Table, name: str) -> dict[str, Any]:
+        """Return a layer's tile and memory, less the code that is not at hand."""
+
+        def part(key: str) -> Any:
+            with contextlib.suppress(UnknownCodeError):
+                return self.built({k: saved[k] for k in (key, _PROBES) if k in saved}, name)[key]
+
+        plain = saved["tile"] | {"weight_noise": None}
+        tile = part("tile") or _config_tables.build("", TileConfig(), plain, lambda *_: _stand_in)
+        return {"tile": tile, "memory": part("memory")}
 
 
-class UnknownCodeError(ValueError):
-    """Saved hardware uses a class or a function of the user's that is not at hand."""
+def _stand_in(*arguments: Any) -> Any:
+    """Take the place of a saved tile's function that is not at hand. It is never applied."""
+    return arguments[-1]
 
 
 def _unlike(path: str, saved: Any, own: Any) -> Iterator[str]:
@@ -210,6 +247,8 @@ def _unlike(path: str, saved: Any, own: Any) -> Iterator[str]:
     if isinstance(saved, dict) and isinstance(own, dict) and kind(saved) == kind(own):
         for key in saved | own:
             yield from _unlike(f"{path}.{key}".lstrip("."), saved.get(key), own.get(key))
+    elif _code_names.is_name(saved) and _unprobed.without_checksum(saved) == own:
+        return
     elif saved != own and (own is not ... or saved is None):
         first, second = (_checks.describe(kind(value)) for value in (saved, own))
         yield f"{path} {first} in the checkpoint and {second} here"

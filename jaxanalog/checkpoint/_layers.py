@@ -43,7 +43,8 @@ class Layers:
     def has_other_tiles(self) -> bool:
         """Whether any of them differs in more than its programming and its overrides."""
         return any(
-            self._mounting(name).tile != self._own[name].mounting.tile for name in self.changed
+            self._mounting(name, True).tile != self._own[name].mounting.tile
+            for name in self.changed
         )
 
     def _differences(self, name: str) -> list[str]:
@@ -66,7 +67,7 @@ class Layers:
             return self._tree
         for name in self.changed if choice == "saved" else ():
             self._check_adoptable(name)
-        mountings = {name: self._mounting(name) for name in self.changed}
+        mountings = {name: self._mounting(name, choice == "saved") for name in self.changed}
         weights = {k: self._leaves[k] for name in self.changed for k in self._weights(name)}
         arrays = _arrays.read(self._filler.saved, weights | self._tile_arrays(mountings))
         exceptions.given |= {k: arrays[k] for k in weights}
@@ -134,12 +135,12 @@ class Layers:
         own |= {k: held for k in TRANSIENT if (held := _under(f"{name}/{k}/", arrays))}
         return Crossbar(kernel, bias[0] if bias else None, own, mounting)
 
-    def _mounting(self, name: str) -> Mounting:
+    def _mounting(self, name: str, is_read: bool) -> Mounting:
         if name not in self._saved:
             return self._own[name].mounting.unprogrammed
         kernel, *bias = (_arrays.shape_of(self._entries[k]) for k in self._names(name))
         depth = len(kernel) - len(self._saved[name]["shape"])
-        return self._hardware.mounting(name, bias[0][depth:] if bias else None)
+        return self._hardware.mounting(name, bias[0][depth:] if bias else None, is_read)
 
     def _folded(self, name: str, old: Crossbar) -> Crossbar:
         """Return a saved layer with its learned output scales in its weights."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxanalog import _checks
-from jaxanalog.checkpoint import _devices, _folders, _hardware, _parts
+from jaxanalog.checkpoint import _devices, _folders, _hardware, _matrices, _parts
 from jaxanalog.checkpoint._filling import Filler
 from jaxanalog.checkpoint._layers import Layers
 
@@ -63,7 +63,8 @@ def load(
             weights and whatever else applies to it.
         strict: Whether arrays that only one side has are an error, or are listed in the result.
         custom: Your own devices and functions that the saved hardware has and the arguments lack,
-            by their names in the checkpoint, "module:name".
+            by their names in the checkpoint, "module:name". Each must give the values that the
+            saved one gave.
     """
     choice = _checks.optional(_checks.choice)("hardware", hardware, options=("saved", "own"))
     step = _checks.optional(_checks.integer)("step", step, at_least=0)
@@ -76,6 +77,8 @@ def load(
 
     is_moved = False
     for part, tree in parts.items():
+        matrices = _matrices.types(part, tree)
+        _matrices.check_types(saved.hardware.get(_matrices.KEY, {}), matrices)
         if part != _parts.OPTIMIZER:
             layers = Layers(part, tree, described, filler)
             _hardware.choose(choice, layers.differences)
@@ -84,6 +87,8 @@ def load(
             tree = _parts.started(model, parts[_parts.MODEL], tree)
         tree = _devices.on_chosen(part, tree, described, choice, filler.exceptions)
         parts[part] = filler.filled(part, tree)
+        if _matrices.KEY not in saved.hardware and part != _parts.OPTIMIZER:
+            _matrices.check_types(_matrices.known_to_be_real(part, parts[part]), matrices)
     facts = {name: saved.record[name] for name in ("step", "metadata")}
     return Loaded(
         *_parts.joined(model, parts), missing=filler.missing, unexpected=filler.unexpected, **facts

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxanalog import _checks
-from jaxanalog.checkpoint import _arrays, _folders, _hardware, _parts, _trees
+from jaxanalog.checkpoint import _arrays, _folders, _hardware, _matrices, _parts, _trees
 
 
 def save(
@@ -42,12 +42,14 @@ def save(
     entries: dict[str, _arrays.Entry] = {}
     layers: dict[str, _hardware.Layer] = {}
     holders: dict[str, Any] = {}
+    matrices: dict[str, bool] = {}
     for part, tree in _parts.split(model, optimizer, extra).items():
         leaves |= (own := _trees.flatten(part, tree)[0])
         entries |= {name: _arrays.entry(name, leaf) for name, leaf in own.items()}
         layers |= {} if part == _parts.OPTIMIZER else _hardware.layers(part, tree, own)
         holders |= _trees.nodes(part, tree, _hardware.HOLDERS)
-    hardware = _hardware.described(layers, holders, leaves)
+        matrices |= _matrices.types(part, tree)
+    hardware = _hardware.described(layers, holders, leaves) | {_matrices.KEY: matrices}
     record = {"metadata": _plain(metadata), "arrays": entries}
     return _folders.write(
         path, step, keep, hardware, record, lambda path: _arrays.write(path, leaves, entries)
