@@ -179,12 +179,14 @@ class SavedHardware:
         self._at_hand.add(code)
         tables, mine = {key: saved[key] for key in own}, dump(own)
         phrases = list(_unlike("", tables, mine))
-        if not phrases and not self._at_hand.changed(tables, saved.get(_PROBES), code):
+        changed = [] if phrases else self._at_hand.changed(tables, saved.get(_PROBES), code)
+        if not phrases and not changed:
             return []
         try:  # Building fills in the settings that are newer than the checkpoint.
             built = self.built(saved, name)
-        except UnknownCodeError as error:
-            phrases = phrases or [error.difference]
+        except UnknownCodeError:
+            errors = (_own_code.refusal(*pair, saved.get(_PROBES), True) for pair in changed)
+            phrases += [error.difference for error in errors]
         else:
             phrases = list(_unlike("", dump(built), mine)) or self._at_hand.unlike(built, code)
         return [f"{name} has {phrase}" for phrase in phrases]
