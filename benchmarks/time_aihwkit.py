@@ -13,7 +13,7 @@ import aihwkit
 import numpy as np
 import torch
 from aihwkit_networks import build, lightning_trainer, trainer
-from workloads import LEARNING_RATE, LIGHTNING, WORKLOADS, time_steps
+from workloads import LEARNING_RATE, LIGHTNING, STEPS_PER_ROUND, WORKLOADS, time_steps
 
 
 def main(row: str, path: str, threads: str) -> None:
@@ -31,7 +31,7 @@ def main(row: str, path: str, threads: str) -> None:
     batches = zip(images, labels, strict=True)
     print(f"aihwkit {aihwkit.__version__}, torch {torch.__version__}", flush=True)
     for _ in sys.stdin:
-        print(json.dumps(time_steps(step, itertools.islice(batches, workload.steps))), flush=True)
+        print(json.dumps(time_steps(step, itertools.islice(batches, STEPS_PER_ROUND))), flush=True)
 
 
 if __name__ == "__main__":

@@ -26,15 +26,15 @@ import flax
 import jax
 import numpy as np
 from flax import nnx
-from workloads import LEARNING_RATE, LIGHTNING, WORKLOADS, Workload, time_steps
+from workloads import LEARNING_RATE, LIGHTNING, STEPS_PER_ROUND, WORKLOADS, Workload, time_steps
 
-from jaxanalog._runner import config_file, data, learners, training
+from jaxanalog._runner import config_file, data, learners, network, training
 
 HERE = Path(__file__).parent
 AIHWKIT_INIT = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 OURS, PLAIN, DIGITAL = "jaxanalog", "nnx.jit", "digital"
 COLUMNS = (
-    *("Network, batch, preset", "aihwkit", "jaxanalog", "Speed-up", "Its quartiles", "Aim"),
+    *("Network, batch, preset", "aihwkit", "jaxanalog", "Speed-up", "Its quartiles"),
     *("Under nnx.jit", "Digital Flax", "First step, s", "Peak, MiB", "Late loss, and aihwkit's"),
 )
 
@@ -42,7 +42,9 @@ Round = Callable[[], list[list[float]]]
 
 
 def ours(workload: Workload, batches: data.Examples) -> dict[str, Round]:
-    """Return the JAX contenders: the network of `configs/`, as `jaxanalog run` trains it."""
+    """Return the JAX contenders: the network of `configs/`, made of Flax's own layers."""
+    # The command has a faster pooling of its own, which a user's model would not have.
+    network.max_pool = functools.partial(nnx.max_pool, window_shape=(2, 2), strides=(2, 2))
     settings = {"batch_size": workload.batch, "learning_rate": LEARNING_RATE}
     overrides = [f"training.{name}={value}" for name, value in settings.items()]
     if workload.preset == LIGHTNING:
@@ -64,7 +66,7 @@ def ours(workload: Workload, batches: data.Examples) -> dict[str, Round]:
 
     def rounds(step: Callable) -> Round:
         remaining = iter(on_device)
-        return lambda: time_steps(step, itertools.islice(remaining, workload.steps))
+        return lambda: time_steps(step, itertools.islice(remaining, STEPS_PER_ROUND))
 
     return {name: rounds(step) for name, step in steps.items()}
 
@@ -113,8 +115,10 @@ def measure(workload: Workload, path: Path, python: str | None, rounds: int) -> 
     return {"results": results, "peak": peak, "device": jax.devices()[0].device_kind}
 
 
-def row(workload: Workload, results: dict[str, np.ndarray], peak: float) -> tuple[list[str], float]:
-    """Return a line of the table, and the speed-up, which is NaN without aihwkit."""
+def row(
+    workload: Workload, results: dict[str, np.ndarray], peak: float
+) -> tuple[list[str], tuple[float, float]]:
+    """Return a line of the table, and the two loops' speed-ups, which are NaN without aihwkit."""
     theirs = [result for name, result in results.items() if name.startswith("aihwkit")]
     best = min(theirs, key=lambda r: np.median(r[1:, :, 0]), default=results[OURS] * np.nan)
     times = {name: 1e3 * result[1:, :, 0] for name, result in (results | {"": best}).items()}
@@ -123,9 +127,12 @@ def row(workload: Workload, results: dict[str, np.ndarray], peak: float) -> tupl
     losses = (result[-4:, :, 1].mean() for result in (results[OURS], best))
     ratio = medians[""] / medians[OURS]
     cells = [str(workload), f"{medians['']:.3g}", f"{medians[OURS]:.3g}", f"{ratio:.1f}x"]
-    cells += [f"{low:.1f} to {high:.1f}", f"{workload.aim:g}x", f"{medians[PLAIN]:.3g}"]
+    cells += [f"{low:.1f} to {high:.1f}", f"{medians[PLAIN]:.3g}"]
     cells += [f"{medians[DIGITAL]:.3g}", f"{results[OURS][0, 0, 0]:.1f}", f"{peak:.0f}"]
-    return [*cells, ", ".join(f"{loss:.2f}" for loss in losses)], ratio
+    return [*cells, ", ".join(f"{loss:.2f}" for loss in losses)], (
+        ratio,
+        medians[""] / medians[PLAIN],
+    )
 
 
 def main() -> None:
@@ -153,7 +160,7 @@ def main() -> None:
     )
     ratios, fresh = {}, multiprocessing.get_context("spawn")
     for workload in chosen:
-        size = ((1 + options.rounds) * workload.steps, workload.batch)
+        size = ((1 + options.rounds) * STEPS_PER_ROUND, workload.batch)
         order = np.random.default_rng(0).integers(len(examples.labels), size=size)
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, fresh) as pool:
             np.savez(
@@ -166,7 +173,8 @@ def main() -> None:
         print("| " + " | ".join(cells) + " |", flush=True)
     presets = [ratio for workload, ratio in ratios.items() if workload.preset != LIGHTNING]
     if presets and options.aihwkit:
-        print(f"\nGeometric mean against aihwkit: {np.exp(np.log(presets).mean()):.1f}x")
+        fast, plain = np.exp(np.log(presets).mean(0))
+        print(f"\nGeometric mean against aihwkit: {fast:.1f}x, and {plain:.1f}x under nnx.jit")
     if options.chart:
         title = f"jaxanalog against aihwkit, jax {jax.__version__} on {found['device']}"
         chart.draw(ratios, title, options.chart)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 LEARNING_RATE = 0.05
+STEPS_PER_ROUND = 12
 LIGHTNING = "aihwkit-lightning"
 """In a preset's place: that package, with the effects that `lightning.toml` gives jaxanalog."""
 SECONDS = (1.0, 3600.0, 86400.0, 2_592_000.0, 31_536_000.0)
@@ -12,13 +13,11 @@ SWEEP_BATCH = 500
 
 
 class Workload(NamedTuple):
-    """A network of `configs/`, the speed-up that is aimed at, and the steps in one round."""
+    """A network of `configs/`, its batch size, and a preset of aihwkit."""
 
     network: str
     batch: int
     preset: str
-    aim: float
-    steps: int
 
     def __str__(self) -> str:
         name = {"mlp": "MLP", "lenet": "LeNet"}[self.network]
@@ -26,16 +25,16 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = (
-    Workload("mlp", 64, "GokmenVlasovPreset", 4, 50),
-    Workload("mlp", 64, "TikiTakaEcRamPreset", 3, 50),
-    Workload("mlp", 10, "EcRamPreset", 1.5, 50),
-    Workload("lenet", 8, "GokmenVlasovPreset", 4, 25),
-    Workload("lenet", 64, "ReRamSBPreset", 4, 5),
-    Workload("mlp", 64, "TTv2ReRamSBPreset", 10, 2),
-    Workload("lenet", 8, "AGADReRamSBPreset", 4, 2),
-    Workload("mlp", 64, "MixedPrecisionReRamSBPreset", 3, 50),
-    Workload("mlp", 64, "StandardHWATrainingPreset", 6, 25),
-    Workload("mlp", 64, LIGHTNING, 1.5, 50),
+    Workload("mlp", 64, "GokmenVlasovPreset"),
+    Workload("mlp", 64, "TikiTakaEcRamPreset"),
+    Workload("mlp", 10, "EcRamPreset"),
+    Workload("lenet", 8, "GokmenVlasovPreset"),
+    Workload("lenet", 64, "ReRamSBPreset"),
+    Workload("mlp", 64, "TTv2ReRamSBPreset"),
+    Workload("lenet", 8, "AGADReRamSBPreset"),
+    Workload("mlp", 64, "MixedPrecisionReRamSBPreset"),
+    Workload("mlp", 64, "StandardHWATrainingPreset"),
+    Workload("mlp", 64, LIGHTNING),
 )
 
 

@@ -87,6 +87,14 @@ def flat(tables: Mapping[str, Any]) -> dict[str, Any]:
     return dict(walk(tables, ""))
 
 
+def with_estimator(stored: Mapping[str, Any], memory: Any) -> dict[str, Any]:
+    """Return stored tables with this memory's `compensation_reads`, which format 1 leaves open."""
+    table = stored.get("memory")
+    if not table or not isinstance(table, dict) or memory is None or "compensation_reads" in table:
+        return dict(stored)
+    return {**stored, "memory": table | {"compensation_reads": memory.compensation_reads}}
+
+
 def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Undo `flat`. Where a name is both a value and a table, the later one counts."""
     tables: dict[str, Any] = {}

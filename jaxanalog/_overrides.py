@@ -23,7 +23,7 @@ def is_on(size: float | None) -> TypeGuard[float]:
 def _owner(config: Config, path: str) -> tuple[Any, str]:
     """Return the config that has a path's last field, and that field's name."""
     name, dot, rest = path.partition(".")
-    config._refuse_unknown([name], ValueError)
+    config._refuse_unknown([path], ValueError)
     if not dot:
         return config, name
     if not isinstance(part := getattr(config, name), Config):

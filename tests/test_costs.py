@@ -189,3 +189,18 @@ def test_a_table_from_a_file(tmp_path):
 def test_an_entry_needs_its_unit(value):
     with refused("adc_energy"):
         TABLE.replace(adc_energy=value)
+
+
+def test_isaacs_entries_add_up_to_its_published_tile():
+    io = ja.IO(dac_bound=1, adc_bits=8, adc_bound=8)
+    tile = ja.TileConfig(forward=io, max_inputs=128, max_outputs=128)
+    model = ja.nnx.AnalogLinear(128, 96 * 128, tile=tile, use_bias=False, rngs=nnx.Rngs(0))
+    _, counts = ja.costs.counted(lambda model, x: model(x))(model, jnp.ones((1, 128)))
+    # Its 96 arrays have one cell for each weight, where a tile here has a pair.
+    table = ja.costs.isaac
+    halves = {name: getattr(table, name).split() for name in ("cell_energy", "cell_area")}
+    table = table.replace({k: f"{float(size) / 2} {unit}" for k, (size, unit) in halves.items()})
+    cost = table.estimate(counts)
+    assert cost.latency == pytest.approx(100e-9)
+    assert cost.energy / cost.latency == pytest.approx(0.330, rel=0.005)
+    assert cost.area == pytest.approx(0.372e-6, rel=0.005)

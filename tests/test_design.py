@@ -4,11 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
+from scipy import stats
 from support import KEY, normal, refused
 
 import jaxanalog as ja
 
-pytestmark = pytest.mark.filterwarnings("error:the gradients miss")
 W, X = normal(0, 6, 5) / 2, normal(1, 16, 6)
 NOISY = ja.TileConfig(forward=ja.IO(out_noise=0.1, in_noise=0.1))
 
@@ -96,11 +96,32 @@ def test_rounding_counts_as_noise_of_its_step():
     assert table.at("forward.adc_bound")[0] == pytest.approx(2 * (0.2**2 / 12) / 10, rel=0.04)
 
 
-def test_a_step_that_is_larger_than_the_signal_warns_beside_a_larger_gradient():
+def test_a_step_that_is_larger_than_the_signal_hides_its_range_from_the_loss():
     io = ja.IO(dac_bits=2, dac_bound=10, out_noise=3)
     state = ja.tile.init(None, W, ja.TileConfig(forward=io))
-    with pytest.warns(UserWarning, match=r"e-fold, forward.dac_bound has \S+ against 0\. Coarse"):
-        ja.design.gradients(error, state, key=KEY, data=[X])
+    table = ja.design.gradients(error, state, key=KEY, data=[X])
+    assert table.at("forward.dac_bound") == (0, 0)
+    gradient, its_error = table.at("forward.out_noise")
+    assert abs(gradient - 2 * 3) < 4 * its_error
+
+
+@pytest.mark.parametrize("bits", [5, 4])
+def test_gradients_through_a_coarse_adc_follow_the_closed_form(bits):
+    """On a signal of 0 an ADC gives a step, squared, as often as the noise passes half of one."""
+    step, noise = 2 * 4 / (2**bits - 2), 0.1
+    io = ja.IO(adc_bits=bits, adc_bound=4, out_noise=noise)
+    state = ja.tile.init(None, W, ja.TileConfig(forward=io))
+    table = ja.design.gradients(error, state, key=KEY, data=[jnp.zeros((20_000, 6))])
+    edge = step / (2 * noise)
+    tail, density = 2 * stats.norm.sf(edge), 2 * stats.norm.pdf(edge)
+    per_efold = {
+        "forward.out_noise": edge * density,
+        "forward.adc_bound": 2 * tail - edge * density,
+    }
+    for (field, expected), value in zip(per_efold.items(), (noise, 4), strict=True):
+        gradient, its_error = table.at(field)
+        expected *= step**2 / value
+        assert abs(gradient - expected) < 4 * its_error + 0.05 * abs(expected), field
 
 
 def test_the_loosest_specification_shares_the_error_evenly():

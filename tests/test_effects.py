@@ -70,6 +70,24 @@ def test_each_effect_acts_alone_on_each_uneven_tile(name):
     assert_close(read(io, max_inputs=6, max_outputs=3), expected, 1e-4)
 
 
+@pytest.mark.parametrize("load", [0.5, 2, 10, 100, 10_000])
+def test_ir_drop_follows_an_evenly_loaded_line_at_any_load(load):
+    n = 2048
+    io = ja.IO(ir_drop=1, wire_conductance=n**2 / load)
+    share = read(io, np.ones((n, 1), "f"), np.ones((1, n), "f"), max_inputs=n)[0, 0] / n
+    assert share == pytest.approx(np.tanh(load**0.5) / load**0.5, rel=0.03)
+
+
+@pytest.mark.parametrize("factor", [0.3, 1, 5])
+def test_ir_drop_only_ever_weakens_a_current(factor):
+    w, x = np.abs(normal(0, 512, 8)), np.abs(normal(1, 16, 512))
+    x[:8, :400] = 0  # Only the far inputs are driven.
+    for conductance in (1e6, 1e4, 1e2):
+        y = read(ja.IO(ir_drop=factor, wire_conductance=conductance), w, x)
+        assert (y > 0).all()
+        assert (y < x @ w).all()
+
+
 def test_the_backward_pass_drops_along_its_own_wires():
     tile = ja.TileConfig(backward=EFFECTS["ir_drop"][0], max_outputs=6)
     z = ja.tile.backward(None, ja.tile.init(None, W.T, tile), X)

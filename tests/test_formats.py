@@ -141,13 +141,22 @@ def test_a_stopped_run_resumes(tmp_path, capsys):
     assert "Resuming after step 4 of 6" in capsys.readouterr().out
 
 
-def test_a_stopped_run_with_own_code_and_divided_data_resumes_as_it_is_told(tmp_path, capsys):
+def test_a_stopped_run_with_own_code_and_divided_data_resumes(tmp_path, capsys):
     folder = shutil.copytree(SAMPLES / "own_run", tmp_path / "run")
     shutil.copy(SAMPLES / "counts.npz", tmp_path)
-    options = []
-    for remedy in ("--import custom_device", "--set data.pixels=true"):
-        assert main(["run", "--resume", str(folder), "--devices=1", *options]) == 1
-        assert f"add {remedy}" in capsys.readouterr().err
-        options += remedy.split()
-    assert_resumes("own_run", folder, *options)
+    assert main(["run", "--resume", str(folder), "--devices=1"]) == 1
+    assert "add --import custom_device" in capsys.readouterr().err
+    assert_resumes("own_run", folder, "--import=custom_device")
     assert config_file.load(folder / "config.toml").data.pixels is True
+
+
+def test_a_stored_memory_takes_either_estimator_of_drift():
+    """Format 1 does not say which, and a translation from aihwkit has the other one."""
+    stored = load(SAMPLES / "drifted", models.layer(1), hardware="saved").model
+    (layer,) = ja.models.layers(stored).values()
+    memory = layer.memory.replace(compensation_reads="single")
+    own = ja.nnx.program(ja.models.reset(stored), memory, key=KEY)
+    assert_stored("drifted", conductances=conductances(load(SAMPLES / "drifted", own).model))
+
+    run = config_file.load(SAMPLES / "config.toml", ["memory.compensation_reads=single"])
+    assert config_file.loads((SAMPLES / "config.toml").read_text(), SAMPLES, run) == run

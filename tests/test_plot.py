@@ -107,3 +107,18 @@ def test_fits_are_drawn_over_their_data():
     memory = ja.fit.memory(measure_memory(0))
     assert len(lines(drawn(ja.plot.fit, memory))["Devices"]) == 180
     assert len(lines(drawn(ja.plot.fit, memory, part="drift"))["Readings"]) == 900
+
+
+def test_a_perfect_converter_is_named_and_leaves_the_axis_of_energy_alone():
+    tile = ja.TileConfig(forward=ja.IO(adc_bits=8, adc_bound=10))
+    state, over = ja.tile.init(None, jnp.eye(4), tile), {"forward.adc_bits": [7, 8, None]}
+    options = {"key": KEY, "chips": 2, "data": [normal(0, 3, 4)], "progress": False}
+
+    def output(state, key, x):
+        return ja.tile.forward(key, state, x).mean()
+
+    table = ja.sweep(output, state, over=over, costs=ja.costs.isaac, **options)
+    ax = drawn(ja.plot.sweep, table, "energy")
+    assert "a perfect converter lies at infinity" in ax.get_title() + ax.get_title("left")
+    assert ax.get_xscale() == "linear"
+    assert ax.get_xlim()[0] < table["energy"][0] < table["energy"][1] < ax.get_xlim()[1]

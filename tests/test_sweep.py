@@ -186,3 +186,8 @@ def test_a_perfect_converter_is_not_priced_below_one_that_rounds():
     table = ja.sweep(lambda chip, x: chip(x).mean(), model, over=over, **options)
     for name in ("energy", "area"):
         assert 0 < table[name][0] < table[name][1] == np.inf
+
+
+def test_more_chips_than_a_table_can_hold_are_refused_at_once():
+    with refused("chips is 1000000000, .* use up to 10000000"):
+        ja.sweep(lambda chip: chip(X).mean(), evaluating(ja.TileConfig()), key=KEY, chips=10**9)

@@ -15,8 +15,8 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        # pip gives Python 3.11 jax 0.10.2, and later versions the newest jax.
-        python: ["3.11", "3.12", "3.13"]
+        # pip gives Python 3.11 jax 0.10.2, and the newest Python the newest jax.
+        python: ["3.11", "3.x"]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

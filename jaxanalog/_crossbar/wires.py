@@ -56,7 +56,7 @@ class Wires(Config):
     curve: Callable[..., Any] | None = setting(None, _checks.function, arguments=("volts",))
     read_volts: float = continuous(0.2, above=0)
     tolerance: float | None = setting(None, _checks.number, above=0, below=1)
-    max_steps: int = setting(_nonlinear.STEPS, _checks.integer, at_least=1)
+    max_steps: int = setting(_nonlinear.STEPS, _checks.integer, at_least=1, at_most=2**30)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -113,7 +113,7 @@ def rebuilt(stored: dict[str, Any], like: Experiment = _DEMO) -> Experiment:
             )
         return at_hand[name]
 
-    return _build(tables.nested(flat(stored)), resolve)
+    return _build(tables.nested(flat(tables.with_estimator(stored, like.memory))), resolve)
 
 
 def loads(text: str, path: Path, like: Experiment = _DEMO) -> Experiment:

@@ -1,5 +1,6 @@
 """A run's checkpoints, and what must be the same for it to go on from one."""
 
+import contextlib
 import dataclasses
 import zlib
 from collections.abc import Callable
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxanalog import _config_tables, _processes, checkpoint
 from jaxanalog._runner import config_file
-from jaxanalog._runner.data import Dataset, divided
+from jaxanalog._runner.data import Dataset
 from jaxanalog._runner.experiment import Experiment
 from jaxanalog._runner.training import Comparison, Progress
 from jaxanalog.checkpoint import _folders
@@ -42,6 +43,15 @@ def checksum(data: Dataset) -> int:
     return total
 
 
+def checksum_at_start(run: Path) -> int | None:
+    """Return the checksum of a run's data, if it has a whole checkpoint."""
+    folder = _folders.as_path(run / "checkpoints")
+    for step in checkpoint.steps(folder):
+        with contextlib.suppress(_folders.DamagedError):
+            return _folders.verified(_folders.of_step(folder, step)).record["metadata"].get("data")
+    return None
+
+
 def check_same_everywhere(experiment: Experiment, data: int) -> None:
     """Refuse processes that were given different configs, or different data."""
     text = config_file.dumps(experiment.replace(dict.fromkeys(_CHECKED_BY_SUM)))
@@ -58,11 +68,10 @@ class Checkpoints:
     """The checkpoints of a run. Their model is the analog network, if there is one."""
 
     def __init__(
-        self, run: Path, experiment: Experiment, dataset: Dataset, data: int, comparison: Comparison
+        self, run: Path, experiment: Experiment, data: int, comparison: Comparison
     ) -> None:
         self._folder, self._comparison = _folders.as_path(run / "checkpoints"), comparison
         self._experiment, self._data, self._step = experiment, data, 0
-        self._dataset = dataset
 
     def _parts(self) -> tuple[Any, Any, Any]:
         (model, optimizer, key), *twin = (one.parts for one in self._comparison.learners.values())
@@ -124,14 +133,8 @@ class Checkpoints:
         check_unchanged(
             config_file.loads(metadata["config"], path, self._experiment), self._experiment
         )
-        if metadata["data"] == self._data:
-            return
-        if metadata["data"] == checksum(divided(self._dataset)):
+        if metadata["data"] != self._data:
             raise ValueError(
-                "the run began with these data divided by 255; add --set data.pixels=true,"
-                f" {_AFRESH}"
+                "the data have changed since the run began; use the same, with the same"
+                f" data.pixels, {_AFRESH}"
             )
-        raise ValueError(
-            f"the data have changed since the run began; use the same, with the same data.pixels,"
-            f" {_AFRESH}"
-        )

@@ -47,6 +47,9 @@ def run(
         )
     _processes.on_each(lambda: _checks.utf8_path("--output", output or report.RUNS))
     mesh = _processes.on_each(lambda: cluster.mesh(devices, experiment.training.batch_size))
+    if resume and output:
+        begun = _processes.on_first(lambda: resuming.checksum_at_start(output))
+        experiment = _processes.on_each(lambda: _with_pixels_as_begun(experiment, begun))
     dataset = _processes.on_each(lambda: _dataset(experiment))
     resuming.check_same_everywhere(experiment, checksum := resuming.checksum(dataset))
     _processes.on_each(lambda: sizes.check_fits(experiment, dataset, len(devices)))
@@ -54,7 +57,7 @@ def run(
     with contextlib.ExitStack() as held:
         folder = Path(_processes.on_first(lambda: str(_claimed(output, held))))
         _processes.on_first(lambda: _begin(experiment, folder, resume))
-        checkpoints = resuming.Checkpoints(folder, experiment, dataset, checksum, comparison)
+        checkpoints = resuming.Checkpoints(folder, experiment, checksum, comparison)
         if resume:
             checkpoints.restore(say)
             _processes.on_first(lambda: _note_pixels(experiment, folder))
@@ -83,6 +86,18 @@ def _dataset(experiment: Experiment) -> data.Dataset:
     if own.factory:
         return data.from_factory(own.factory, not experiment.model.factory, own.pixels)
     return data.load(own.folder, own.pixels)
+
+
+def _with_pixels_as_begun(experiment: Experiment, begun: int | None) -> Experiment:
+    """Set `data.pixels` for a run of format 1 that divided data which are not marked as pixels."""
+    folder = experiment.data.folder
+    if begun is None or folder is None or experiment.data.pixels is not None:
+        return experiment
+    with contextlib.suppress(ValueError):
+        if resuming.checksum(data.load(folder)) == begun:
+            return experiment
+    was_divided = resuming.checksum(data.divided(data.load(folder, pixels=False))) == begun
+    return experiment.replace({"data.pixels": True}) if was_divided else experiment
 
 
 def _claimed(output: Path | None, held: contextlib.ExitStack) -> Path:

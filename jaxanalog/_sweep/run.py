@@ -31,6 +31,8 @@ from jaxanalog.memories._memory import Memory, check_memory
 _COST = "\0"
 """What starts the name of a cost among the metrics."""
 
+_MOST_RESULTS = 10_000_000
+
 
 def sweep(
     metric: Callable[..., Any],
@@ -118,6 +120,11 @@ def sweep(
     times = [0.0] if seconds is None else times_of(seconds, list(map(grid.memory_at, grid.points)))
 
     programs, shape = grid.programs(), (len(grid.points), len(times), chips)
+    if chips > (most := _MOST_RESULTS // (shape[0] * shape[1])):
+        raise ValueError(
+            f"chips is {chips}, and a sweep holds {_MOST_RESULTS:,} results at most; use up to"
+            f" {most} with these {shape[0]} points and {shape[1]} times"
+        )
     for changes in filter(None, (split(point)[0] for point, _ in programs)):
         settings.configure(crossbars, changes, key)  # So a bad point is refused at once.
 

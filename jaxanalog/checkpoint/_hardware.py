@@ -177,6 +177,7 @@ class SavedHardware:
         """Return a phrase for each setting in which a layer's or a holder's saved tables differ."""
         code = self._own[name] = _own_code.code_in(own)
         self._at_hand.add(code)
+        saved = _config_tables.with_estimator(saved, own.get("memory"))
         tables, mine = {key: saved[key] for key in own}, dump(own)
         phrases = list(_unlike("", tables, mine))
         changed = [] if phrases else self._at_hand.changed(tables, saved.get(_PROBES), code)

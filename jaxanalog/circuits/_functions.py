@@ -101,7 +101,7 @@ def solve(
     method = Method(
         _checks.optional(_checks.function)("curve", curve, arguments=("volts",)),
         _checks.optional(_checks.number)("tolerance", tolerance, above=0, below=1),
-        _checks.integer("max_steps", max_steps, at_least=1),
+        _checks.integer("max_steps", max_steps, at_least=1, at_most=2**30),
     )
     if curve is not None:
         _checks.result("curve", curve(jnp.zeros_like(g)), g.shape)

@@ -88,6 +88,8 @@ def sweep(
     if x in table.costs:
         marks, values = values, [table.costs[x][i] for i in _rows(table, metric)]
         title += f"; points by {last}"
+        if np.isinf(values).any():
+            title += "; a perfect converter lies at infinity"
         for mark, place in zip(marks, zip(values, mean, strict=True), strict=True):
             ax.annotate(_text(mark), place, (4, -11), textcoords="offset points", fontsize="small")
     levels, is_numeric = list(dict.fromkeys(values)), _is_numeric(values)
@@ -102,9 +104,10 @@ def sweep(
             {} if is_numeric else {"linestyle": "none"}
         )
         ax.errorbar(places[rows], mean[rows], (high - mean)[rows], capsize=3, label=name, **style)
+    largest = places[np.isfinite(places)].max(initial=0)
     if not is_numeric:
         ax.set_xticks(range(len(levels)), list(map(_text, levels)), rotation=90 * (len(levels) > 6))
-    elif places.min() >= 0 and places.max() > 50 * places[places > 0].min(initial=np.inf):
+    elif places.min() >= 0 and largest > 50 * places[places > 0].min(initial=np.inf):
         ax.set_xscale("log") if places.min() else ax.set_xscale(
             "symlog", linthresh=places[places > 0].min()
         )
