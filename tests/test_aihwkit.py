@@ -209,7 +209,8 @@ def test_inference_configs_keep_their_scales_and_their_noise():
     )
     remap = ja.WeightScaling(max_ratio=4)
     assert setup.settings == {"max_weight": 1, "sigmas": 2, "per": "tile", "remap": remap}
-    assert setup.memory == ja.memories.PCM(g_max=50, programming_noise=[0.5], fill_range=True)
+    memory = ja.memories.PCM(g_max=50, programming_noise=[0.5], fill_range=True)
+    assert setup.memory == memory.replace(compensation_reads="single")
 
 
 @pytest.mark.parametrize(

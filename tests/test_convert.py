@@ -279,6 +279,7 @@ def test_a_recurrent_layer_holds_its_weight_noise_but_not_its_read_noise():
     rnn, x = nnx.RNN(Echo(4, 200, rngs=nnx.Rngs(0))), np.ones((1, 3, 4), "f")
     tile = ja.TileConfig(weight_noise=ja.WeightNoise(additive=1.0), forward=ja.IO(out_noise=1e-3))
     analog, call = ja.nnx.convert(rnn, tile, rngs=nnx.Rngs(1)), nnx.jit(lambda rnn: rnn(x)[0])
+    analog.train()
     first, second = (call(analog) - rnn(x)[0] for _ in "ab")
     assert_uncorrelated(first[0], second[0])
     assert first.std() > 0.1

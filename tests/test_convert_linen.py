@@ -110,13 +110,17 @@ class Odd(nn.Module):
 
 def test_what_stays_digital_is_named_with_its_remedy():
     variables = Odd().init(KEY, X, True)
+    example, rules = jax.ShapeDtypeStruct(X.shape, X.dtype), {}
+    for name, remedy in [("bare", "its own product"), ("embed", "AnalogDense")]:
+        with pytest.warns(ja.DigitalLayerWarning), refused(f"product with {name}/.*{remedy}"):
+            ja.linen.convert(Odd(), IDEAL, variables, example, rules=rules)
+        rules[name] = None
     with pytest.warns(ja.DigitalLayerWarning) as caught:
-        ja.linen.convert(Odd(), IDEAL, variables, jax.ShapeDtypeStruct(X.shape, X.dtype))
+        ja.linen.convert(Odd(), IDEAL, variables, example, rules=rules)
     found = {str(w.message).split()[0]: str(w.message) for w in caught}
-    assert sorted(found) == ["bare", "embed", "offsets", "spare"]
-    assert "AnalogDense" in found["embed"]
+    assert sorted(found) == ["offsets", "spare"]
     assert "does not reach it" in found["spare"]
-    ja.linen.convert(Odd(), IDEAL, variables, X, rules=dict.fromkeys(found))
+    ja.linen.convert(Odd(), IDEAL, variables, X, rules=rules | dict.fromkeys(found))
 
 
 def test_bad_input():
@@ -202,11 +206,13 @@ class Centred(nn.Dense):
         return value - value.mean()
 
 
-def test_a_kernel_that_is_worked_out_in_each_call_stays_digital():
+def test_a_kernel_that_is_worked_out_in_each_call_stays_digital_by_a_rule():
     digital = nn.Sequential([Centred(4), nn.WeightNorm(nn.Dense(4)), nn.Dense(4)])
-    with pytest.warns(ja.DigitalLayerWarning, match="worked out anew") as caught:
-        model, variables = converted(digital, IDEAL, X)
-    assert len(caught) == 2
+    with pytest.warns(ja.DigitalLayerWarning) as caught, refused("worked out anew"):
+        converted(digital, IDEAL, X)
+    names = [str(w.message).split()[0] for w in caught]
+    assert len(names) == 2
+    model, variables = converted(digital, IDEAL, X, rules=dict.fromkeys(names))
     assert_close(model.apply(variables, X), digital.apply(digital.init(KEY, X), X))
 
 
@@ -221,18 +227,14 @@ def test_a_module_refuses_variables_of_another_conversion():
     assert abs(digital.apply(plain, X)).max() > 0.1
 
 
-def test_repeated_noise_and_a_lost_warm_up_are_warned_of():
+def test_the_lanes_of_a_plain_vmap_have_their_own_noise():
     class Mapped(nn.Module):
         @nn.compact
         def __call__(self, x):
-            return jax.vmap(nn.Dense(2))(x)
+            return jax.vmap(nn.Dense(500, kernel_init=nn.initializers.zeros))(x)
 
-    with pytest.warns(UserWarning, match="Dense_0 runs inside jax.vmap"):
-        converted(Mapped(), ja.presets.training_tile, X)
-    tile = ja.TileConfig(input_range=ja.InputRange(warm_up=3))
-    model, variables = converted(zoo.Scanned(), tile, X)
-    with pytest.warns(UserWarning, match="cannot warm up"):
-        jax.eval_shape(lambda: model.apply(variables, X, mutable=["analog"]))
+    model, variables = converted(Mapped(), ja.TileConfig(forward=ja.IO(out_noise=1)), X)
+    assert_uncorrelated(*model.apply(variables, np.ones_like(X), rngs={"noise": KEY}))
 
 
 def test_partitioned_kernels_keep_their_names():

@@ -167,7 +167,7 @@ def test_an_nnx_model_drifts_with_its_convolutions_and_biases_and_is_left_alone(
     assert not chip.norm.mean[...].any()
 
 
-def test_nnx_refuses_training_and_forgets_a_programming_that_is_stale():
+def test_nnx_refuses_training_and_a_programming_that_is_stale():
     with refused("conv is in training mode; call model.eval"):
         ja.nnx.program(Net(BIASED), PCM, key=KEY)
     with refused("conv is not programmed; call program first, or pass memory="):
@@ -179,7 +179,6 @@ def test_nnx_refuses_training_and_forgets_a_programming_that_is_stale():
     jacobian = jax.jacrev(lambda x: chip.head(x))(jnp.ones(4))
     assert_close(jacobian.T, chip.head(jnp.eye(4)) - chip.head(jnp.zeros((1, 4))))
     chip.head.kernel[...] *= 2
-    assert_close(chip.head(X[:, :4]), X[:, :4] @ chip.head.kernel[...] + chip.head.bias[...][None])
     with refused("head has new weights since it was programmed"):
         ja.nnx.drift(chip, seconds=1, key=KEY)
     with refused("configure the model before it is programmed"):
@@ -205,8 +204,8 @@ def test_linen_variables_drift_are_stored_and_refuse_training():
     assert_close(
         model.apply(serialization.from_bytes(target, stored), IMAGES), model.apply(chip, IMAGES)
     )
-    plain = serialization.from_bytes(chip, serialization.to_bytes(variables))
-    assert jax.tree.structure(plain) == jax.tree.structure(variables)
+    with refused("the target is programmed, and the stored variables are not"):
+        serialization.from_bytes(chip, serialization.to_bytes(variables))
     with refused("stored variables are programmed"):
         serialization.from_bytes(variables, stored)
 
@@ -215,7 +214,7 @@ def test_linen_variables_drift_are_stored_and_refuse_training():
         "__call__"
     ][0]
     assert_close(fixed["batch_stats"]["norm"], {"mean": seen.mean((0, 1)), "var": seen.var((0, 1))})
-    with refused("is programmed, and got the stream 'weight_noise'"):
+    with refused("is programmed, .* leave out the stream 'weight_noise'"):
         model.apply(chip, IMAGES, rngs={"weight_noise": KEY})
     with refused("programmed kernel is being differentiated"):
         jax.grad(lambda v: model.apply(v, IMAGES).sum())(chip)
@@ -251,7 +250,7 @@ def test_a_tile_trained_in_memory_can_be_programmed():
     )
     chip = ja.tile.drift(KEY, state, 1, HALVING)
     assert_close(weights(chip), state.weights / 2)
-    assert chip.with_weights(W).memory is None
+    assert_close(weights(chip.with_weights(W)), W / 2)
     with refused("the tile is programmed"):
         ja.tile.update(KEY, chip, X[:1], np.ones((1, 5)), 0.01)
 
@@ -358,7 +357,7 @@ def test_compensation_is_not_clipped_by_calibrated_adcs():
     state = ja.inference.calibrate(ja.tile.init(None, W, tile), X / 100, adc="max")
     chip = ja.tile.drift(KEY, state, 3, HALVING.replace(compensation="global"))
     assert_close(ja.tile.forward(None, chip, X / 100), X @ W / 100)
-    with refused("calibrated for other tiles or columns"):
+    with refused("calibrated for other tiles or settings"):
         ja.inference.configure(state, {"adc_range": "tile"})
 
 

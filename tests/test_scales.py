@@ -124,7 +124,8 @@ def test_ranges_and_scales_are_saved_restored_and_go_on_training():
     tx = ja.optim.hardware_aware(optax.adam(0.05), remap=False)
 
     def start(seed):
-        params = dense.init(jax.random.key(seed), X)["params"]
+        variables = dense.init(jax.random.key(seed), X)
+        params = ja.inference.calibrate(variables, X, inputs="std", apply=dense.apply)["params"]
         return params, tx.init(params)
 
     @jax.jit

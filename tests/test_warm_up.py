@@ -21,13 +21,13 @@ def linear(tile=TILE, seed=0):
 
 
 def assert_follows(y, kernel, x=X):
-    """The range is the largest input, so the only error is that of the DAC's 254 steps."""
-    step = np.abs(x).max() / 127
+    """The range holds every input, so the only error is that of the DAC's 254 steps."""
+    step = np.clip(3, np.abs(x).max(), 4 * np.abs(x).max()) / 127
     error = np.std(y - x @ kernel) / np.sqrt((np.asarray(kernel) ** 2).sum(0).mean())
     assert error == pytest.approx(step / np.sqrt(12), rel=0.15)
 
 
-@pytest.mark.parametrize("size", [1, 1e-3])
+@pytest.mark.parametrize("size", [1, 0.03, 1e-3])
 def test_an_unset_range_follows_each_call_and_keeps_nothing(size):
     layer, x = linear(), size * X
     layer.eval()

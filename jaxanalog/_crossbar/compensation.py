@@ -16,10 +16,16 @@ from jaxanalog import _checks
 from jaxanalog._crossbar.state import Crossbar
 from jaxanalog._layout import Layout, Split
 from jaxanalog._lines import INPUTS, Selection
+from jaxanalog._overrides import overridden
 from jaxanalog._reads.lines import read_lines
 
 _FAINTEST = 1e-4
 """A mean reading below this counts as this, so that a column of zeros has a finite gain."""
+_AVERAGED_OUT = (
+    *("in_noise", "out_noise", "read_noise", "bit_serial"),
+    *(f"{converter}_{size}" for converter in ("dac", "adc") for size in ("bits", "steps")),
+)
+"""What many dithered reads remove from the periphery."""
 
 
 def gain(seeds: tuple[Array, Array], crossbar: Crossbar, start: Array, now: Array) -> Array:
@@ -27,17 +33,19 @@ def gain(seeds: tuple[Array, Array], crossbar: Crossbar, start: Array, now: Arra
     method, layout = crossbar.memory.compensation, crossbar.mounting.wide_layout
     if method is None:
         return jnp.ones((len(layout.inputs.sizes), layout.n_out), now.dtype)
+    is_averaged = crossbar.memory.compensation_reads == "averaged"
 
     def read(part: tuple[Array, Array]) -> Array:
         # ADCs have their nominal bound: one calibrated for the data could clip a weight.
         lines, io = Selection.all(layout, INPUTS), crossbar.tile.forward
+        io = overridden(io, dict.fromkeys(_AVERAGED_OUT)) if is_averaged else io
         fixed = None if "adc_range" in crossbar.own else crossbar.adc_range  # The slices' own.
         return read_lines(*part, lines, io, layout, crossbar.periphery("forward"), fixed)
 
-    if crossbar.memory.compensation_reads == "averaged":
-        before, after = start, now
-    elif method == "exact_reference":
+    if method == "exact_reference":
         before, after = start, read((seeds[1], now))
+    elif is_averaged:  # The periphery's gain is the same in both readings.
+        before, after = start, now
     else:  # One loop, so that the periphery is compiled once.
         before, after = lax.map(read, (jnp.stack(seeds), jnp.stack([start, now])))
     if callable(method):

@@ -12,6 +12,9 @@ from jaxanalog import _checks, _modes, _replicas
 from jaxanalog._config import Config, continuous, setting
 from jaxanalog._layout import Layout
 
+_MOST_HEADROOM = 4
+"""An unset range wastes at most two of the DAC's bits."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class InputRange(Config):
@@ -26,10 +29,10 @@ class InputRange(Config):
     Source: Rasch et al., Nat. Commun. 14, 5282 (2023), in the form that aihwkit 1.2 gives it.
 
     With `warm_up`, a range is unset until it has warmed up or been calibrated. An unset range never
-    clips: each call uses the largest magnitude among its inputs, and stores nothing.
+    clips: each call moves `initial` to between 1 and 4 times its largest input, and stores nothing.
 
     Attributes:
-        initial: The range before it is learned or calibrated, or the mark of an unset one.
+        initial: The range before it is learned or calibrated.
         learned: Make it a parameter.
         warm_up: Over so many first calls in training, it is the running mean of `sigmas` standard
             deviations of the inputs.
@@ -138,7 +141,8 @@ def in_call(
     calls = jnp.where(was_unset, min(1, config.warm_up - 0.5), calls + counts)
     calls = jnp.where(counts | (is_warming & ~was_unset), calls, count)
     follows = ~counts & (spread.peak > 0) & jnp.isfinite(spread.peak)
-    for_now = jnp.where(follows, spread.peak.astype(stored.dtype), lax.stop_gradient(kept))
+    fitting = jnp.clip(config.initial, spread.peak, _MOST_HEADROOM * spread.peak)
+    for_now = jnp.where(follows, fitting.astype(stored.dtype), lax.stop_gradient(kept))
     return jnp.where(was_unset, for_now, kept), kept, calls
 
 

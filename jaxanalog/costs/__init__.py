@@ -4,7 +4,7 @@
 >>> state = ja.tile.init(None, jnp.ones((4, 3)))
 >>> y, counts = ja.costs.counted(lambda s, x: ja.tile.forward(None, s, x))(state, jnp.ones((5, 4)))
 >>> counts.total["output_conversions"], f"{ja.costs.isaac.estimate(counts).energy:.2g} J"
-(15.0, '1.3e-10 J')
+(15.0, '3.4e-10 J')
 """
 
 from jaxanalog.costs._counting import counted

@@ -56,8 +56,8 @@ class Memory(Config, abc.ABC):
             columns ("per_column"). "exact_reference" compares with the intended weights. Or a
             function of one tile's two readings `[inputs, outputs]`, `f(before, now)`, that returns
             one gain or one for each output. None for none.
-        compensation_reads: With "averaged", the readings are what the devices hold, which is what
-            many dithered reads tend to. "single" reads each weight once through the periphery, as
+        compensation_reads: With "averaged", the readings have no noise and no rounding, as the
+            mean of many dithered reads. "single" reads each weight once through the periphery, as
             aihwkit does. Output noise then makes the gain too low, and a coarse ADC too high.
         stuck_low: The share of devices that are stuck at `g_min`.
         stuck_high: The share that are stuck at `g_max`.

@@ -311,7 +311,8 @@ class Rule(Config, abc.ABC):
 
 def _check_steps(stage: Stage, w: Array) -> None:
     """Refuse steps that rounding would change by over 3 %, at a weight that they may reach."""
-    largest = 1.0 if _checks.is_traced(w) else max(1.0, float(jnp.abs(w).max()))
+    peak = jnp.abs(w).max(initial=1)
+    largest = 1.0 if _checks.is_traced(peak) else float(peak)
     for device, _ in stage.cell.members.values():
         reach = min(max(abs(device.w_min), abs(device.w_max)), largest)
         least = 16 * float(jnp.finfo(w.dtype).eps) * reach
