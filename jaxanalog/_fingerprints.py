@@ -35,8 +35,8 @@ def of(a: Array, first_row: ArrayLike = 0) -> Array:
     `first_row` is the place in the whole batch at which this part starts.
     """
     rows = _weights(_random.counters(a.shape[:1]) + jnp.uint32(first_row), 0)
-    rows = lax.expand_dims(rows, range(1, a.ndim))
-    merged = (lax.stop_gradient(a).astype(jnp.float32) * rows).sum(0)
+    # On a CPU a product is several times as fast as a sum.
+    merged = jnp.tensordot(rows, lax.stop_gradient(a).astype(jnp.float32), 1, precision="highest")
     columns = _weights(_random.counters((2, *merged.shape)), 1)
     return (merged[None] * columns).sum(range(1, a.ndim))
 

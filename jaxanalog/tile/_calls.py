@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxanalog import _fingerprints, _meshes, _modes, _random, _replicas
+from jaxanalog import _events, _fingerprints, _meshes, _modes, _random, _replicas
 from jaxanalog._arrays import Tree
 from jaxanalog._crossbar import ranges
 from jaxanalog._crossbar.config import is_perturbed, needs_key
@@ -21,6 +21,7 @@ from jaxanalog.traces._inputs import Unfold
 
 READS, WEIGHTS = "noise", "weight_noise"
 """The names of the two streams of keys."""
+_fingerprint = _events.simulation(_fingerprints.of)
 
 
 class Caller(NamedTuple):
@@ -102,7 +103,7 @@ def seeds(caller: Caller, crossbar: Crossbar, x: Array, is_noisy: bool) -> Seeds
     keys = {stream: caller.key(stream) for stream in wanted if wanted[stream]}
     batch = _batch(keys, (x, crossbar), crossbar)
     weights = _fingerprints.word(batch.identity, digits=9)
-    inputs = _meshes.automatic(_fingerprints.of, x, batch.number * len(x))
+    inputs = _meshes.automatic(_fingerprint, x, batch.number * len(x))
 
     forward = backward = noise = quiet
     if needs_key(tile):
@@ -126,12 +127,12 @@ def for_errors(seeds: Seeds, crossbar: Crossbar, d: Array) -> Seeds:
     tile = crossbar.mounting.tile
     if tile.bypass or not is_random(tile.backward):
         return seeds
-    return seeds._replace(backward=_fingerprints.forked(seeds.backward, _fingerprints.of(d)))
+    return seeds._replace(backward=_fingerprints.forked(seeds.backward, _fingerprint(d)))
 
 
 def for_sequence(key: Array, inputs: Array) -> Array:
     """Return the key of the weight noise that lasts for one sequence."""
     batch = _replicas.Batch.of(key, inputs, jnp.float32(0))
-    sums = batch.total(_meshes.automatic(_fingerprints.of, inputs, batch.number * len(inputs)))
+    sums = batch.total(_meshes.automatic(_fingerprint, inputs, batch.number * len(inputs)))
     seeds = jax.vmap(lambda key: _fingerprints.forked(_random.seeds(key), sums))(key.ravel())
     return _random.as_key(seeds).reshape(key.shape)
