@@ -1,18 +1,20 @@
 """A text file or a workbook as rows of cells."""
 
 import csv
+import functools
+import gzip
 import io
 import json
 import re
-import zipfile
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from jaxanalog import _checks
+from jaxanalog.fit import _workbooks
 from jaxanalog.fit._options import Reading
 
 MAX_BYTES = 200 * 2**20
-"""The largest file, or the largest workbook once unpacked."""
+"""The largest file, also once it is unpacked."""
 SAMPLE = 400
 """The rows that a guess at the layout looks at."""
 
@@ -21,18 +23,15 @@ Rows = list[tuple[int, list[str]]]
 
 _NAMES = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+(,\d+)?([eE][-+]?\d+)?")
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+_GZIP = b"\x1f\x8b"
 
 
 def read(path: Path, options: Reading) -> tuple[Rows, str]:
     """Return a file's rows, and its format in words."""
-    try:
-        _check_size(path, path.stat().st_size)
-        raw = path.read_bytes()
-    except OSError as error:
-        raise ValueError(f"{path} cannot be read ({error.strerror}); check the path") from None
-    if raw.startswith(_WORKBOOKS):
-        return _workbook(path, raw, options)
+    raw = _bytes(path)
+    if raw.startswith(_workbooks.SIGNATURES):
+        table, name = _workbooks.read(path, raw, options, functools.partial(_check_size, path))
+        return _filled(list(enumerate(table, 1))[options.skip_rows :]), f"sheet {name!r}"
     if options.sheet:
         raise ValueError(f"--sheet is {options.sheet!r}, but {path} is no workbook; leave it out")
     try:
@@ -41,7 +40,8 @@ def read(path: Path, options: Reading) -> tuple[Rows, str]:
         text = raw.decode("cp1252", "replace")
     if "\0" in text:
         raise ValueError(f"{path} is neither text nor a workbook; save it as CSV or xlsx")
-    lines = io.StringIO(text, newline=None).readlines()
+    # A lone column's blank cell is saved as two quotes, which tells it from an empty row.
+    lines = ["nan\n" if line == '""\n' else line for line in io.StringIO(text, newline=None)]
     lines[: options.skip_rows] = ["\n"] * min(options.skip_rows, len(lines))
     delimiter = {"tab": "\t", "space": " ", None: None}.get(options.delimiter, options.delimiter)
     delimiter = delimiter or _delimiter(path, lines, options)
@@ -54,6 +54,26 @@ def read(path: Path, options: Reading) -> tuple[Rows, str]:
         except csv.Error as error:
             raise ValueError(f"{path}, row {reader.line_num}: {error}; check its quotes") from None
     return rows, f"text with {_NAMES.get(delimiter, repr(delimiter))}"
+
+
+def _bytes(path: Path) -> bytes:
+    """Return a file's content, unpacked if it is compressed with gzip."""
+    try:
+        _check_size(path, path.stat().st_size)
+        raw = path.read_bytes()
+    except OSError as error:
+        raise ValueError(f"{path} cannot be read ({error.strerror}); check the path") from None
+    if not raw.startswith(_GZIP):
+        return raw
+    try:
+        raw = gzip.GzipFile(fileobj=io.BytesIO(raw)).read(MAX_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} cannot be unpacked ({error}); copy or pack it again") from None
+    if len(raw) > MAX_BYTES:
+        raise ValueError(
+            f"{path} unpacks to over {MAX_BYTES // 2**20} MiB; keep fewer ramps or devices in it"
+        )
+    return raw
 
 
 def _check_size(path: Path, size: int) -> None:
@@ -108,32 +128,3 @@ def _delimiter(path: Path, lines: list[str], options: Reading) -> str:
         f"{path}, row {first + 1}: {lines[first].strip()!r} could be one number or two; give"
         " --decimal comma or --decimal point"
     )
-
-
-def _workbook(path: Path, raw: bytes, options: Reading) -> tuple[Rows, str]:
-    import python_calamine as calamine
-
-    if options.delimiter:
-        raise ValueError(f"--delimiter is given, but {path} is a workbook; leave it out")
-    try:
-        if zipfile.is_zipfile(io.BytesIO(raw)):
-            _check_size(path, sum(f.file_size for f in zipfile.ZipFile(io.BytesIO(raw)).filelist))
-        book = calamine.load_workbook(io.BytesIO(raw))
-        sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
-    except (calamine.CalamineError, zipfile.BadZipFile) as error:
-        raise ValueError(f"{path} cannot be read as a workbook ({error}); save it again") from None
-    used = [name for name, sheet in sheets.items() if sheet.height] or list(sheets)[:1]
-    if not options.sheet and len(used) != 1:
-        raise ValueError(f"{path} has the sheets {', '.join(map(repr, used))}; choose with --sheet")
-    name = _checks.choice("--sheet", options.sheet or used[0], options=list(sheets))
-
-    def text(cell: object) -> str:
-        if not isinstance(cell, float):
-            return str(cell)
-        # Seventeen digits keep the value, and cannot be taken for a group of thousands.
-        return f"{cell:.0f}" if cell.is_integer() else f"{cell:.16e}".replace(".", mark)
-
-    mark = "," if options.decimal == "comma" else "."
-    rows = enumerate(sheets[name].to_python(skip_empty_area=False), 1)
-    kept = ((number, list(map(text, row))) for number, row in rows if number > options.skip_rows)
-    return _filled(kept), f"sheet {name!r}"

@@ -2,10 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxanalog.fit import _directions, _headers, _numbers
+from jaxanalog.fit import _directions, _headers, _numbers, _strays
 from jaxanalog.fit._columns import Columns, filled_down
 from jaxanalog.fit._options import PulseReading
 from jaxanalog.fit._sheet import Sheet
@@ -13,6 +14,26 @@ from jaxanalog.fit._sheet import Sheet
 MAX_PULSES = 20_000_000
 _READ = 0.25
 """A voltage under this share of the largest one reads, and is no pulse."""
+_REST = 0.002
+"""A voltage under this share of the largest one is 0, as an instrument measures it."""
+
+
+class Drive(NamedTuple):
+    """What a column of directions or of signed voltages says about each row.
+
+    Attributes:
+        ways: The direction of its pulse. For signed numbers this is their sign.
+        is_read: Whether its reading is of the device's state, and not taken under a pulse or at rest.
+        volts: Its voltage, if reads have rows of their own and the header gives the unit.
+        is_signed: Whether the column holds signed numbers.
+        has_zeros: Whether some of those are 0 where that could be the code of a direction.
+    """
+
+    ways: np.ndarray
+    is_read: np.ndarray
+    volts: np.ndarray | None
+    is_signed: bool
+    has_zeros: bool
 
 
 def direction_column(columns: Columns, options: PulseReading) -> int | None:
@@ -38,10 +59,9 @@ def direction_column(columns: Columns, options: PulseReading) -> int | None:
     return column
 
 
-def ways_and_readings(
-    sheet: Sheet, column: int, labels: Sequence[str] | None, readings: list[np.ndarray]
-) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Return the direction of each row's pulse, and the readings without those of write rows."""
+def drive(columns: Columns, column: int, labels: Sequence[str] | None, readings: int) -> Drive:
+    """Return what a column of directions says. `readings` is a column that was read beside it."""
+    sheet = columns.sheet
     is_signed = sheet.is_numeric(column) and not labels
     words = dict(_headers.WAYS)
     words |= zip(map(_headers.folded, labels or ()), (1, -1), strict=False)
@@ -57,20 +77,45 @@ def ways_and_readings(
     volts = np.array([values[cell] for cell in cells])
     ways = np.sign(volts).astype(np.int8)
     if is_signed:
-        ways[(is_read := np.abs(volts) < _READ * np.abs(volts).max())] = 0
+        sizes = np.abs(volts) / (np.abs(volts).max() or 1)
+        ways[sizes < _READ] = 0
         _check_amplitudes(sheet, column, volts, ways)
-        is_told = (is_read & (volts != 0)).any()
+        is_read = (ways == 0) & (sizes > max(_REST, 0.1 * sizes[ways == 0].max(initial=0)))
     else:
         reads = {cell for cell in values if _headers.folded(cell) == "read"}
         is_read = np.array([cell in reads for cell in cells])
-        is_told = is_read.any()
-    if is_told and 2 * (is_read[1:] & ~is_read[:-1]).sum() > (~is_read).sum():
-        # What was measured under a write pulse is not the state.
-        readings = [np.where(is_read, own, np.nan) for own in readings]
-        sheet.notes.append(f"reads: {is_read.sum():,} rows; the others count as pulses alone")
-    if not is_signed:
-        return ways, readings
-    if len(set(ways) - {0}) < 2 and ((volts[1:] == 0).any() or _turns_back(readings[0])):
+    if not _are_apart(is_read, ways != 0, sheet.readings(readings)):
+        return Drive(ways, np.ones(len(ways), bool), None, is_signed, (volts[1:] == 0).any())
+    rests = int(((ways == 0) & ~is_read).sum())
+    sheet.notes.append(
+        f"reads: {is_read.sum():,} rows; the others count as pulses alone"
+        + f", but for {rests:,} at rest" * bool(rests)
+    )
+    size = _headers.UNITS[_headers.VOLTAGE].get(columns.headers[column].unit or "")
+    return Drive(ways, is_read, volts * size if size and is_signed else None, is_signed, False)
+
+
+def _are_apart(is_read: np.ndarray, is_pulse: np.ndarray, readings: np.ndarray) -> bool:
+    """Return whether reads have rows of their own, so that the other rows do not show the state.
+
+    They have if one follows most pulses, or if what was measured under pulses is unlike them.
+    """
+    active = is_read[is_read | is_pulse]
+    if 2 * (follows := (active[1:] & ~active[:-1]).sum()) > is_pulse.sum():
+        return True
+    reads, writes = (np.abs(readings[rows & np.isfinite(readings)]) for rows in (is_read, is_pulse))
+    if follows < 2 or not len(reads):
+        return False
+    return not len(writes) or not reads.min() / 2 <= np.median(writes) <= 2 * reads.max()
+
+
+def oriented(sheet: Sheet, column: int, drive: Drive, readings: list[np.ndarray]) -> np.ndarray:
+    """Return the direction of each row's pulse, in which 1 raises the conductance."""
+    ways = drive.ways
+    if not drive.is_signed:
+        return ways
+    readings = list(map(_strays.without_spikes, readings))
+    if len(set(ways) - {0}) < 2 and (drive.has_zeros or _turns_back(readings[0])):
         sheet.refuse(
             1,
             f"{sheet.label(column)} has one sign only, so it leaves the directions open; give"
@@ -79,7 +124,7 @@ def ways_and_readings(
     # Which polarity raises the conductance depends on the device and on its wiring.
     polarity = 1 if sum(_directions.net(own, ways) for own in readings) >= 0 else -1
     sheet.notes.append(f"{'positive' if polarity > 0 else 'negative'} pulses raise the conductance")
-    return polarity * ways, readings
+    return polarity * ways
 
 
 def _check_amplitudes(sheet: Sheet, column: int, volts: np.ndarray, ways: np.ndarray) -> None:

@@ -1,14 +1,12 @@
 """The top of a file: its titles, its header, its row of units, and where its data begins."""
 
 import itertools
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from jaxanalog.fit import _cells, _headers
-from jaxanalog.fit._numbers import MISSING, is_number
+from jaxanalog.fit._numbers import FAILED, MISSING, is_number
 
-_ERROR = re.compile(r"#(n/a|div/0!|value!|ref!|name\?|num!|null!)", re.IGNORECASE)
 _REACH = 4
 """A header is looked for in so many rows above the numbers."""
 
@@ -17,12 +15,13 @@ def is_comment(cells: list[str]) -> bool:
     """Return whether a row is a comment or a rule. A spreadsheet's errors start like one."""
     if cells[0].startswith("---") and not "".join(cells).strip("-"):
         return True
-    return cells[0].startswith("#") and not _ERROR.fullmatch(cells[0])
+    return cells[0].startswith("#") and cells[0].lower() not in MISSING
 
 
 def is_numeric(cells: Sequence[str]) -> bool:
     """Return whether most of some filled cells are numbers."""
-    filled = [cell for cell in cells[: _cells.SAMPLE] if cell.lower() not in MISSING]
+    known = (cell for cell in cells if cell.lower() not in MISSING)
+    filled = list(itertools.islice(known, _cells.SAMPLE))
     return 2 * sum(map(is_number, filled)) > len(filled)
 
 
@@ -31,15 +30,37 @@ def first_of_data(path: Path, rows: _cells.Rows) -> int:
     later = _cells.sample(rows[len(rows) // 4 :])
     columns = itertools.zip_longest(*(cells for _, cells in later), fillvalue="")
     numeric = [column for column, cells in enumerate(columns) if is_numeric(cells)]
-    for position, (_, cells) in enumerate(rows):
-        own = [cells[i] for i in numeric if i < len(cells) and cells[i].lower() not in MISSING]
-        if own and all(map(is_number, own)) and not is_comment(cells):
+    first = _end_of_settings(rows, numeric)
+    for position, (_, cells) in enumerate(rows[first:], first):
+        own = [cells[i] for i in numeric if i < len(cells) and cells[i]]
+        if own and all(map(_is_reading, own)) and not is_comment(cells):
             above = [cells for _, cells in rows[:position]]
             has_header = bool(above) and sum(map(bool, above[-1])) > 2
             if len(own) > 2 and _counts_up(own) and not has_header:
                 return position + 1
             return position - _spoilt(above)
     raise ValueError(f"{path} has no rows of numbers; check the file, or give --delimiter")
+
+
+def _is_reading(cell: str) -> bool:
+    return is_number(cell) or cell.lower() in MISSING or cell.lower() in FAILED
+
+
+def _end_of_settings(rows: _cells.Rows, numeric: list[int]) -> int:
+    """Return the position of a header that follows settings, such as "Compliance, 0.01", or 0.
+
+    A setting's row starts with its name, with which no row of data starts.
+    """
+    for position, (_, cells) in enumerate(rows[: _cells.SAMPLE]):
+        if is_number(cells[0]):
+            break
+        own = [cells[i] for i in numeric if i < len(cells)]
+        if len(own) == len(numeric) and not any(map(_is_reading, own)) and _is_known(own):
+            names = [c[0] for _, c in rows[:position] if any(map(is_number, c))]
+            later = {c[0] for _, c in rows[position + 1 :]}
+            if names and all(names) and later and later.isdisjoint(names):
+                return position
+    return 0
 
 
 def _spoilt(above: list[list[str]]) -> int:

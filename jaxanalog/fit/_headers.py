@@ -8,10 +8,11 @@ CONDUCTANCE, RESISTANCE, CURRENT, PLAIN = "conductance", "resistance", "current"
 QUANTITIES = (CONDUCTANCE, RESISTANCE, CURRENT)
 VOLTAGE, TIME = "voltage", "time"
 
-# Letter case is ignored: no memory has megasiemens or milliohms.
+# Units are in small letters. No memory has megasiemens, and `_units` tells mOhm from MOhm.
 _SMALL = {"": 1.0, "m": 1e-3, "milli": 1e-3, "u": 1e-6, "μ": 1e-6, "micro": 1e-6}
 _SMALL |= {"n": 1e-9, "nano": 1e-9, "p": 1e-12, "pico": 1e-12}
 _LARGE = {"": 1.0, "k": 1e3, "kilo": 1e3, "m": 1e6, "meg": 1e6, "mega": 1e6, "g": 1e9}
+_LARGE |= {"milli": 1e-3, "giga": 1e9}
 _SYMBOLS = {
     CONDUCTANCE: (_SMALL, "s siemens mho"),
     RESISTANCE: (_LARGE, "ω ohm ohms"),
@@ -32,7 +33,7 @@ UNITS[PLAIN] = dict.fromkeys(
 _WAYS = {
     1: "up set ltp pot potentiation potentiate increase inc rise + pos positive",
     -1: "down dn reset rst ltd dep depression depress decrease dec fall - neg negative",
-    0: "read none",
+    0: "read none rest wait idle",
 }
 WAYS = {word: way for way, words in _WAYS.items() for word in words.split()}
 
@@ -107,6 +108,8 @@ def parse(name: str) -> Header:
     ):
         role = None
     if role in (None, PLAIN, "pulse", "direction", "ramp", "device") and (kinds := kinds_of(unit)):
+        if TIME in kinds and role is None and not (way or number) and _is_seconds(name):
+            kinds = [TIME]
         is_width = role == "pulse" and TIME in kinds
         role = "other" if is_width else role if kinds[0] == PLAIN else kinds[0]
     stem = " ".join(
@@ -116,6 +119,11 @@ def parse(name: str) -> Header:
 
 
 _MEASURED = {word for role in (*QUANTITIES, TIME, VOLTAGE) for word in _ROLES[role].split()}
+
+
+def _is_seconds(name: str) -> bool:
+    """Return whether a name's unit is "s" or "ms", beside capitals that show it is not "S"."""
+    return name != name.lower() and bool(re.search(r"[\W_]m?s\W*$", name))
 
 
 def _apart(text: str) -> str:

@@ -12,8 +12,9 @@ from jaxanalog import _checks
 from jaxanalog.fit import _headers, _sheet
 from jaxanalog.fit._columns import Columns, filled_down
 from jaxanalog.fit._headers import TIME, UNITS
-from jaxanalog.fit._memory_data import LEAST_TIMES, MemoryData
+from jaxanalog.fit._memory_data import MemoryData
 from jaxanalog.fit._options import MemoryReading
+from jaxanalog.fit._units import Converter
 
 
 def read_memory(*paths: str | os.PathLike, **options: Any) -> MemoryData:
@@ -61,7 +62,8 @@ def _readings(columns: Columns, options: MemoryReading, file: int) -> Iterator[t
         if re.search(r"\d\s*(s|min|h|d)\b", _headers.folded(sheet.names[column])):
             problem = f"{sheet.label(column)} has a time in its name"
             sheet.refuse(0, f"{problem}; give each reading a row, with a column of times")
-    targets = unknown if target is None else _in_microsiemens(columns, target)
+    (converter := Converter(columns)).describe(found)
+    targets = unknown if target is None else _in_microsiemens(sheet, converter, target)
     seconds = unknown if time is None else _in_seconds(columns, time, options.time_unit)
     owners = np.unique(filled_down(sheet, device), return_inverse=True)[1]
     if time is None:
@@ -70,33 +72,23 @@ def _readings(columns: Columns, options: MemoryReading, file: int) -> Iterator[t
         owners = np.unique(np.c_[owners, targets], axis=0, return_inverse=True)[1].ravel()
     blanks = 0
     for place, column in enumerate(found):
-        g = _in_microsiemens(columns, column)
-        rows, blanks = np.flatnonzero(~np.isnan(g)), blanks + np.isnan(g).sum()
+        g = _in_microsiemens(sheet, converter, column)
+        rows, blanks = np.flatnonzero(~np.isnan(g)), blanks + np.isnan(sheet.readings(column)).sum()
         for other, values in [(target, targets), (time, seconds)]:
             if other is not None and len(wrong := rows[~(values[rows] >= 0)]):
                 problem = f"{sheet.label(other)} has {sheet.cells[other][wrong[0]]!r}"
                 sheet.refuse(wrong[0], f"{problem}; give each reading a number >= 0 there")
         if time is not None:
-            _check_history(sheet, column, rows, g[rows], owners[rows], seconds[rows])
+            _check_times(sheet, rows, owners[rows], seconds[rows])
         yield g[rows], targets[rows], seconds[rows], owners[rows] + (file << 48 | place << 32)
+    converter.check()
     if blanks:
         sheet.notes.append(f"blank cells among the readings: {blanks}")
 
 
-def _check_history(
-    sheet: _sheet.Sheet,
-    column: int,
-    rows: np.ndarray,
-    g: np.ndarray,
-    owners: np.ndarray,
-    seconds: np.ndarray,
+def _check_times(
+    sheet: _sheet.Sheet, rows: np.ndarray, owners: np.ndarray, seconds: np.ndarray
 ) -> None:
-    if (g <= 0).any():
-        problem = f"{sheet.label(column)} is not above 0, as a power law of time is"
-        sheet.refuse(rows[(g <= 0).argmax()], f"{problem}; correct it, or leave it blank")
-    if (is_short := np.bincount(owners)[owners] < LEAST_TIMES).any():
-        problem = f"its device has under {LEAST_TIMES} readings in {sheet.label(column)}"
-        sheet.refuse(rows[is_short.argmax()], f"{problem}; add more, or check --device-column")
     order = np.lexsort((seconds, owners))
     is_repeat = (np.diff(owners[order]) == 0) & (np.diff(seconds[order]) == 0)
     if is_repeat.any():
@@ -107,11 +99,11 @@ def _check_history(
         )
 
 
-def _in_microsiemens(columns: Columns, column: int) -> np.ndarray:
-    values, unit = columns.conductances(column)
+def _in_microsiemens(sheet: _sheet.Sheet, converter: Converter, column: int) -> np.ndarray:
+    values, unit = converter.conductances(column)
     if unit is None:
-        problem = f"{columns.sheet.label(column)} has no unit, and a memory needs one"
-        columns.sheet.refuse(0, f"{problem}; put it in the header, or give --unit, as uS")
+        problem = f"{sheet.label(column)} has no unit, and a memory needs one"
+        sheet.refuse(0, f"{problem}; put it in the header, or give --unit, as uS")
     return values
 
 

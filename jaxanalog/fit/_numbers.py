@@ -5,7 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-MISSING = ("", "nan")
+_ERRORS = "#n/a #nv #div/0! #value! #wert! #ref! #bezug! #name? #num! #zahl! #null! #spill! #calc!"
+MISSING = frozenset(["", "nan", "n/a", "na", "n.a.", "<na>", "null", *_ERRORS.split()])
+"""What stands for no number, in small letters. A spreadsheet's errors do."""
+FAILED = frozenset(["inf", "+inf", "-inf", "ol", "ovl", "ovld", "overflow", "err", "error"])
+"""What instruments write for a reading that failed, in small letters."""
 _NUMBER = re.compile(r"[-+−]?(\d[\d.,'’\s]*|[.,]\d+)([eE][-+−]?\d+)?")  # noqa: RUF001
 _GROUPS = r"[-+]?[1-9]\d{0,2}(%s\d{3})+"
 _MARKS = {"point": (".", ","), "comma": (",", ".")}

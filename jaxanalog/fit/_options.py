@@ -14,6 +14,7 @@ def _column(name: str, value: Any) -> str | int:
 
 
 def _several(name: str, value: Any, **options: Any) -> tuple:
+    value = list(value) if isinstance(value, range) else value
     return _checks.several(name, [value] if isinstance(value, str | int) else value, **options)
 
 

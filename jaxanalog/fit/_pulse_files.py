@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxanalog.fit import _directions, _drives, _headers, _sheet
+from jaxanalog.fit import _directions, _drives, _headers, _sheet, _strays
 from jaxanalog.fit._columns import Columns, filled_down, groups
 from jaxanalog.fit._options import PulseReading
 from jaxanalog.fit._pulse_data import LEAST_READINGS, PulseData
+from jaxanalog.fit._units import Converter
 
 _SETTLE = "give --directions, --pattern or --direction-column"
 
@@ -30,10 +31,10 @@ def read_pulses(*paths: str | os.PathLike, **options: Any) -> PulseData:
 
     Headers give each column's part and unit, and the result's `notes` say how they were taken.
     What is ambiguous raises an error that names an option: its `--skip-rows` is `skip_rows` here.
-    Columns go by name, or by number from 1.
+    Columns go by name, or by number from 1. A file may be compressed with gzip.
 
     Keyword Args:
-        columns: Those of the readings.
+        columns: Those of the readings. A range of numbers is written as "3-55".
         unit: Their unit, such as "uS", "kohm", "A" or "none", in place of the headers'.
         read_voltage: The volts at which currents were read.
         direction_column: That of each pulse's direction or signed voltage.
@@ -101,10 +102,11 @@ def _traces(columns: Columns, options: PulseReading, told: Iterator[str]) -> lis
     ramp = columns.take("ramp", "--columns", None, *columns.having("ramp")[:1])
     direction = _drives.direction_column(columns, options)
     counters, found = _drives.counters(columns, options), columns.readings()
-    values, units = map(list, zip(*map(columns.conductances, found), strict=True))
-    ways = None
-    if direction is not None:
-        ways, values = _drives.ways_and_readings(sheet, direction, options.labels, values)
+    values, units, ways, is_read = _converted(columns, options, found, direction)
+    # Nameless columns that share a column of pulses each have the whole measurement.
+    are_devices = ways is not None and len(found) > 1 and not any(sheet.names[c] for c in found)
+    if are_devices and options.device_per is None:
+        sheet.notes.append("each column is a device; if they are of one, give --device-per all")
     is_whole = owners is None and ramp is None
     parts = (
         [np.arange(count)] if is_whole else groups(owners or [""] * count, filled_down(sheet, ramp))
@@ -115,7 +117,8 @@ def _traces(columns: Columns, options: PulseReading, told: Iterator[str]) -> lis
         header, known = columns.headers[column], np.flatnonzero(~np.isnan(values[place][rows]))
         if not len(known) and len(parts) > 1:
             continue
-        rows = rows[known[0] : known[-1] + 1] if len(known) else rows
+        if len(known):  # A pattern counts from the first row, though it may lack its reading.
+            rows = rows[0 if options.pattern else known[0] : known[-1] + 1]
         if len(known) < (LEAST_READINGS if is_whole else 2):
             sheet.refuse(
                 rows[0],
@@ -137,7 +140,7 @@ def _traces(columns: Columns, options: PulseReading, told: Iterator[str]) -> lis
         is_pulse = np.repeat(pulses > 0, slots)
         tally.update(
             gaps=len(readings) - len(rows),
-            blanks=len(rows) - len(known),
+            blanks=int((np.isnan(sheet.readings(column)[rows]) & is_read[rows]).sum()),
             rereads=int((pulses == 0).sum()),
         )
 
@@ -161,12 +164,31 @@ def _traces(columns: Columns, options: PulseReading, told: Iterator[str]) -> lis
                     f"{sheet.label(column)} turns at the rows {shown}" + ", ..." * (len(turns) > 7)
                 )
                 tally["turns"] = 1
-        label = {"column": place, "all": None, None: header.device}.get(options.device_per)
+        usual = place if are_devices else header.device
+        label = {"column": place, "all": None, None: usual}.get(options.device_per)
         device = (owners[rows[0]] if owners and options.device_per is None else "", label)
         where = f"{sheet.path}, row {sheet.rows[rows[0]]}: {sheet.label(column)}"
         traces.append(_Trace(readings, own, device, units[place], where))
     sheet.notes.extend(_counted(tally))
     return traces
+
+
+def _converted(
+    columns: Columns, options: PulseReading, found: list[int], direction: int | None
+) -> tuple[list[np.ndarray], list[str | None], np.ndarray | None, np.ndarray]:
+    """Return the columns' conductances and units, each row's direction, and which rows are read."""
+    sheet = columns.sheet
+    drive = (
+        None if direction is None else _drives.drive(columns, direction, options.labels, found[0])
+    )
+    is_read = drive.is_read if drive else np.ones(len(sheet.rows), bool)
+    converter = Converter(columns, is_read, drive.volts if drive else None)
+    converter.describe(found)
+    values, units = map(list, zip(*map(converter.conductances, found), strict=True))
+    converter.check()
+    if direction is None or drive is None:
+        return values, units, None, is_read
+    return values, units, _drives.oriented(sheet, direction, drive, values), is_read
 
 
 def _found_ways(
@@ -179,7 +201,7 @@ def _found_ways(
     if way:
         return way, "--directions" if options.directions else "the headers"
     # A flat trace is a stuck device's, or is refused.
-    is_flat = _directions.is_flat(readings[~np.isnan(readings)])
+    is_flat = _directions.is_flat(readings[~np.isnan(_strays.without_spikes(readings))])
     return 0 if is_flat else _directions.infer(readings), "the readings"
 
 
@@ -195,6 +217,7 @@ def _counted(tally: collections.Counter[str]) -> Iterator[str]:
 
 def _check(traces: list[_Trace], options: PulseReading) -> None:
     """Refuse traces that cannot be what they were taken for."""
+    traces = [t._replace(readings=_strays.without_spikes(t.readings, t.ways)) for t in traces]
     devices = [[traces[i] for i in own] for own in groups([trace.device for trace in traces])]
     are_flat = [_directions.are_flat((t.readings, t.ways) for t in own) for own in devices]
     for own, is_flat in zip(devices, are_flat, strict=True):

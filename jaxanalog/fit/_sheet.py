@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -9,9 +10,12 @@ from typing import NoReturn
 import numpy as np
 
 from jaxanalog import _checks
-from jaxanalog.fit import _cells, _head, _headers, _numbers
+from jaxanalog.fit import _b1500, _cells, _head, _headers, _numbers
 from jaxanalog.fit._numbers import is_number
 from jaxanalog.fit._options import Reading
+
+_OVERFLOW = 9e36
+"""Instruments write 9.9e37, or more, for a reading beyond their range."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +45,19 @@ class Sheet:
         """Raise an error about one of the rows of data."""
         raise ValueError(f"{self.path}, row {self.rows[position]}: {problem}")
 
+    def find_all(self, option: str, wanted: str | int) -> list[int]:
+        """Return the columns of a name, of a number from 1, or of a range such as "3-55"."""
+        ends = re.fullmatch(r"(\d+)-(\d+)", str(wanted))
+        if not ends or wanted in self.names:
+            return [self.find(option, wanted)]
+        first, last = map(int, ends.groups())
+        if not 1 <= first <= last <= len(self.names):
+            raise ValueError(
+                f"{self.path}: {option} is {wanted!r}; give a rising range within"
+                f" 1-{len(self.names)}"
+            )
+        return [column for column in range(first - 1, last) if any(self.cells[column])]
+
     def find(self, option: str, wanted: str | int) -> int:
         """Return the column of a name, or of a number from 1."""
         names = [_headers.folded(name) for name in self.names]
@@ -60,13 +77,23 @@ class Sheet:
         return _head.is_numeric(self.cells[column])
 
     def numbers(self, column: int) -> np.ndarray:
-        """Return a column's values, with NaN for blank cells. Each column is parsed once."""
+        """Return a column's values, with NaN for blank cells."""
+        if (is_failed := np.isinf(values := self.readings(column))).any():
+            cell = self.cells[column][row := int(is_failed.argmax())]
+            self.refuse(row, f"{self.label(column)} has {cell!r}; correct it, or leave it blank")
+        return values
+
+    def readings(self, column: int) -> np.ndarray:
+        """Return a column's values, with NaN for blank cells and infinity for failed readings."""
         if column not in self._parsed:
             self._parsed[column] = self._parse(column)
         return self._parsed[column]
 
     def _parse(self, column: int) -> np.ndarray:
-        values, wrong = _numbers.parse_all(self.cells[column], self.options.decimal or "point")
+        is_failed = np.array([cell.lower() in _numbers.FAILED for cell in self.cells[column]])
+        cells = self.cells[column]
+        cells = ["" if one else cell for one, cell in zip(is_failed.tolist(), cells, strict=True)]
+        values, wrong = _numbers.parse_all(cells, self.options.decimal or "point")
         if wrong is not None:
             cell = self.cells[column][wrong]
             remedy = "correct it, leave it blank, or choose other columns with --columns"
@@ -74,13 +101,16 @@ class Sheet:
                 "use one decimal mark, and name it with --decimal" if is_number(cell) else remedy
             )
             self.refuse(wrong, f"{self.label(column)} has {_checks.describe(cell)}; {remedy}")
-        return values
+        return np.where(is_failed | (np.abs(values) > _OVERFLOW), np.inf, values)
 
 
 def read(path: Path, options: Reading) -> Sheet:
     """Return a file's table."""
     rows, form = _cells.read(path, options)
-    start = _head.first_of_data(path, rows)
+    if _b1500.is_export(rows):
+        rows, form, start = _b1500.table(path, rows), f"a B1500 export, as {form}", 1
+    else:
+        start = _head.first_of_data(path, rows)
     above, data = rows[:start], [row for row in rows[start:] if not _head.is_comment(row[1])]
     if not data:
         raise ValueError(f"{path} has no rows of numbers; check the file, or give --delimiter")
