@@ -33,7 +33,7 @@ def student(count: int) -> float:
     return special.stdtrit(count - 1, 0.975)
 
 
-def deviation_of(squares: float, freedom: int, error: float, unit: str) -> Estimate:
+def deviation_of(squares: float, freedom: float, error: float, unit: str) -> Estimate:
     """Return a standard deviation from a sum of squares, less the variance that `error` adds."""
     if freedom < 1:
         return Estimate(0.0, 0.0, np.inf, unit)

@@ -65,9 +65,10 @@ class MemoryData:
         numbers = {label: number for number, label in enumerate(dict.fromkeys(self.devices or ()))}
         return np.array([numbers[label] for label in self.devices or ()], int)
 
-    def _firsts(self) -> np.ndarray:
-        """Return the position of each device's first reading."""
+    def _firsts(self, among: np.ndarray) -> np.ndarray:
+        """Return the position of each device's first reading, among those that a mask keeps."""
         order = np.lexsort((np.nan_to_num(self.seconds, nan=-1), owners := self._owners()))
+        order = order[among[order]]
         return order[np.diff(owners[order], prepend=-1) != 0]
 
     def __repr__(self) -> str:

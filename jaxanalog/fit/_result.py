@@ -68,6 +68,16 @@ class Fit(abc.ABC):
         return "".join(as_html(p) if isinstance(p, list) else as_html([], p) for p in parts)
 
 
+def error_in_words(error: float, unit: str | None) -> str:
+    """Return a fit's error as its report and its picture give it."""
+    return f"Root-mean-square error {error:.3g} {unit or ''}".strip()
+
+
+def resemblance(error: float, unit: str | None, noun: str) -> str:
+    """Return the report's line on how close a "device" or a "memory" is to the readings."""
+    return f"{error_in_words(error, unit)}. A replay on the fitted {noun} resembles the readings."
+
+
 def given(kind: type[D], read: Callable[..., D], data: tuple, options: dict[str, Any]) -> D:
     """Return the measurements of a fit's arguments."""
     if len(data) != 1 or not isinstance(data[0], kind):

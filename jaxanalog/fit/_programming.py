@@ -1,0 +1,52 @@
+"""A memory's programming error against the target."""
+
+import numpy as np
+
+from jaxanalog.fit import _levels
+from jaxanalog.fit._estimates import Estimate, mean_of, student
+from jaxanalog.fit._levels import LEAST_DEVICES, Tables
+
+
+def tables(
+    targets: np.ndarray, errors: np.ndarray, read_noise: np.ndarray
+) -> tuple[np.ndarray, Tables]:
+    """Return some rising targets, and the errors' mean and spread at each.
+
+    The nodes reach the lowest and the highest target, since a table is constant beyond its ends.
+    """
+    if len(targets) < LEAST_DEVICES and len(set(targets)) > 1:
+        raise ValueError(
+            f"targets has {len(targets)} programmed devices; give at least {LEAST_DEVICES}"
+        )
+    rows = []
+    groups = _levels.groups(targets)
+    for own in groups:
+        levels, values = targets[own], errors[own]
+        noise = _levels.spread(levels, values, np.mean(read_noise[own] ** 2), "µS")
+        rows.append((levels.mean(), mean_of(values, "µS"), noise))
+        for end in {targets.min(), targets.max()} & {levels.min(), levels.max()}:
+            if abs(end - levels.mean()) > 0.01 * targets.max():
+                rows.append((end, _on_line(levels, values, end), noise))
+    nodes, offsets, noises = zip(*sorted(rows), strict=True)
+    return np.array(nodes), {"programming_offset": list(offsets), "programming_noise": list(noises)}
+
+
+def _on_line(levels: np.ndarray, values: np.ndarray, level: float) -> Estimate:
+    """Return the value at one level of the straight line through some values."""
+    (_, value), covariance = np.polyfit(levels - level, values, 1, cov=True)
+    reach = student(len(values) - 1) * covariance[1, 1] ** 0.5
+    return Estimate(float(value), float(value - reach), float(value + reach), "µS")
+
+
+def strays(targets: np.ndarray, errors: np.ndarray) -> np.ndarray:
+    """Return which errors are far beyond all at their level, if they are too few to be real.
+
+    More than one in 500 are failed writes, which belong to the memory and stay in its noise.
+    """
+    found = np.zeros(len(targets), bool)
+    for own in _levels.groups(targets):
+        distances = np.abs(errors[own] - np.median(errors[own]))
+        if len(own) >= LEAST_DEVICES:
+            usual = np.quantile(distances, 0.9, method="lower")
+            found[own] = distances > max(10 * usual, 0.1 * targets.max())
+    return found & (found.sum() <= max(1, len(targets) // 500))
