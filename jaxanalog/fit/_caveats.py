@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from jaxanalog.fit import _directions
 from jaxanalog.fit._estimates import Estimate
 from jaxanalog.fit._noise import Noise, Residuals
 from jaxanalog.fit._ramps import Ramps
@@ -33,19 +32,10 @@ def abrupt(residuals: Residuals) -> list[str]:
     return found
 
 
-def of_fit(residuals: Residuals, sudden: list[str]) -> Iterator[str]:
-    """Yield a sentence for each reason to doubt the curves."""
-    curves = residuals.curves
-    error = np.nanmean((curves.ramps.readings - residuals.mean) ** 2) ** 0.5
-    if error > max(0.1, 4 * curves.scatter):
-        yield (
-            f"The fit misses by {error / 2:.0%} of the range, far more than the readings scatter."
-            " Look at its figure. If the traces are of several devices, give --device-per."
-        )
+def of_steps(sudden: list[str]) -> Iterator[str]:
+    """Yield a sentence for each direction whose step the readings do not show."""
     for name in sudden:
         yield f"One {name} pulse reaches the bound, so its step may be any larger one."
-    if max(map(_directions.longest_run, curves.ramps.readings, curves.ramps.ways)) < 8:
-        yield "No ramp has 8 readings, so the bounds and both noises are rougher than they seem."
 
 
 def of_ramps(ramps: Ramps) -> Iterator[str]:
@@ -90,16 +80,16 @@ def of_noise(
     noise: Noise, estimates: Mapping[str, Estimate], half: float, write_noise: bool
 ) -> Iterator[str]:
     """Yield a sentence for each doubt about the noise. A weight of 1 reads as `half`."""
-    cycle, read = estimates["cycle_noise"], estimates["read_noise"]
+    read = estimates["read_noise"]
     if noise.spacing > 1:
         yield (
             "Part of the noise lingers for some pulses, but does not build up. It counts as read"
             f" noise, and both noises come from readings {noise.spacing} apart."
         )
-    if cycle.low:
-        yield "Whatever the family misses, or changes from ramp to ramp, counts as cycle noise."
-    else:
-        yield f"Cycle noise cannot be told from none, or from {cycle.high:.2g}; more ramps would."
+    for name, cycle in estimates.items():
+        if name.startswith("cycle_noise") and not cycle.low:
+            subject = name.capitalize().replace("_", " ")
+            yield f"{subject} cannot be told from none, or from {cycle.high:.2g}; more ramps would."
     if read.low:
         use = (
             "takes it for the last, as write_noise."

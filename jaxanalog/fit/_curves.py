@@ -116,15 +116,20 @@ class Curves:
         return sparse.vstack([data, sparse.diags_array(self.weights)], "csr")
 
     def solved(
-        self, start: np.ndarray, used: np.ndarray, rounds: int = 100
+        self,
+        start: np.ndarray,
+        used: np.ndarray,
+        rounds: int = 100,
+        readings: np.ndarray | None = None,
     ) -> tuple[float, np.ndarray]:
-        """Return the cost and the unknowns that fit some of the readings best."""
+        """Return the cost and the unknowns that fit some of the readings best, or other readings."""
+        readings = self.ramps.readings if readings is None else readings
 
         @functools.lru_cache(1)
         def reduced(raw: bytes) -> np.ndarray:
             """Rotate each ramp's residuals and slopes into a triangle, which has the same cost."""
             curves, slopes = self.linearised(np.frombuffer(raw))
-            both = np.concatenate([(curves - self.ramps.readings)[..., None], slopes], -1)
+            both = np.concatenate([(curves - readings)[..., None], slopes], -1)
             triangles: Any = np.linalg.qr(np.where(used[..., None], both, 0), "r")
             return triangles * np.where(triangles[:, :1, :1] < 0, -1, 1)
 
@@ -142,7 +147,7 @@ class Curves:
 
     @functools.cached_property
     def best(self) -> np.ndarray:
-        """The unknowns that fit all the readings best."""
+        """The unknowns that fit all the readings best, with no bound below `ramps.lowest`."""
         tried, starts = [], self.family.starts
         for up, down in itertools.product(starts, starts):
             if up == down or len(self.ramps.directions) == 2:
@@ -153,7 +158,12 @@ class Curves:
         # On coarse steps the readings' bends overstate their noise, and the prior would pull.
         error = max(np.nanmean((self.ramps.readings - self.linearised(x)[0]) ** 2) ** 0.5, 1e-4)
         self.scatter = min(self.scatter, error)
-        return self.solved(x, self.ramps.is_read)[1]
+        x, ramps, lows = self.solved(x, self.ramps.is_read)[1], self.ramps, self.columns[:, LOW]
+        floor = (ramps.lowest - ramps.centre) / ramps.half
+        is_below = (x[lows] < floor).any()
+        self.limits[0][lows] = np.maximum(self.limits[0][lows], floor)
+        self.limits[1][lows] = np.maximum(self.limits[1][lows], floor + _NUDGE)
+        return self.solved(np.clip(x, *self.limits), ramps.is_read)[1] if is_below else x
 
     def achievable(self) -> np.ndarray:
         """Return the best curves, but started within the bounds, as the device would be."""

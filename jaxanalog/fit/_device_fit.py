@@ -10,18 +10,16 @@ import threadpoolctl
 from tqdm import tqdm
 
 from jaxanalog import _checks
-from jaxanalog.devices import Device
-from jaxanalog.fit import _caveats
+from jaxanalog.devices import Device, StepTable
+from jaxanalog.fit import _screening
+from jaxanalog.fit._candidates import Candidate, candidates
 from jaxanalog.fit._curves import Curves
 from jaxanalog.fit._families import FAMILIES
-from jaxanalog.fit._noise import Residuals
 from jaxanalog.fit._pulse_data import PulseData
 from jaxanalog.fit._pulse_files import read_pulses
-from jaxanalog.fit._quantities import Quantities
 from jaxanalog.fit._ramps import Ramps
-from jaxanalog.fit._repeats import repeat
-from jaxanalog.fit._result import Fit, given
-from jaxanalog.fit._step_table import table_device
+from jaxanalog.fit._resemblance import Difference
+from jaxanalog.fit._result import Fit, given, resemblance
 
 _READINGS_EACH = 3
 """A family suits data that has so many readings for each of its unknowns."""
@@ -37,8 +35,10 @@ class DeviceFit(Fit):
         data: What was fitted.
         family: The name of the family that was chosen.
         ranking: Each family's root-mean-square error on held-out readings, the best first.
-        error: That of the chosen one on all readings. Both are in the readings' unit.
-        curves: Its mean response at each reading of each trace, or NaN where none was fitted.
+        error: The root-mean-square distance of the readings from `curves`, which the report and
+            the picture give too. It and the ranking are in the readings' unit.
+        curves: The mean response at each reading of each trace, or NaN where none was fitted.
+        notes: What was left out of the fit, and why the device is a table if none was asked for.
     """
 
     device: Device
@@ -47,6 +47,7 @@ class DeviceFit(Fit):
     ranking: dict[str, float]
     error: float
     curves: tuple[np.ndarray, ...]
+    notes: tuple[str, ...] = ()
 
     @property
     def _table(self) -> tuple[str, Device]:
@@ -60,6 +61,7 @@ class DeviceFit(Fit):
         return [
             (*self.data.notes, repr(self.data)),
             [["family", f"held-out error{unit}", ""], *rows],
+            (*self.notes, resemblance(self.error, self.data.unit, "device")),
         ]
 
 
@@ -74,6 +76,8 @@ def device(
     """Fit each suitable family of devices to pulse measurements, and choose one.
 
     The choice is the simplest family whose held-out error is within a standard error of the best.
+    The measurement is then replayed on that device, noise included. If the replay is unlike the
+    readings, the other families are tried, and a `ValueError` says so if none of them will do.
 
     Args:
         data: Files, or one `PulseData`.
@@ -97,14 +101,36 @@ def device(
     pulses = given(PulseData, read_pulses, data, options)
     # On these small matrices threads gain nothing, and on a busy machine they lose tenfold.
     with threadpoolctl.threadpool_limits(1, "blas"):
-        ramps = Ramps.of(pulses)
-        return _described(pulses, *_ranked(ramps, names, progress), table, write_noise)
+        screened, strays, notes = _screening.screened(pulses)
+        ramps = Ramps.of(screened, strays)
+        problems, errors = _ranked(ramps, names, progress)
+        name, found = _resembling(problems, pulses, family, table, write_noise)
+    if isinstance(found.device, StepTable) and not table:
+        notes.append(
+            f"A {name} has one cycle noise and one variation for both directions, which the"
+            " readings contradict. The device is a StepTable of its steps, with each direction's own."
+        )
+    if skipped := [other for other in names if other not in errors]:
+        found.caveats.append(f"There are too few readings for {', '.join(skipped)}.")
+    traces = _by_trace(pulses, ramps, found.curves)
+    misses = np.concatenate(pulses.readings) - np.concatenate(traces)
+    return DeviceFit(
+        estimates=found.estimates,
+        caveats=tuple(found.caveats),
+        device=found.device,
+        data=pulses,
+        family=name,
+        ranking=errors,
+        error=float(np.nanmean(misses**2) ** 0.5),
+        curves=traces,
+        notes=tuple(notes),
+    )
 
 
 def _ranked(
     ramps: Ramps, names: list[str], progress: bool
-) -> tuple[Curves, dict[str, float | None]]:
-    """Return the chosen family's problem, and each one's held-out error if it suits the data."""
+) -> tuple[dict[str, Curves], dict[str, float]]:
+    """Return the suitable families' problems, the preferred first, and their held-out errors."""
     problems, scores = {}, {}
     pause = 0.1 if sys.stderr.isatty() else 5
     for name in tqdm(
@@ -120,50 +146,44 @@ def _ranked(
             )
     # The last term lets families tie that all fit to within rounding.
     good_enough = sum(min(scores.values())) + 1e-8
-    chosen = next(name for name, (error, _) in scores.items() if error <= good_enough)
     errors = {k: ramps.half * scores[k][0] ** 0.5 for k in sorted(scores, key=scores.__getitem__)}
-    return problems[chosen], {**errors, **{name: None for name in names if name not in scores}}
+    preferred = [name for name, (error, _) in scores.items() if error <= good_enough]
+    return {name: problems[name] for name in [*preferred, *errors]}, errors
 
 
-def _described(
-    pulses: PulseData,
-    curves: Curves,
-    errors: dict[str, float | None],
-    table: bool,
-    write_noise: bool,
-) -> DeviceFit:
-    ramps, chosen = curves.ramps, curves.family.kind.__name__
-    unreached = _caveats.open_bounds(residuals := Residuals(curves))
-    repeats = repeat(residuals, unreached)
-    quantities = Quantities(curves, repeats, pulses.unit or "as read")
-    estimates, result = dict(quantities.estimates), quantities.device(write_noise)
-    for name in unreached:
-        estimates[name] = estimates[name]._replace(**{name: np.inf if name == "high" else -np.inf})  # type: ignore[arg-type]
-    for name in (abrupt := _caveats.abrupt(residuals)):
-        step = estimates[f"step_{name}"]
-        low = min(step.low, 0.8 * curves.family.full_step)
-        estimates[f"step_{name}"] = step._replace(low=low, high=np.inf)
-    caveats = [
-        *_caveats.of_fit(residuals, abrupt),
-        *_caveats.of_ramps(ramps),
-        *_caveats.of_bounds(unreached, quantities.far),
+def _resembling(
+    problems: dict[str, Curves], data: PulseData, family: str | None, table: bool, write_noise: bool
+) -> tuple[str, Candidate]:
+    """Return the first family with a device whose replay resembles the readings, and that device."""
+    differences = []
+    for name, curves in problems.items():
+        for found in candidates(curves, data.unit or "as read", table, write_noise):
+            if found.difference is None:
+                return name, found
+            differences.append(found.difference)
+    remedies = [
+        *["leave out --family"] * bool(family),
+        *["leave out --table"] * table,
+        *["leave out --write-noise"] * write_noise,
+        *_remedies(differences[0], data),
     ]
-    caveats += _caveats.of_noise(repeats.noise, estimates, quantities.half, write_noise)
-    if skipped := [name for name, error in errors.items() if error is None]:
-        caveats.append(f"There are too few readings for {', '.join(skipped)}.")
-    if table and repeats.noise.spacing > 1:
-        raise ValueError(
-            "table would keep noise that lingers and then goes as if it built up; leave it out"
-        )
-    if table:
-        result = table_device(curves, result, repeats.noise.interval("read")[0])
-        caveats.append("The table's spread is without the read noise, but its shape includes that.")
-    ranking = {name: error for name, error in errors.items() if error is not None}
-    traces = _by_trace(pulses, ramps, curves.achievable())
-    error = float(
-        np.nanmean((np.concatenate(pulses.readings) - np.concatenate(traces)) ** 2) ** 0.5
+    raise ValueError(
+        f"the fit does not resemble the readings: replayed, the best {next(iter(problems))}"
+        f" {differences[0].words}; {', or '.join(remedies)}"
     )
-    return DeviceFit(estimates, tuple(caveats), result, pulses, chosen, ranking, error, traces)
+
+
+def _remedies(difference: Difference, data: PulseData) -> list[str]:
+    """Return the likely causes of a difference, each with what settles it."""
+    if difference.kind == "variation":
+        return ["if the devices are of several kinds, fit each kind apart with --columns"]
+    is_pooled = len(data.readings) > len(set(data.devices or ()))
+    return [
+        *["if the traces are of several devices give --device-per"] * is_pooled,
+        "if the pulses went other ways give --pattern",
+        "if the readings are of something else give --columns and --unit",
+        "if the device or its pulses changed on the way fit each part apart",
+    ]
 
 
 def _by_trace(data: PulseData, ramps: Ramps, curves: np.ndarray) -> tuple[np.ndarray, ...]:

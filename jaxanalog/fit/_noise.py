@@ -15,6 +15,7 @@ from scipy import linalg, special
 
 from jaxanalog.fit import _families
 from jaxanalog.fit._curves import Curves
+from jaxanalog.fit._estimates import deviation_of
 from jaxanalog.fit._families import DOWN, GRID, HIGH, LOW, SHAPE, UP
 
 KINDS = ("proportional", "additive")
@@ -22,6 +23,9 @@ _RATIOS = np.linspace(-18, 14, 41)
 """The logarithms of the cycle variance over the read variance that are tried."""
 _CHI_SQUARED = special.chdtri(1, 0.05)
 _SLACK = 1.25
+_CLEAR, _LEAST_SHARE = 15, 0.05
+"""The deviance that read noise must gain by growing with the conductance, and the share of the
+highest conductance below which it stays the same."""
 _LEAST_READINGS = 25
 """Readings are thinned while so many are left for each device."""
 
@@ -61,7 +65,11 @@ class Noise(NamedTuple):
 
 
 class Residuals:
-    """What a family's best curves leave, and how a pulse carries it on."""
+    """What a family's best curves leave, and how a pulse carries it on.
+
+    Attributes:
+        profile: The read noise at each reading, over its root mean square.
+    """
 
     def __init__(self, curves: Curves) -> None:
         self.curves, table, ways = curves, curves.best[curves.columns], curves.ramps.ways
@@ -81,24 +89,43 @@ class Residuals:
         self.is_stopped = ~is_free | (np.abs(steps) < 0.05 * np.abs(middle))
         self._is_free, self._kept = is_free, 1 + step(np.gradient(shapes, GRID, axis=1))
         self._sizes = dict(zip(KINDS, half * [steps, middle], strict=True))
+        self.profile = np.ones(ways.shape)
+        if curves.ramps.lowest == 0:
+            self._choose_profile()
 
-    def noise(self, doubted: np.ndarray) -> Noise:
+    def _choose_profile(self) -> None:
+        """Make the read noise a share of the conductance, if that is clearly more likely.
+
+        Taken as constant, its excess at high conductances would pass for cycle noise.
+        """
+        ramps, doubted = self.curves.ramps, np.zeros(self.mean.shape, bool)
+        g = ramps.centre + ramps.half * self.mean
+        g = np.maximum(g, _LEAST_SHARE * g.max())
+        profiles, deviances = [self.profile, g / np.mean(g[ramps.is_read] ** 2) ** 0.5], []
+        for profile in profiles:
+            self.profile = profile
+            deviances.append(self._of_kind(KINDS[0], doubted, ramps.is_read, 0).deviance.min())
+        self.profile = profiles[int(deviances[1] + _CLEAR < deviances[0])]
+
+    def noise(self, doubted: np.ndarray, way: int = 0, kinds: tuple[str, ...] = KINDS) -> Noise:
         """Return the noise, from all pulses but the doubted ones, if enough are left.
 
         Read noise that lingers, as 1/f noise does, looks like cycle noise over a few pulses, and
         not over many. So readings are thinned until thinner ones allow the same cycle noise.
+        With a `way` of 1 or -1, only the pulses of that direction count.
         """
         ramps = self.curves.ramps
         number, enough = np.cumsum(ramps.is_read, 1) - 1, _LEAST_READINGS * ramps.devices
         thinned = {4**power: ramps.is_read & (number % 4**power == 0) for power in range(5)}
-        thinned = {k: v for k, v in thinned.items() if k == 1 or v[:, 1:].sum() >= enough}
+        is_own = ((ramps.ways == way) | (way == 0))[:, 1:]
+        thinned = {k: v for k, v in thinned.items() if k == 1 or v[:, 1:][is_own].sum() >= enough}
 
         @functools.cache
         def found(kind: str, spacing: int) -> Noise:
-            return self._of_kind(kind, doubted, thinned[spacing])._replace(spacing=spacing)
+            return self._of_kind(kind, doubted, thinned[spacing], way)._replace(spacing=spacing)
 
         for spacing in thinned:
-            first, second = (found(kind, spacing) for kind in KINDS)
+            first, second = found(kinds[0], spacing), found(kinds[-1], spacing)
             noise = second if second.deviance.min() + _CHI_SQUARED < first.deviance.min() else first
             most = (found(noise.kind, k).interval("cycle")[2] for k in thinned if k > spacing)
             value, least, _ = noise.interval("cycle")
@@ -107,7 +134,27 @@ class Residuals:
                 break
         return noise
 
-    def _of_kind(self, kind: str, doubted: np.ndarray, used: np.ndarray) -> Noise:
+    def of_large_steps(self, noise: Noise, way: int) -> tuple[float, float, float] | None:
+        """Return the cycle noise of steps that stand out of the read noise, and its interval.
+
+        The likelihood weighs all pulses alike, so many small steps can give a few large ones a
+        noise that those do not show. Return None unless the large ones make most of the change.
+        """
+        ramps, read = self.curves.ramps, noise.interval("read")[0] * self.profile
+        steps, left = np.diff(self.mean), ramps.readings - self.mean
+        kept = (self._is_free * self._kept)[:, 1:]
+        errors, is_own = left[:, 1:] - kept * left[:, :-1], ramps.ways[:, 1:] == way
+        read = np.hypot(read[:, 1:], kept * read[:, :-1])
+        is_large = is_own & np.isfinite(errors) & (np.abs(steps) > 7 * read)
+        if 2 * (steps[is_large] ** 2).sum() <= (steps[is_own] ** 2).sum():
+            return None
+        sizes = self._sizes[noise.kind][:, 1:][is_large] ** 2
+        freedom = sizes.sum() ** 2 / (sizes**2).sum()
+        squares = (errors[is_large] ** 2).sum() / sizes.sum() * freedom
+        reads = (read[is_large] ** 2).sum() / sizes.sum()
+        return deviation_of(squares, max(freedom, 1), reads, "")[:3]
+
+    def _of_kind(self, kind: str, doubted: np.ndarray, used: np.ndarray, way: int) -> Noise:
         ramps = self.curves.ramps
         # A bound takes a pulse's noise, and the memory of all earlier ones.
         is_free = self._is_free | doubted
@@ -120,8 +167,9 @@ class Residuals:
         variance = _recurrence(kept**2 * ~follows, sizes**2)[is_read]
         ramp, pulse = np.nonzero(used)
         is_sure = _recurrence(1.0 * ~follows, 1.0 * doubted.ravel())[is_read] == 0
-        is_sure |= (is_sure & (pulse > 0)).sum() < 2 * self.slopes.shape[-1] * ramps.devices
-        rows = np.flatnonzero(is_sure & (pulse > 0))
+        is_own = (pulse > 0) & ((ramps.ways[ramp, pulse] == way) | (way == 0))
+        is_sure |= (is_sure & is_own).sum() < 2 * self.slopes.shape[-1] * ramps.devices
+        rows = np.flatnonzero(is_sure & is_own)
 
         values = np.c_[self.slopes[ramp, pulse, :-1], (ramps.readings - self.mean)[ramp, pulse]]
         values, gain = values[rows] - gain[rows, None] * values[rows - 1], gain[rows]
@@ -130,10 +178,12 @@ class Residuals:
         values, ends = np.concatenate(parts), np.cumsum(list(map(len, parts)))[:-1]
         is_idle = np.array([~part[:, :-1].any(0) for part in parts])
         unit = variance[rows].mean() or 1.0
-        beside = np.r_[np.where(np.diff(rows) == 1, -gain[1:], 0), 0]
+        reads = self.profile[ramp, pulse] ** 2
+        beside = np.r_[np.where(np.diff(rows) == 1, -gain[1:] * reads[rows[:-1]], 0), 0]
+        of_reads = reads[rows] + gain**2 * reads[rows - 1]
 
         def terms(ratio: float) -> tuple[float, float]:
-            diagonal = 1 + gain**2 + np.exp(ratio) * variance[rows] / unit
+            diagonal = of_reads + np.exp(ratio) * variance[rows] / unit
             root = linalg.cholesky_banded([diagonal, beside], lower=True)
             whitened = np.split(linalg.cho_solve_banded((root, True), values), ends)
             grams = np.array([part.T @ other for part, other in zip(parts, whitened, strict=True)])

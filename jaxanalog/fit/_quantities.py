@@ -28,6 +28,7 @@ class Quantities:
         estimates: The quantities by name.
         far: Those of "low" and "high" that lie so far.
         half: The change of the readings that is a weight of 1.
+        frame: The reading that is a weight of 0, and that change, in the unit of `Ramps`.
     """
 
     def __init__(self, curves: Curves, repeats: Repeats, unit: str) -> None:
@@ -42,10 +43,11 @@ class Quantities:
         self.far = [
             name for name, is_far in zip(("low", "high"), self._is_far, strict=True) if is_far
         ]
-        self.half = curves.ramps.half * self._frame(own)[1]
+        self.frame = self._frame(own)
+        self.half = curves.ramps.half * self.frame[1]
         means = self._means()
         self.estimates = (
-            means | self._noises(means["step_up"], means["step_down"]) | self._variations()
+            means | self._noises(means["step_up"], means["step_down"]) | self.variations()
         )
 
     def _frame(self, own: np.ndarray) -> tuple[float, float]:
@@ -102,9 +104,12 @@ class Quantities:
             low[LOW], high[LOW] = -np.inf, seen[0]
         if "high" in self.far and low[HIGH] < seen[1]:
             low[HIGH], high[HIGH] = seen[1], np.inf
+        # The second also takes the last bits of a bound that is held at 0.
+        low[LOW], values[LOW] = np.maximum([low[LOW], values[LOW]], self._curves.ramps.lowest)
+        names = [(name, unit) for name, _, unit in self._named(best)]
         return {
             name: Estimate(float(value), float(least), float(most), unit)
-            for (name, value, unit), least, most in zip(self._named(best), low, high, strict=True)
+            for (name, unit), value, least, most in zip(names, values, low, high, strict=True)
         }
 
     def _noises(self, *steps: Estimate) -> dict[str, Estimate]:
@@ -129,7 +134,12 @@ class Quantities:
             "read_noise": read.times(self._curves.ramps.half),
         }
 
-    def _variations(self) -> dict[str, Estimate]:
+    def variations(self, of_table: bool = False) -> dict[str, Estimate]:
+        """Return the spreads between devices.
+
+        Those of a family's steps are shares of the larger step. A table's rows hold the asymmetry,
+        so there each step varies by a share of itself.
+        """
         best, count = self._curves.best, len(self._own)
         if count == 1:
             return {}
@@ -137,6 +147,9 @@ class Quantities:
         def deviations(x: np.ndarray) -> np.ndarray:
             table = self._by_device(x[self._own])
             up, down = (table[:, :LOW] / table[:, :LOW].mean(0).max()).T
+            if of_table:
+                steps = np.exp(x[self._own][:, :LOW]) * np.ptp(table[:, LOW:], axis=1)[:, None]
+                up, down = (steps / steps.mean(0)).T
             table = np.c_[(up + down) / 2, (up - down) / 2, table[:, LOW:] / table[:, LOW:].mean(0)]
             return table - table.mean(0)
 

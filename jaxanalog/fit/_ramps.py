@@ -2,12 +2,12 @@
 
 import dataclasses
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from jaxanalog.fit import _directions
+from jaxanalog.fit import _directions, _headers
 from jaxanalog.fit._pulse_data import LEAST_READINGS, PulseData
 
 MAX_PULSES, MAX_RAMPS = 200_000, 2_000
@@ -37,6 +37,7 @@ class Ramps:
         moving: The number of devices that pulses moved.
         flat: That of the others, which are left out.
         left_out: The number of ramps that are left out for their size.
+        lowest: The lowest reading that a bound can be: 0 for conductances, and else -inf.
     """
 
     readings: np.ndarray
@@ -48,16 +49,18 @@ class Ramps:
     moving: int
     flat: int
     left_out: int
+    lowest: float
 
     @classmethod
-    def of(cls, data: PulseData) -> Self:
-        """Return the ramps of some traces."""
+    def of(cls, data: PulseData, strays: Collection[Hashable] = ()) -> Self:
+        """Return the ramps of some traces, without those of the devices in `strays`."""
         devices: dict[Hashable, list[_Piece]] = {}
         firsts = np.cumsum([0, *map(len, data.readings)])
         for name, *trace in zip(
             data.devices or (), data.readings, data.directions, firsts, strict=False
         ):
-            devices.setdefault(name, []).append(_Piece(*trace))
+            if name not in strays:
+                devices.setdefault(name, []).append(_Piece(*trace))
         if (count := sum(np.isfinite(trace).sum() for trace in data.readings)) < LEAST_READINGS:
             raise ValueError(f"readings has {count} values; give at least {LEAST_READINGS}")
         moving = [
@@ -97,7 +100,8 @@ class Ramps:
         owner = np.repeat(np.arange(len(kept)), list(map(len, kept)))
         first = np.array([piece.first for piece in pieces])
         flat, left_out = len(devices) - len(moving), sum(map(len, split)) - len(pieces)
-        return cls(readings, ways, owner, first, centre, half, len(moving), flat, left_out)
+        lowest = _lowest([t.readings for own in moving for t in own], data.unit)
+        return cls(readings, ways, owner, first, centre, half, len(moving), flat, left_out, lowest)
 
     @property
     def devices(self) -> int:
@@ -137,6 +141,21 @@ class Ramps:
             if len(rows) >= count:
                 folds[rows] = np.arange(len(rows))[:, None] % count
         return np.where(self.is_read & (share >= 0.03), folds, -1)
+
+
+def _lowest(traces: list[np.ndarray], unit: str | None) -> float:
+    """Return 0 if some readings are conductances, as their unit or their sign says, and else -inf."""
+    traces = [trace[~np.isnan(trace)] for trace in traces]
+    if _headers.CONDUCTANCE not in _headers.kinds_of(_headers.unit_of(unit or "")):
+        return 0.0 if min(map(np.min, traces)) > 0 else -np.inf
+    span = np.ptp(np.concatenate(traces))
+    for trace in traces:
+        if trace.min() < -(5 * _directions.scatter(trace) + 0.02 * span) or trace.max() <= 0:
+            raise ValueError(
+                f"readings go down to {trace.min():.4g} {unit}, and no conductance is below 0;"
+                " check their column and offset, or if they are differences give --unit none"
+            )
+    return 0.0
 
 
 def _key(piece: _Piece) -> bytes:

@@ -8,18 +8,29 @@ import scipy
 from scipy import sparse
 
 from jaxanalog.fit import _families
+from jaxanalog.fit._curves import Curves
 from jaxanalog.fit._families import HIGH, LOW, SHAPE
 from jaxanalog.fit._noise import KINDS, Noise, Residuals
 
 _BATCH, _BATCHES = 25, 16
 _HELD = 1e9
+_WORSE = 1.3
+_MOST_PAIRS, _RAMPS = 8, 128
+"""The bias is found from enough pairs of repeats to have so many ramps, up to the most."""
 
 
 class Repeats(NamedTuple):
-    """The noise, and each repeat's error in the unknowns, `[repeats, unknowns]`."""
+    """What repeats of the measurement show.
+
+    Attributes:
+        noise: The noise that they have.
+        errors: Each one's error in the unknowns, `[repeats, unknowns]`.
+        doubted: The pulses of which it is up to chance whether they meet a bound.
+    """
 
     noise: Noise
     errors: np.ndarray
+    doubted: np.ndarray
 
 
 def _walks(
@@ -37,7 +48,7 @@ def _walks(
         states = _families.walk(curves.family, tables, curves.ramps.ways, kicks)
         scatter = sizes[1] * rng.standard_normal(shape, np.float32)
         scatter = scatter[..., np.arange(shape[-1]) // noise.spacing]  # It lingers for so long.
-        yield states, _families.readings(tables, states) + scatter
+        yield states, _families.readings(tables, states) + scatter * residuals.profile
 
 
 def _rests(states: np.ndarray) -> np.ndarray:
@@ -54,7 +65,7 @@ def repeat(residuals: Residuals, unreached: list[str]) -> Repeats:
     # The likelihood does not hold where it is up to chance whether a pulse meets a bound.
     for states, _ in _walks(residuals, residuals.noise(doubted), rng, 2):
         doubted |= (_rests(states) != _rests(residuals.states)).any(0)
-    noise = residuals.noise(scipy.ndimage.maximum_filter1d(doubted, 5))
+    noise = residuals.noise(doubted := scipy.ndimage.maximum_filter1d(doubted, 5))
 
     slopes = curves.matrix(np.where(curves.ramps.is_read[..., None], residuals.slopes, 0))
     held = np.zeros(curves.size)
@@ -68,4 +79,33 @@ def repeat(residuals: Residuals, unreached: list[str]) -> Repeats:
         priors = is_shape * curves.scatter * rng.standard_normal((_BATCH, curves.size))
         misses = np.c_[(readings - residuals.mean).reshape(_BATCH, -1), priors]
         errors.extend(solve(slopes.T @ misses.T).T)
-    return Repeats(noise, np.array(errors))
+    return Repeats(noise, np.array(errors), doubted)
+
+
+def unbiased(curves: Curves, repeats: Repeats) -> np.ndarray:
+    """Return the best unknowns, less the mean error that cycle noise gives a full refit.
+
+    A ramp's start is fitted, so it moves with the ramp's cycle noise. Where the response bends, a
+    start that is too early and one that is too late do not cancel, and the steps near the start
+    come out too small. Pairs of repeats with opposite noise leave just that part of the error.
+    """
+    best, ramps, noise = curves.best, curves.ramps, repeats.noise
+    cycle, least, _ = noise.interval("cycle")
+    if not least:
+        return best
+    pairs, starts = min(_MOST_PAIRS, -(-_RAMPS // len(ramps.ways))), curves.columns[:, -1]
+    normals = np.random.default_rng(2).standard_normal((pairs, *ramps.ways.shape))
+    kicks = np.zeros((_BATCH, *ramps.ways.shape, len(KINDS)), np.float32)
+    kicks[1 : 2 * pairs + 1, ..., KINDS.index(noise.kind)] = cycle * np.r_[normals, -normals]
+    x = best.copy()
+    x[starts] = np.clip(x[starts], -1, 1)
+    tables = np.repeat(x[curves.columns][None], _BATCH, 0)
+    readings = _families.readings(tables, _families.walk(curves.family, tables, ramps.ways, kicks))
+    calm, *noisy = (curves.solved(x, ramps.is_read, 8, own)[1] for own in readings[: 2 * pairs + 1])
+    corrected = np.clip(best - (np.mean(noisy, 0) - calm), *curves.limits)
+    # Where the readings leave unknowns open, the refits scatter along a curve, and their mean is
+    # off it. That shows as a worse fit.
+    before, after = (
+        np.nanmean((curves.linearised(x)[0] - ramps.readings) ** 2) for x in (best, corrected)
+    )
+    return corrected if after < _WORSE * before else best

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 
 from jaxanalog import _checks
 from jaxanalog.fit import DeviceFit, MemoryFit
+from jaxanalog.fit._result import error_in_words
 from jaxanalog.plot import _style
 
 _MOST_TRACES, _MOST_POINTS = 12, 50_000
@@ -79,11 +80,17 @@ def _pulses(found: DeviceFit, ax: Axes) -> Axes:
                 **_DOTS,
             )
     width = 1.5 if len(traces) < 5 else 0.6
-    ax.plot(pulse, curve, color="black", linewidth=width, label=f"{found.family}, mean response")
+    ax.plot(
+        pulse,
+        curve,
+        color="black",
+        linewidth=width,
+        label=f"{type(found.device).__name__}, mean response",
+    )
     unit = found.data.unit
     y = "Conductance (µS)" if unit == "µS" else f"Reading ({unit or 'as in the file'})"
     shown = f"; {len(traces[::step])} of {len(traces):,} traces" * (step > 1)
-    title = f"Root-mean-square error {found.error:.3g} {unit or ''}".strip() + shown
+    title = error_in_words(found.error, unit) + shown
     return _style.finished(ax, "Pulse number", y, title)
 
 
@@ -93,7 +100,7 @@ def _table(nodes: tuple[float, ...], values: tuple[float, ...], g: np.ndarray) -
 
 def _programming(found: MemoryFit, ax: Axes) -> Axes:
     data, memory = found.data, found.memory
-    rows = data._firsts()
+    rows = data._firsts(np.isfinite(found.curves))
     rows = rows[np.isfinite(data.targets[rows])][_some(len(rows), _MOST_POINTS)]
     targets = data.targets[rows]
     ax.plot(
@@ -105,12 +112,13 @@ def _programming(found: MemoryFit, ax: Axes) -> Axes:
     ax.plot(g, mean, color="black", label="Mean")
     ax.plot(g, mean + reach, "--", color=_style.RED, label="Two standard deviations")
     ax.plot(g, mean - reach, "--", color=_style.RED)
-    return _style.finished(ax, "Target (µS)", "Programmed less target (µS)", "Programming")
+    title = f"Programming\n{error_in_words(found.error, 'µS')}"
+    return _style.finished(ax, "Target (µS)", "Programmed less target (µS)", title)
 
 
 def _drift(found: MemoryFit, ax: Axes) -> Axes:
     data, memory = found.data, found.memory
-    rows = np.flatnonzero(np.isfinite(data.seconds))
+    rows = np.flatnonzero(np.isfinite(data.seconds + found.curves))
     rows = rows[_some(len(rows), _MOST_POINTS)]
     ax.plot(
         data.seconds[rows],
@@ -125,4 +133,5 @@ def _drift(found: MemoryFit, ax: Axes) -> Axes:
     curves = levels * (1 + (times[:, None] - found.start) / memory.onset) ** -exponents
     ax.plot(times, curves, color="black")[0].set_label("Mean drift of each level")
     ax.set_xscale("log") if found.start else ax.set_xscale("symlog", linthresh=times[1])
-    return _style.finished(ax, "Time (s)", "Conductance (µS)", "Drift")
+    title = f"Drift\n{error_in_words(found.error, 'µS')}"
+    return _style.finished(ax, "Time (s)", "Conductance (µS)", title)
