@@ -8,7 +8,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from jaxanalog import fit, plot
+from jaxanalog import _files, fit, plot
 from jaxanalog._runner import report
 from jaxanalog.fit._families import FAMILIES
 from jaxanalog.fit._options import MemoryReading, PulseReading
@@ -17,8 +17,9 @@ from jaxanalog.plot._fits import parts
 HELP = "fit a device or a memory to measurements"
 DESCRIPTION = """\
 Fit a device to conductance against pulse number, or with --memory a memory to programmed
-conductances and their drift. Files are CSV, TSV, text columns or xlsx. Their headers give each
-column's part and unit. The report says how they were read, and what they cannot tell.
+conductances and their drift. Files are CSV, TSV, text columns or xlsx, plain or packed with gzip.
+Their headers give each column's part and unit. The measurement is replayed on the result, which is
+refused if the two are unlike. The report says how the files were read, and what they cannot tell.
 
 examples:
   jaxanalog fit ramps.csv --output device.toml
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--figure",
         type=Path,
         metavar="FILE",
-        help="where to draw it (default: beside --output, as PNG)",
+        help="where to draw it (default: beside --output, as PNG, unless another file has that name)",
     )
     add("--memory", action="store_true", help="fit a memory, in place of a device")
 
@@ -53,7 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group(
         "columns", "Each goes by name, or by number from 1."
     ).add_argument
-    add("--columns", nargs="+", metavar="COLUMN", help="those of the readings")
+    add("--columns", nargs="+", metavar="COLUMN", help="those of the readings, or a range, as 3-55")
     for name, content in [
         ("direction", "each pulse's direction or signed voltage"),
         ("pulse", "the pulse numbers; gaps are pulses without a reading"),
@@ -100,21 +101,48 @@ def run(options: argparse.Namespace) -> None:
         relation = "does not go with" if options.memory else "needs"
         raise ValueError(f"--{name.replace('_', '-')} {relation} --memory; {remedy}")
     output = options.output
-    figure = options.figure or (output and output.name and output.with_suffix(".png"))
-    _check_targets(options.files, output, figure)
+    _check_targets(options.files, output, options.figure)
 
     found = (fit.memory if options.memory else fit.device)(*options.files, **given)
     if output:
         found.save(output)
-    if figure:
-        canvas = Figure(figsize=(6.5 * len(parts(found)), 4.2), layout="constrained")
-        for number, part in enumerate(parts(found), 1):
-            plot.fit(found, part=part, ax=canvas.add_subplot(1, len(parts(found)), number))
-        report.write_figure(figure, canvas)
-    print(f"{found}\n" + f"\nThe fit is drawn in {figure}" * bool(figure))
+    print(f"{found}\n")
+    if figure := options.figure or (output and output.with_suffix(".png")):
+        if options.figure or _may_replace(figure):
+            _draw(found, figure, is_beside=not options.figure)
+            print(f"The fit is drawn in {figure}")
+        else:
+            print(
+                f"{figure} is another file and stays as it is. To draw the fit, add --figure FILE"
+            )
     flag = "--memory" if options.memory else "--device"
     use = output and f"Use it with: jaxanalog run {flag} {report.quoted(output)}"
     print(use or "To keep the result, add --output FILE.toml")
+
+
+def _mark(picture: Path) -> str:
+    """Return the text by which a picture that was drawn beside an output is known again.
+
+    It has the name, so that a picture that was kept under another one is no longer replaced.
+    """
+    return f"Drawn by jaxanalog fit as {picture.name!a}"
+
+
+def _may_replace(picture: Path) -> bool:
+    """Return whether a path is free, or holds the picture that an earlier fit drew there."""
+    if picture.is_symlink() or not picture.is_file() or not os.access(picture, os.R_OK):
+        return not os.path.lexists(picture)
+    with picture.open("rb") as file:
+        return b"tEXtComment\0" + _mark(picture).encode() in file.read(4096)
+
+
+def _draw(found: fit.DeviceFit | fit.MemoryFit, path: Path, is_beside: bool) -> None:
+    canvas = Figure(figsize=(6.5 * len(parts(found)), 4.2), layout="constrained")
+    for number, part in enumerate(parts(found), 1):
+        plot.fit(found, part=part, ax=canvas.add_subplot(1, len(parts(found)), number))
+    metadata = {"Comment": _mark(path)} if is_beside else None
+    with _files.replacing(path) as partial:
+        canvas.savefig(partial, dpi=150, format=path.suffix[1:], metadata=metadata)
 
 
 def _check_targets(files: list[Path], output: Path | None, figure: Path | None) -> None:
