@@ -107,7 +107,7 @@ def device(
         name, found = _resembling(problems, pulses, family, table, write_noise)
     if isinstance(found.device, StepTable) and not table:
         notes.append(
-            f"A {name} has one cycle noise and one variation for both directions, which the"
+            f"{name} has one cycle noise and one variation for both directions, which the"
             " readings contradict. The device is a StepTable of its steps, with each direction's own."
         )
     if skipped := [other for other in names if other not in errors]:

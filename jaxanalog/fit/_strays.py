@@ -4,6 +4,7 @@ import numpy as np
 import scipy
 
 _SHARE = 0.02
+_LONGEST_BURST = 3
 
 
 def allowed(count: int) -> int:
@@ -11,7 +12,7 @@ def allowed(count: int) -> int:
     return max(1, int(_SHARE * count))
 
 
-def spikes(readings: np.ndarray, ways: np.ndarray | None = None) -> np.ndarray:
+def _spikes(readings: np.ndarray, ways: np.ndarray | None = None) -> np.ndarray:
     """Return where a trace leaves its path for one reading, unless its pulses explain that.
 
     The first and the last reading have one neighbour, so only a move against the pulse tells.
@@ -32,6 +33,24 @@ def spikes(readings: np.ndarray, ways: np.ndarray | None = None) -> np.ndarray:
     return found & (found.sum() <= allowed(len(known)))
 
 
+def _burst(readings: np.ndarray) -> np.ndarray:
+    """Return where a trace leaps far out of its range and back, if it does so only once.
+
+    The pulses cannot excuse that, even at a turn, since they do it nowhere else.
+    """
+    found, known = np.zeros(len(readings), bool), np.flatnonzero(~np.isnan(readings))
+    if len(known) < 10:
+        return found
+    steps = np.diff(values := readings[known])
+    span = np.ptp(scipy.ndimage.median_filter(values, 2 * _LONGEST_BURST + 1, mode="mirror"))
+    leaps = np.flatnonzero(np.abs(steps) > 2 * span)
+    if len(leaps) > 1 and leaps[-1] - leaps[0] <= min(_LONGEST_BURST, allowed(len(known))):
+        is_back = abs(values[leaps[-1] + 1] - values[leaps[0]]) <= span
+        found[known[leaps[0] + 1 : leaps[-1] + 1]] = is_back
+    return found
+
+
 def without_spikes(readings: np.ndarray, ways: np.ndarray | None = None) -> np.ndarray:
-    """Return a trace with NaN for its spikes."""
-    return np.where(spikes(readings, ways), np.nan, readings)
+    """Return a trace with NaN for its spikes, and for a burst."""
+    readings = np.where(_spikes(readings, ways), np.nan, readings)
+    return np.where(_burst(readings), np.nan, readings)

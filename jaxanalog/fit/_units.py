@@ -119,7 +119,7 @@ class Converter:
             return 1e6
         if unit.islower() and not could_be_milli:
             return 1e6
-        if unit[0] == "m" and not unit.islower() and could_be_milli:
+        if unit[0] == "m" and not unit.islower() and (could_be_milli or sheet.options.unit):
             return 1e-3
         doubt = "may be milliohms or megaohms" if could_be_milli else "makes it under one ohm"
         problem = f"{sheet.label(column)} is in {unit!r}, which {doubt}"
