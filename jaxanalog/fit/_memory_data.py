@@ -73,7 +73,8 @@ class MemoryData:
 
     def __repr__(self) -> str:
         targets, times = (np.isfinite(column).sum() for column in (self.targets, self.seconds))
+        devices = len(set(self.devices or ()))
         return (
-            f"MemoryData({len(self.conductances):,} readings of {len(set(self.devices or ())):,}"
-            f" devices; {targets:,} with a target and {times:,} with a time)"
+            f"MemoryData({len(self.conductances):,} readings of {devices:,}"
+            f" device{'s' * (devices != 1)}; {targets:,} with a target and {times:,} with a time)"
         )

@@ -163,7 +163,7 @@ def _caveats(
         if start:
             yield f"The memory's seconds count from the first reading, at {start:.10g} s."
         if len(drift.first) < _levels.LEAST_DEVICES:
-            yield f"{len(drift.first)} devices tell the spread of the exponent roughly at best."
+            yield f"Under {_levels.LEAST_DEVICES} devices tell the exponent's spread roughly at best."
     else:
         yield "Without times there is no drift, and any read noise counts as programming noise."
     for name, nodes in [
@@ -172,4 +172,4 @@ def _caveats(
     ]:
         if len(nodes) == 1:
             yield f"Too few devices or levels tell how {name} depends on the conductance."
-    yield "Errors are taken as normal, and as independent between devices."
+    yield "Errors keep their mean and spread, and are drawn as normal and independent."

@@ -19,6 +19,11 @@ _OF_RANGE, _OF_CHANGE = 0.03, 0.25
 """A mean may be missed by this share of the range, and by this share of its drift."""
 _SPREAD, _CHANCE = 2.5, 4.0
 """The factor by which a spread may differ, and the standard errors that chance explains."""
+_ROUGHNESS, _LEAST_BENDS, _STRETCHES = 4.0, 8, 16
+"""The factor by which a replay may be rougher than so many second differences of the readings,
+taken over one of so many stretches of a device's readings."""
+_BEND = 0.6745 * 6**0.5
+"""The median size of a second difference of standard normal values."""
 
 
 def of_programming(memory: Measured, targets: np.ndarray, g: np.ndarray) -> Iterator[str]:
@@ -48,8 +53,7 @@ def of_drift(
     earliest = order[np.diff(owner[order], prepend=-1) != 0][owner]
     later = np.flatnonzero(earliest != np.arange(len(g)))
     rows = later[_sample(len(later))]
-    start = np.float32(first[owner[rows]])
-    written = Written(start, start, jax.random.key(1))  # type: ignore[arg-type]
+    written = _holding(first[owner[rows]])
     drawn = _read(memory, written, seconds[rows], 0) - _read(
         memory, written, seconds[earliest[rows]], 1
     )
@@ -69,6 +73,34 @@ def of_drift(
             chance = min(chance, _CHANCE * simulated.std()) if len(simulated) else chance
             for words in _unlike(changes[part], simulated, count, max(allowed, chance), memory):
                 yield f"the change {place} {words}"
+        if len(devices) < _levels.LEAST_DEVICES:
+            own = order[np.isin(owner[order], devices)]
+            yield from _roughness(memory, first[owner[own]], owner[own], seconds[own], g[own])
+
+
+def _roughness(
+    memory: Measured, first: np.ndarray, owner: np.ndarray, seconds: np.ndarray, g: np.ndarray
+) -> Iterator[str]:
+    """Yield whether the replay is rough where some readings, in the order of time, are smooth.
+
+    Few devices cannot show a miss in their mean, and the fit would take it for read noise.
+    """
+    lag = max(1, len(g) // len(set(owner)) // _STRETCHES)
+    starts = np.flatnonzero(owner[: -2 * lag] == owner[2 * lag :])
+    if len(starts) < _LEAST_BENDS:
+        return
+    rows = starts[_sample(len(starts))]
+    written = _holding(first[rows])
+    reads = [_read(memory, written, seconds[rows + i * lag], i) for i in range(3)]
+    measured, drawn = (
+        np.median(np.abs(np.diff(three, 2, axis=0))) / _BEND
+        for three in ([g[starts + i * lag] for i in range(3)], reads)
+    )
+    if drawn > max(_ROUGHNESS * measured, _OF_RANGE * memory.g_max):
+        yield (
+            f"reads from {first.mean():.3g} µS scatter by {drawn:.3g} µS, and the readings by"
+            f" {measured:.3g}, along a path that is no power law"
+        )
 
 
 def _unlike(
@@ -94,6 +126,11 @@ def _sample(count: int) -> np.ndarray:
 def _programmed(memory: Measured, targets: np.ndarray) -> Written:
     wanted = jax.numpy.float32(targets)
     return Written(memory._program(jax.random.key(0), wanted), wanted, jax.random.key(1))
+
+
+def _holding(g: np.ndarray) -> Written:
+    exact = jax.numpy.float32(g)
+    return Written(exact, exact, jax.random.key(1))
 
 
 def _read(memory: Measured, written: Written, seconds: np.ndarray, number: int) -> np.ndarray:

@@ -6,6 +6,9 @@ from jaxanalog.fit import _levels
 from jaxanalog.fit._estimates import Estimate, mean_of, student
 from jaxanalog.fit._levels import LEAST_DEVICES, Tables
 
+_MOST_GAIN = 10
+"""The factor by which programmed conductances may differ from their targets, on average."""
+
 
 def tables(
     targets: np.ndarray, errors: np.ndarray, read_noise: np.ndarray
@@ -18,6 +21,7 @@ def tables(
         raise ValueError(
             f"targets has {len(targets)} programmed devices; give at least {LEAST_DEVICES}"
         )
+    _check_following(targets, targets + errors)
     rows = []
     groups = _levels.groups(targets)
     for own in groups:
@@ -29,6 +33,22 @@ def tables(
                 rows.append((end, _on_line(levels, values, end), noise))
     nodes, offsets, noises = zip(*sorted(rows), strict=True)
     return np.array(nodes), {"programming_offset": list(offsets), "programming_noise": list(noises)}
+
+
+def _check_following(targets: np.ndarray, g: np.ndarray) -> None:
+    """Refuse readings that are not of these targets. Offsets could imitate any, even in a replay."""
+    if targets.any() and not 1 / _MOST_GAIN < g.mean() / targets.mean() < _MOST_GAIN:
+        raise ValueError(
+            f"conductances average {g.mean():.3g} µS, for targets of {targets.mean():.3g} µS; check"
+            " the units of both, and --target-column"
+        )
+    if np.ptp(targets) > targets.max() / 2:
+        slope = np.polyfit(targets, g, 1)[0]
+        if slope < 1 / _MOST_GAIN:
+            raise ValueError(
+                f"conductances do not rise with their targets, but by {slope:.2g} µS for each µS;"
+                " check --target-column and --columns, and that their rows belong together"
+            )
 
 
 def _on_line(levels: np.ndarray, values: np.ndarray, level: float) -> Estimate:
