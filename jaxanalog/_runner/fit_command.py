@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--figure",
         type=Path,
         metavar="FILE",
-        help="where to draw it (default: beside --output, as PNG, unless another file has that name)",
+        help="where to draw it (default: beside --output, as PNG, if no other file has that name)",
     )
     add("--memory", action="store_true", help="fit a memory, in place of a device")
 

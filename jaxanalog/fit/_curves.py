@@ -122,7 +122,7 @@ class Curves:
         rounds: int = 100,
         readings: np.ndarray | None = None,
     ) -> tuple[float, np.ndarray]:
-        """Return the cost and the unknowns that fit some of the readings best, or other readings."""
+        """Return the cost and the unknowns that best fit some readings, by default the ramps'."""
         readings = self.ramps.readings if readings is None else readings
 
         @functools.lru_cache(1)

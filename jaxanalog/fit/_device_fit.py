@@ -108,7 +108,8 @@ def device(
     if isinstance(found.device, StepTable) and not table:
         notes.append(
             f"{name} has one cycle noise and one variation for both directions, which the"
-            " readings contradict. The device is a StepTable of its steps, with each direction's own."
+            " readings contradict. The device is a StepTable of its steps, in which each"
+            " direction has its own."
         )
     if skipped := [other for other in names if other not in errors]:
         found.caveats.append(f"There are too few readings for {', '.join(skipped)}.")
@@ -154,7 +155,7 @@ def _ranked(
 def _resembling(
     problems: dict[str, Curves], data: PulseData, family: str | None, table: bool, write_noise: bool
 ) -> tuple[str, Candidate]:
-    """Return the first family with a device whose replay resembles the readings, and that device."""
+    """Return the first family whose device resembles the readings in a replay, and the device."""
     differences = []
     for name, curves in problems.items():
         for found in candidates(curves, data.unit or "as read", table, write_noise):

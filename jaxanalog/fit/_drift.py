@@ -1,7 +1,6 @@
 """A power law of time through each device's readings."""
 
 import dataclasses
-from typing import Self
 
 import numpy as np
 import scipy
@@ -41,7 +40,7 @@ class Drift:
     others: tuple["Drift", ...] = ()
 
     @classmethod
-    def of(cls, g: np.ndarray, seconds: np.ndarray, labels: np.ndarray) -> Self:
+    def of(cls, g: np.ndarray, seconds: np.ndarray, labels: np.ndarray) -> "Drift":
         """Return the lines through some readings, each of the device with that label."""
         owner, start = np.unique(labels, return_inverse=True)[1], float(seconds.min())
         counts, y = np.bincount(owner), np.log(g)
@@ -49,7 +48,7 @@ class Drift:
         def mean(values: np.ndarray) -> np.ndarray:
             return np.bincount(owner, values) / counts
 
-        def lines(onset: float) -> Self:
+        def lines(onset: float) -> "Drift":
             x = np.log1p((seconds - start) / onset)
             dx, dy = x - mean(x)[owner], y - mean(y)[owner]
             slope, leverage = mean(dx * dy) / mean(dx**2), np.bincount(owner, dx**2)

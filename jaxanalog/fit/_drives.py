@@ -23,7 +23,7 @@ class Drive(NamedTuple):
 
     Attributes:
         ways: The direction of its pulse. For signed numbers this is their sign.
-        is_read: Whether its reading is of the device's state, and not taken under a pulse or at rest.
+        is_read: Whether its reading shows the state, unlike one under a pulse or at rest.
         volts: Its voltage, if reads have rows of their own and the header gives the unit.
         is_signed: Whether the column holds signed numbers.
         has_zeros: Whether some of those are 0 where that could be the code of a direction.

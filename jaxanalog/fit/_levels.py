@@ -22,7 +22,7 @@ def groups(levels: np.ndarray) -> list[np.ndarray]:
     if len(distinct) > _MOST_LEVELS or counts.min() < 3:
         bins = np.clip(len(levels) // LEAST_DEVICES, 1, _MOST_BINS)
         by_share = (np.cumsum(counts) - counts) * bins // len(levels)
-        by_width = np.searchsorted(np.linspace(*distinct[[0, -1]], bins + 1)[1:-1], distinct)
+        by_width = np.searchsorted(np.linspace(distinct[0], distinct[-1], bins + 1)[1:-1], distinct)
         number = (by_share + by_width)[number]
         found = [np.flatnonzero(number == own) for own in np.unique(number)]
         return _merged(levels, found, max(LEAST_DEVICES, min(len(levels) // 40, 100)))

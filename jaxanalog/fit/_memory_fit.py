@@ -163,7 +163,7 @@ def _caveats(
         if start:
             yield f"The memory's seconds count from the first reading, at {start:.10g} s."
         if len(drift.first) < _levels.LEAST_DEVICES:
-            yield f"Under {_levels.LEAST_DEVICES} devices tell the exponent's spread roughly at best."
+            yield f"Under {_levels.LEAST_DEVICES} devices hardly tell the exponent's spread."
     else:
         yield "Without times there is no drift, and any read noise counts as programming noise."
     for name, nodes in [

@@ -36,7 +36,7 @@ def tables(
 
 
 def _check_following(targets: np.ndarray, g: np.ndarray) -> None:
-    """Refuse readings that are not of these targets. Offsets could imitate any, even in a replay."""
+    """Refuse readings of other targets, which offsets would imitate even in a replay."""
     if targets.any() and not 1 / _MOST_GAIN < g.mean() / targets.mean() < _MOST_GAIN:
         raise ValueError(
             f"conductances average {g.mean():.3g} µS, for targets of {targets.mean():.3g} µS; check"

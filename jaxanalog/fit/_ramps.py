@@ -144,7 +144,7 @@ class Ramps:
 
 
 def _lowest(traces: list[np.ndarray], unit: str | None) -> float:
-    """Return 0 if some readings are conductances, as their unit or their sign says, and else -inf."""
+    """Return 0 if the unit or the sign says that readings are conductances, and else -inf."""
     traces = [trace[~np.isnan(trace)] for trace in traces]
     if _headers.CONDUCTANCE not in _headers.kinds_of(_headers.unit_of(unit or "")):
         return 0.0 if min(map(np.min, traces)) > 0 else -np.inf

@@ -118,7 +118,7 @@ def _noises(
             # The device alone must not be rougher, whatever the instrument adds at each level.
             typical = np.median(alone)
             if data < alone.min() and _ROUGHNESS * data < typical and typical**2 - data**2 > least:
-                yield f"scatters {_times(typical, data)} as much under {name} pulses"
+                yield f"scatters {_times(typical, float(data))} as much under {name} pulses"
             typical = np.median(whole)
             least = max(least, (_MISS * _range(ramps) / 2) ** 2)
             if data > whole.max() and data > _ROUGHNESS * typical and data**2 - typical**2 > least:

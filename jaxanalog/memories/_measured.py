@@ -40,7 +40,7 @@ class Measured(Memory):
         exponent: The mean of `nu` at each.
         exponent_deviation: Its device-to-device standard deviation.
         read_noise: Standard deviation at each call of `drift`, as a share of the conductance.
-        onset: The seconds between the last pulse and the end of programming.
+        onset: The seconds after which the power law takes hold.
         programming_noise_scale: A factor on that noise.
         drift_scale: A factor on `nu`.
         read_noise_scale: A factor on that noise.
