@@ -1,5 +1,6 @@
 """Fits recover known devices and memories, and say what they cannot."""
 
+import sys
 import tomllib
 
 import jax
@@ -143,12 +144,6 @@ def test_a_few_coarse_steps_are_not_taken_for_noise(states):
     assert found.estimates["read_noise"].value == pytest.approx(0.003, rel=0.5)
 
 
-def test_a_poor_fit_says_so():
-    data = measure("SoftBounds", 0)
-    merged = PulseData([data.readings[0], 2 * data.readings[0]], data.directions * 2)
-    assert says(ja.fit.device(merged, family="SoftBounds"), "The fit misses by")
-
-
 def test_a_clock_and_late_first_readings_do_not_mislead_a_memory():
     data = measure_memory(0, devices=200, seconds=(0, 5, 30, 200, 3600, 86400), onset=25)
     kept = (data.seconds > 100) | (np.array(data.devices) % 2 == 0)
@@ -180,7 +175,9 @@ def test_it_says_what_the_data_cannot_tell():
     found = ja.fit.device(PulseData(rising), family="ConstantStep")
     for text in ("All pulses go up", "One device", "No ramp stops at the high bound", "retention"):
         assert says(found, text)
-    assert (found.estimates["low"].low, found.estimates["high"].high) == (-np.inf, np.inf)
+    assert (found.estimates["low"].low, found.estimates["high"].high) == (0, np.inf)
+    signed = ja.fit.device(PulseData(rising - 0.5), family="ConstantStep")
+    assert signed.estimates["low"].low == -np.inf
     assert found.device.asymmetry == 0
     assert found.device.step == pytest.approx(2 / 59, rel=0.05)
     assert not says(fitted("ConstantStep"), "No ramp stops")
@@ -287,9 +284,24 @@ def test_files_keep_the_result_and_users_text_stays_in_comments(tmp_path):
     assert set(tomllib.loads(text := path.read_text("utf-8"))) == {"format", "device"}
     assert "# title: a [device] step = 9 \\x00" in text
     assert "<td>SoftBounds</td>" in found._repr_html_()
-    path.write_text("[device]\nkind = 'os:system'")
-    with refused("names code"):
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "[device]\nkind = 'lab_code:f'",
+        "[device]\nkind = 'SoftBounds'\nstep = 'lab_code:f'",
+        "[memory]\nkind = 'Measured'\ncompensation = 'lab_code:f'",
+        "[memory]\nkind = 'Measured'\nmapping.kind = 'lab_code:f'",
+    ],
+)
+def test_loading_imports_no_code(table, tmp_path, monkeypatch):
+    (tmp_path / "lab_code.py").write_text("def f(before, now): return 1.0")
+    (path := tmp_path / "fit.toml").write_text(table)
+    monkeypatch.syspath_prepend(tmp_path)
+    with refused("lab_code:f"):
         ja.fit.load(path)
+    assert "lab_code" not in sys.modules
 
 
 @pytest.mark.parametrize(

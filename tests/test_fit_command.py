@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from measurements import measure, measure_memory
+from support import full_disk
 
 import jaxanalog as ja
 from jaxanalog._runner import cluster, config_file
@@ -39,6 +40,34 @@ def test_two_commands_train_on_a_measured_device(capsys):
     expected = ja.fit.load("device.toml").replace(subtract_symmetry_point=True)
     assert config_file.load(Path("run/config.toml")).algorithm.device == expected
     assert float(Path("run/metrics.csv").read_text().splitlines()[-1].split(",")[2]) > 0.5
+
+
+def test_a_picture_is_replaced_only_if_it_was_named_or_is_the_fits_own(capsys):
+    command = ["fit", "ramps.csv", "--family", "SoftBounds", "--output", "device.toml"]
+    (picture := Path("device.png")).write_bytes(b"a micrograph")
+    assert main(command) == 0
+    assert picture.read_bytes() == b"a micrograph"
+    assert "add --figure FILE" in capsys.readouterr().out
+    assert main([*command, "--figure", "device.png"]) == 0
+    assert picture.read_bytes().startswith(b"\x89PNG")
+    picture.unlink()
+    for _ in range(2):
+        assert main(command) == 0
+    assert "stays as it is" not in capsys.readouterr().out
+    kept = picture.rename("other.png").read_bytes()
+    assert main([*command[:-1], "other.toml"]) == 0
+    assert Path("other.png").read_bytes() == kept
+
+
+def test_a_refused_fit_and_a_full_disk_leave_the_old_result(capsys):
+    Path("device.toml").write_text("old")
+    command = ["fit", "ramps.csv", "--family", "SoftBounds", "--output", "device.toml"]
+    assert main([*command, "--pattern", "200", "-100"]) == 1
+    assert "does not resemble the readings" in capsys.readouterr().err
+    with full_disk(100):
+        assert main(command) == 1
+    assert Path("device.toml").read_text() == "old"
+    assert {path.name for path in Path().iterdir()} == {"ramps.csv", "device.toml"}
 
 
 def test_the_values_depend_on_the_numbers_alone():
