@@ -297,6 +297,7 @@ REFUSED = [
     ({"G (uS)": [*UP[:7], "oops", *UP[8:]]}, {}, "row 9: column 'G .uS.' has 'oops'.*--columns"),
     ({"G (uS)": ["oops", *UP]}, {}, "row 2: column 'G .uS.' has 'oops'"),
     ({"n": NUMBERS, "way": WORDS, "G": ["x", *TRACE[1:]]}, {}, "row 2: column 'G' has 'x'"),
+    ({"dir": WORDS, "G (uS)": ["about 13.0", *TRACE[1:]]}, {}, "row 2: .* has 'about 13.0'"),
     ({"G (uS)": UP[:5]}, {}, "row 2: .* 5 readings.* at least 10"),
     ({"G (uS)": [7.0] * 20}, {}, "row 2: column 'G .uS.' is flat.*--columns"),
     ({"G (uS)": [7.0] * 55, "dir": WAYS}, {}, "row 2: .* is flat"),

@@ -139,3 +139,10 @@ def test_a_constant_column_is_no_stuck_device(allow_stuck):
     assert len(data.readings) == len(set(data.devices)) == 2
     assert_is_the_trace(data, 1, 1.1)
     assert "column 2 is constant, at 0.1, and is left out" in data.notes
+
+
+@pytest.mark.parametrize("blank", ["", "n/a", "#DIV/0!"])
+def test_a_blank_does_not_turn_nameless_pulses_into_readings(blank):
+    data = ja.fit.read_pulses(saved("", [blank, *1.5 * WAYS[1:]], TRACE), unit="uS")
+    assert len(data.readings) == 1
+    assert_is_the_trace(data)

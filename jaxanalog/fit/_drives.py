@@ -43,7 +43,8 @@ def direction_column(columns: Columns, options: PulseReading) -> int | None:
     sheet = columns.sheet
 
     def is_signed(column: int) -> bool:
-        cells = {_headers.folded(cell) for cell in set(sheet.cells[column])} - {"", "0"}
+        cells = {_headers.folded(cell) for cell in set(sheet.cells[column])}
+        cells -= {"0", *_numbers.MISSING, *_numbers.FAILED}
         values = [
             _numbers.parse(cell, sheet.options.decimal or "point") for cell in list(cells)[:4]
         ]

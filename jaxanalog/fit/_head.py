@@ -1,6 +1,7 @@
 """The top of a file: its titles, its header, its row of units, and where its data begins."""
 
 import itertools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -67,14 +68,20 @@ def _spoilt(above: list[list[str]]) -> int:
     """Return how many of the last rows lie under a header, and so are data with text in it."""
     for count, (row, header) in enumerate(itertools.pairwise(above[::-1]), 1):
         numbers = list(filter(is_number, row))
-        if len(row) != len(header) or is_comment(row) or _is_units(row) or _counts_up(numbers):
+        if len(row) != len(header) or is_comment(row) or _is_units(row):
             break
-        if not numbers and (_is_known(row) or not all(row)):
+        is_header = _counts_up(numbers) if numbers else _is_known(row) or not all(row)
+        if is_header and not any(map(_is_spoilt_reading, row, header)):
             break
         is_text = all(header[1:]) and not any(map(is_number, header))
         if is_text and (_names_a_unit(header) or (numbers and count == 1)):
             return count
     return 0
+
+
+def _is_spoilt_reading(cell: str, name: str) -> bool:
+    """Return whether a cell has a fraction in its text, under a name with a unit."""
+    return bool(re.search(r"\d[.,]\d", _headers.folded(cell))) and _names_a_unit([name])
 
 
 def _is_known(cells: list[str]) -> bool:
