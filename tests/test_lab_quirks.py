@@ -146,3 +146,13 @@ def test_a_blank_does_not_turn_nameless_pulses_into_readings(blank):
     data = ja.fit.read_pulses(saved("", [blank, *1.5 * WAYS[1:]], TRACE), unit="uS")
     assert len(data.readings) == 1
     assert_is_the_trace(data)
+
+
+def test_columns_that_cycle_between_other_bounds_are_not_taken_for_one_device():
+    cycles = np.tile(TRACE, 2)
+    assert len(ja.fit.read_pulses(saved("G1 (uS),G2 (uS)", cycles, 1.1 * cycles)).readings) == 2
+    path = saved("G1 (uS),G2 (uS)", cycles, 2 * cycles)
+    with refused("column 'G1 .uS.' lies apart.*--device-per"):
+        ja.fit.read_pulses(path)
+    for part, count in [("column", 2), ("all", 1)]:
+        assert len(set(ja.fit.read_pulses(path, device_per=part).devices)) == count

@@ -245,8 +245,19 @@ def _check(traces: list[_Trace], options: PulseReading) -> None:
                     f" give --unit ohm, and otherwise {_SETTLE}"
                 )
             gap = max(known.min() - high, low - known.max())
-            if gap > 0.1 * (high - low) and not options.device_per:
+            is_apart = gap > 0.1 * (high - low) or _cycles_elsewhere(trace, widest)
+            if is_apart and not options.device_per:
                 raise ValueError(
                     f"{trace.place} lies apart from the device's other readings; choose with"
                     " --columns, or give --device-per column, file or all"
                 )
+
+
+def _cycles_elsewhere(trace: _Trace, other: _Trace) -> bool:
+    """Return whether two traces both cycle twice or more by the same pulses, to other bounds."""
+    ways = trace.ways[trace.ways != 0]
+    if np.count_nonzero(np.diff(ways)) < 3 or len(trace.ways) != len(other.ways):
+        return False
+    own, others = (np.nanquantile(one.readings, [0.1, 0.9]) for one in (trace, other))
+    is_alike = np.mean(trace.ways == other.ways) > 0.9
+    return bool(is_alike and np.abs(own - others).max() > np.ptp(others) / 3)
