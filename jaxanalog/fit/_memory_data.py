@@ -65,14 +65,16 @@ class MemoryData:
         numbers = {label: number for number, label in enumerate(dict.fromkeys(self.devices or ()))}
         return np.array([numbers[label] for label in self.devices or ()], int)
 
-    def _firsts(self) -> np.ndarray:
-        """Return the position of each device's first reading."""
+    def _firsts(self, among: np.ndarray) -> np.ndarray:
+        """Return the position of each device's first reading, among those that a mask keeps."""
         order = np.lexsort((np.nan_to_num(self.seconds, nan=-1), owners := self._owners()))
+        order = order[among[order]]
         return order[np.diff(owners[order], prepend=-1) != 0]
 
     def __repr__(self) -> str:
         targets, times = (np.isfinite(column).sum() for column in (self.targets, self.seconds))
+        devices = len(set(self.devices or ()))
         return (
-            f"MemoryData({len(self.conductances):,} readings of {len(set(self.devices or ())):,}"
-            f" devices; {targets:,} with a target and {times:,} with a time)"
+            f"MemoryData({len(self.conductances):,} readings of {devices:,}"
+            f" device{'s' * (devices != 1)}; {targets:,} with a target and {times:,} with a time)"
         )
