@@ -53,7 +53,7 @@ def main():
             f"| {case} | {np.mean(list(shares.values())):.1%} | {shares[worst]:.0%}, `{worst}` |",
             flush=True,
         )
-    return failures > 0
+    return int(failures > 0)
 
 
 if __name__ == "__main__":
