@@ -172,6 +172,48 @@ def test_weight_noise_reaches_a_linen_scan_that_does_not_name_its_stream():
     assert weight_noise_in(nested(), xs[None]).std() > 0.05
 
 
+class Cell(nn.RNNCellBase):
+    num_feature_axes = 1
+
+    @nn.compact
+    def __call__(self, carry, x):
+        return Step()(carry, x)
+
+    def initialize_carry(self, key, shape):
+        return jnp.zeros(())
+
+
+SHARED = {"variable_broadcast": "params", "split_rngs": {"params": False}}
+LIFTS = {
+    "scan": lambda carry, xs: nn.scan(Step, **SHARED)()(carry, xs),
+    "remat": lambda carry, xs: nn.scan(nn.remat(Step), **SHARED)()(carry, xs),
+    "function": lambda carry, xs: nn.scan(lambda m, *a: m(*a), **SHARED)(Step(), carry, xs),
+    "rnn": lambda carry, xs: (carry, nn.RNN(Cell(), time_major=True)(xs)),
+}
+
+
+@pytest.mark.parametrize("lift", LIFTS)
+def test_and_a_scan_that_lies_deep_in_a_model(lift):
+    class Parent(nn.Module):
+        depth: int
+
+        @nn.compact
+        def __call__(self, carry, xs):
+            return (Parent(self.depth - 1) if self.depth else LIFTS[lift])(carry, xs)
+
+    first, second, _ = weight_noise_in(Parent(1), np.broadcast_to(EYES[0], (3, 16, 16)))
+    assert first.std() > 0.05
+    assert_close(first, second)
+
+
+@pytest.mark.parametrize("front_end", ["nnx", "linen", "tile"])
+def test_equal_errors_of_different_inputs_have_their_own_backward_noise(front_end):
+    read = reader(front_end, READS)
+    slopes = jax.grad(lambda x: read(x).sum())
+    for found in (jax.vmap(slopes)(XS), [jax.jit(slopes)(x) for x in XS]):
+        assert_uncorrelated(*(one - W.sum(1)[None] for one in found))
+
+
 def test_weight_noise_is_refused_where_a_compiled_step_would_keep_one_key():
     module = nn.scan(nn.jit(Step), variable_broadcast="params", split_rngs={"params": False})()
     variables = module.init(KEY, 0.0, XS)

@@ -4,7 +4,7 @@ For the length of a call they travel in the kernel's box, and so are sliced as t
 """
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -51,10 +51,23 @@ def key_from_outside(layer: Any, stream: str) -> Array | None:
 def _scope_around(scope: Scope) -> Scope | None:
     """Return the scope outside the lift in which this one lies. A lift hands on its counters."""
     root = scope.root
-    values = (value for frame in _callers.frames() for value in frame.f_locals.values())
-    scopes = (value for value in values if type(value) is Scope) if _lifts(root) else ()
-    outers = (s for s in scopes if s.rng_counters is root.rng_counters and _lifts(s) < _lifts(root))
-    return next(outers, None)
+    for other in _scopes_in_use() if _lifts(root) else ():
+        if other.rng_counters is root.rng_counters and _lifts(other) < _lifts(root):
+            return other
+    if _lifts(root, "scan") or _lifts(root, "vmap"):
+        raise ValueError(
+            f"{'/'.join(scope.path)} cannot tell whether apply got the stream {WEIGHTS!r}; name"
+            " that in the split_rngs of the lift around it, or convert the model"
+        )
+    return None
+
+
+def _scopes_in_use() -> Iterator[Scope]:
+    """Yield the scopes of the running calls. A lift holds its own in a list."""
+    for frame in _callers.frames():
+        for value in frame.f_locals.values():
+            items = value if type(value) in (list, tuple) else [value]
+            yield from (item for item in items if type(item) is Scope)
 
 
 def _lifts(scope: Scope, kind: str = "") -> int:

@@ -110,6 +110,7 @@ def seeds(caller: Caller, crossbar: Crossbar, x: Array, is_noisy: bool) -> Seeds
         pair = _random.seeds(keys[READS], 2)
         forward, backward = (_random.fork(seed, weights, batch.number) for seed in pair)
         forward = _fingerprints.forked(forward, inputs) if is_random(tile.forward) else forward
+        backward = _fingerprints.forked(backward, inputs) if is_random(tile.backward) else backward
     if not (is_noisy and tile.weight_noise):
         return Seeds(forward, backward, noise)
     noise = _random.fork(_random.seeds(keys[WEIGHTS]), "weight noise", weights)
