@@ -132,6 +132,21 @@ def test_a_range_that_is_set_clips():
         assert_close(one(X), np.clip(X, -limit, limit) @ layer.kernel[...], 0.05)
 
 
+@pytest.mark.parametrize("limit", [0.0625, 0.125, 0.33, 1.37, 2.99, 3.01, 12.3])
+def test_so_does_any_that_is_typed_in(limit):
+    layer = linear(TILE.replace(forward=ja.IO()))
+    layer.eval()
+    layer.input_range[...] = jnp.full(1, limit)
+    assert_close(layer(X), np.clip(X, -limit, limit) @ layer.kernel[...], 1e-4)
+
+
+@pytest.mark.parametrize("factor", [1 - 1e-7, 1 + 1e-6, 0.9951])
+def test_a_nudge_from_weight_decay_or_an_average_sets_no_range(factor):
+    dense, x = ja.linen.AnalogDense(4, tile=TILE, use_bias=False), 5 * np.eye(64, dtype="f")
+    params = jax.tree.map(lambda a: factor * a, dense.init(KEY, x)["params"])
+    assert_close(dense.apply({"params": params}, x), x @ params["kernel"][...], 1e-4)
+
+
 def test_an_unset_range_has_no_hardware_gradient():
     state, options = ja.tile.init(None, jnp.eye(8), TILE), {"key": KEY, "data": [X]}
     with refused("input_range has not warmed up; call ja.inference.calibrate"):

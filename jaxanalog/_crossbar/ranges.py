@@ -112,15 +112,18 @@ def is_unset(config: InputRange, stored: Array, count: Array) -> Array:
 
 
 def _has_only_decayed(config: InputRange, stored: Array, count: Array, spread: Spread) -> Array:
-    """Return which ranges were unset when an optimizer's weight decay moved them.
+    """Return which ranges were unset when weight decay, or an average of parameters, moved them.
 
-    Such a range is far too small for the inputs, and is no round number, as one set by hand is.
+    Such a range is beside its initial value, or far too small for the inputs. It has more than the
+    three digits of one that is set by hand.
     """
-    nearest = jnp.round(20 * stored) / 20
-    is_typed = jnp.isclose(stored, nearest, 2e-7, 0) & ~jnp.isclose(nearest, config.initial)
+    unit = 10 ** (jnp.floor(jnp.log10(jnp.abs(stored))) - 2)
+    nearest = jnp.round(stored / unit) * unit
+    is_typed = jnp.isclose(stored, nearest, 5e-7, 0) & ~jnp.isclose(nearest, config.initial)
+    share = stored / config.initial
     is_small = 2 * stored < config.sigmas * jnp.hypot(spread.mean, spread.deviation)
     is_early = (count <= 1) & (count < (config.warm_up or 0))
-    return is_early & (stored < config.initial) & is_small & ~is_typed
+    return is_early & ~is_typed & (share < 1.0001) & ((share > 0.99) | is_small)
 
 
 def in_call(
