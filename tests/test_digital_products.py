@@ -65,6 +65,27 @@ def test_other_uses_of_a_weight_pass_and_the_model_is_still_its_own():
     assert_close(ja.nnx.convert(model, TILE, rules=[("embed", TILE)])(X), 4 * digital(X))
 
 
+def test_each_shape_is_checked_and_a_call_that_cannot_be_traced_says_so():
+    class Branching(nnx.Module):
+        def __init__(self, use):
+            self.inner = Model(use)
+
+        def __call__(self, x):
+            return self.inner(x) if len(x) > 1 else x
+
+        def guarded(self, x, method):
+            assert jnp.isfinite(x).all()
+            return getattr(self.inner, method)(x)
+
+    model = ja.nnx.convert(Branching("kernel"), TILE)
+    model(X[:1])
+    for call in (model, lambda x: model.guarded(x, "__call__")):
+        with refused("the product with inner/dense|the product with dense"):
+            call(X)
+    with pytest.warns(ja.DigitalLayerWarning, match="guarded cannot be traced"):
+        model.guarded(X, "harmless")
+
+
 class Tied(nn.Module):
     use: str
 

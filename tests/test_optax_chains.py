@@ -73,7 +73,8 @@ def step(tx, model, jit):
 @pytest.mark.parametrize("jit", [nnx.jit, lambda f: f], ids=["compiled", "eager"])
 def test_nothing_alters_what_the_devices_did_or_computes_on_traces(jit):
     pulsed = ja.optim.sgd(0.1, DEVICE, key=KEY)
-    for after in (optax.scale(0.37), L2, optax.clip_by_global_norm(1.0), optax.ema(0.9)):
+    own = ja.optim.clip_by_global_norm(0.01), ja.optim.to_dense()
+    for after in (optax.scale(0.37), L2, optax.clip_by_global_norm(1.0), optax.ema(0.9), *own):
         with pytest.raises((TypeError, ValueError), match="end the chain with the in-memory"):
             step(optax.chain(pulsed, after), linear(), jit)
     with pytest.raises(TypeError, match=r"use ja\.traces\.join, scale or clip_by_global_norm"):
@@ -107,7 +108,16 @@ def test_scaling_a_traces_floats_scales_its_gradient(jit):
 
 
 @pytest.mark.parametrize(
-    "function", [jnp.add, lambda a, b: (a + b) / 2, lambda a, b: a.clip(-3, 3), lambda a, b: a * a]
+    "function",
+    [
+        jnp.add,
+        lambda a, b: (a + b) / 2,
+        lambda a, b: a.clip(-3, 3),
+        lambda a, b: a * a,
+        lambda a, b: a / 2 if a.ndim > 1 else a,
+        lambda a, b: a.clip(-3, 3) if a.ndim else a,
+        lambda a, b: jnp.where(abs(a) < 0.05, 0, a),
+    ],
 )
 def test_any_other_map_over_a_traces_floats_is_refused_or_under_jit_gives_nan(function):
     both = [traces(linear(), x) for x in X]

@@ -16,7 +16,7 @@ _EXAMPLE = "pairs of a path or a type, and a tile or None, such as [('head', Non
 
 
 class DigitalLayerWarning(UserWarning):
-    """A weight matrix stays digital, though no rule has excluded it."""
+    """A weight matrix stays digital, or may do so, though no rule has excluded it."""
 
 
 class Candidate(NamedTuple):

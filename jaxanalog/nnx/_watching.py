@@ -4,9 +4,9 @@ NNX's `convert` sees no inputs. So the user's modules, and those with a weight t
 look at their traced program when they are first called.
 """
 
-import contextlib
 import contextvars
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +15,7 @@ from flax import nnx
 
 from jaxanalog._convert import products
 from jaxanalog._convert.counting import is_array
-from jaxanalog._convert.rules import joined
+from jaxanalog._convert.rules import DigitalLayerWarning, joined
 from jaxanalog.nnx import _graph
 from jaxanalog.nnx._classes import become
 from jaxanalog.nnx._layers import TWINS, twin_of
@@ -98,25 +98,34 @@ def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
             return method(module, *args, **kwargs)
         token = _IS_WITHIN.set(True)
         try:
-            _check(method, module, args, kwargs)
-            return method(module, *args, **kwargs)
+            obstacle = _check(method, module, args, kwargs)
+            if obstacle is None:
+                return method(module, *args, **kwargs)
         finally:
             _IS_WITHIN.reset(token)
+        result = method(module, *args, **kwargs)  # The modules within it check themselves.
+        warnings.warn(
+            f"{method.__qualname__} cannot be traced ({obstacle}), so a weight product that it"
+            " makes itself would stay digital unnoticed; make it work under nnx.jit",
+            DigitalLayerWarning,
+            stacklevel=2,
+        )
+        return result
 
     return call
 
 
-def _check(method: Callable[..., Any], module: Any, args: tuple, kwargs: dict[str, Any]) -> None:
+def _check(method: Callable[..., Any], module: Any, args: tuple, kwargs: dict) -> str | None:
+    """Refuse a call's digital products. If it cannot be traced, return the kind of the error."""
     leaves, structure = jax.tree.flatten((args, kwargs))
     if not any(map(is_array, leaves)):
-        return
+        return None
     reasons = dict(vars(module).get("_watched", ()))
-    kinds = [a.ndim if is_array(a) else a if isinstance(a, bool | str) else None for a in leaves]
-    found: set[str] = set()
-    with contextlib.suppress(Exception):  # If it cannot be traced, the real call says why, or runs.
+    kinds = [a.shape if is_array(a) else a if isinstance(a, bool | str) else None for a in leaves]
+    try:
         graph, state = nnx.split(module)
         if (signature := hash((method, graph, structure, *kinds))) in _passed:
-            return
+            return None
 
         def call(state: Any, args: tuple, kwargs: dict[str, Any]) -> None:
             method(nnx.merge(graph, state, copy=True), *args, **kwargs)
@@ -126,9 +135,12 @@ def _check(method: Callable[..., Any], module: Any, args: tuple, kwargs: dict[st
             for path, variable in nnx.to_flat_state(state)
             for _ in jax.tree.leaves(variable)
         ]
-        if not (found := products.digital_products(call, state, paths, args, kwargs)):
-            _passed.add(signature)
+        found = products.digital_products(call, state, paths, args, kwargs)
+    except Exception as error:  # The real call raises it again, unless it only needs values.
+        return type(error).__name__
     products.refuse_digital(found, reasons)
+    _passed.add(signature)
+    return None
 
 
 def _is_followed(variable: Any, reason: tuple[str, str] | None) -> bool:

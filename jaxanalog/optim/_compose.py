@@ -9,6 +9,7 @@ import optax
 
 from jaxanalog import _checks, traces
 from jaxanalog._arrays import is_float
+from jaxanalog.traces._change import refuse_changes
 from jaxanalog.traces._paths import content, map_parameters
 from jaxanalog.traces._trace import is_trace
 from jaxanalog.traces._weight import is_analog
@@ -42,6 +43,7 @@ def to_dense() -> optax.GradientTransformation:
     """
 
     def update(grads: Any, params: Any) -> Any:
+        refuse_changes(grads)
         return jax.tree.map(lambda g: g if is_float(g) else jnp.zeros_like(g), traces.dense(grads))
 
     return optax.stateless(update)

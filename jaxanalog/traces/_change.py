@@ -65,6 +65,12 @@ def is_change(node: Any) -> bool:
     return isinstance(node, Change)
 
 
+def refuse_changes(tree: Any) -> None:
+    """Refuse a tree that holds such an update."""
+    if any(map(is_change, jax.tree.leaves(tree, is_leaf=is_change))):
+        raise TypeError(_REMEDY)
+
+
 def plain(tree: Any) -> Any:
     """Return a tree with the array in place of each such update."""
     return jax.tree.map(lambda a: a.array if is_change(a) else a, tree, is_leaf=is_change)

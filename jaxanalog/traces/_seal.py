@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxanalog import _checks, _fingerprints, _meshes
 from jaxanalog.traces._inputs import is_on_host
 from jaxanalog.traces._rows import Rows
 
-_LARGE = 2.0**100
+_EXTREMES = np.float32([[2.0**100, 2.0**-60]])
 
 
 class Seal(NamedTuple):
@@ -23,13 +24,14 @@ class Seal(NamedTuple):
 
     Attributes:
         one: 1 at first, and then the factor of a scaling.
-        large: A number that any clipping changes.
+        extremes: Two numbers that any clipping or pruning changes. They have two more axes, and so
+            also show a map that picks out matrices.
         own: A number from 1 to 2 that depends on the rows, and so shows a sum of two traces.
         bits: The first bits of `own`.
     """
 
     one: Array
-    large: Array
+    extremes: Array
     own: Array
     bits: Array
 
@@ -39,7 +41,8 @@ class Seal(NamedTuple):
         arrays = [a for a in (rows.inputs.values, rows.d) if not is_on_host(a)]
         bits = jnp.broadcast_to(_meshes.automatic(_own_bits, arrays), rows.stack)
         one = jnp.ones(rows.stack, jnp.float32)
-        return cls(one, one * _LARGE, lax.bitcast_convert_type(bits, jnp.float32), bits)
+        extremes = jnp.broadcast_to(_EXTREMES, (*rows.stack, *_EXTREMES.shape))
+        return cls(one, extremes, lax.bitcast_convert_type(bits, jnp.float32), bits)
 
     def opened(self, rows: Rows, remedy: str) -> Rows:
         """Return the rows with a scaling left on their errors alone.
@@ -71,9 +74,9 @@ def _own_bits(arrays: list[Array]) -> Array:
 
 def _states(seal: Seal) -> tuple[Array, Array]:
     """Return whether a seal is as it was made, and whether it has only been scaled."""
-    one, large, own = (jnp.asarray(a, jnp.float32) for a in seal[:3])
-    is_whole = (one == 1) & (large == _LARGE)
-    is_whole &= lax.bitcast_convert_type(own, jnp.uint32) == seal.bits
+    one, extremes, own = (jnp.asarray(a, jnp.float32) for a in seal[:3])
+    expected = one[..., None, None] * jnp.broadcast_to(_EXTREMES, extremes.shape)
+    is_even = jnp.isclose(extremes, expected, 1e-6, 0).all((-2, -1))
+    is_whole = (one == 1) & is_even & (lax.bitcast_convert_type(own, jnp.uint32) == seal.bits)
     first = lax.bitcast_convert_type(seal.bits, jnp.float32)
-    is_even = jnp.isclose(large, one * _LARGE, 1e-6, 0) & jnp.isclose(own, one * first, 1e-6, 0)
-    return is_whole, is_even
+    return is_whole, is_even & jnp.isclose(own, one * first, 1e-6, 0)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxanalog._arrays import is_float
-from jaxanalog.traces._change import plain
+from jaxanalog.traces._change import plain, refuse_changes
 from jaxanalog.traces._paths import Path, content, find, map_parameters, with_content
 from jaxanalog.traces._trace import Trace, is_trace, shrinkage
 
@@ -21,6 +21,7 @@ def _map(on_trace: Callable[..., Any], on_array: Callable[..., Any], *trees: Any
             return on_trace(leaf, *others)
         return on_array(leaf, *others) if is_float(leaf) else leaf
 
+    refuse_changes(trees)
     return jax.tree.map(visit, *trees, is_leaf=is_trace)
 
 
