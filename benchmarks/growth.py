@@ -12,7 +12,7 @@ from training_step import peak_mebibytes
 from workloads import time_steps
 
 import jaxanalog as ja
-from jaxanalog._runner.learners import NnxNetwork
+from jaxanalog._src.cli.learners import NnxNetwork
 
 KEY = jax.random.key(0)
 

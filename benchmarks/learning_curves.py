@@ -15,8 +15,8 @@ from flax import nnx
 from matplotlib.figure import Figure
 
 import jaxanalog as ja
-from jaxanalog._runner import config_file, learners
-from jaxanalog._runner.network import Network
+from jaxanalog._src.cli import config_file, learners
+from jaxanalog._src.cli.network import Network
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 LATE = 2

@@ -18,7 +18,7 @@ from flax import nnx
 from workloads import SECONDS, SWEEP_BATCH
 
 import jaxanalog as ja
-from jaxanalog._runner import config_file, data, training
+from jaxanalog._src.cli import config_file, datasets, training
 
 HERE = Path(__file__).parent
 KEY = jax.random.key(0)
@@ -38,7 +38,7 @@ def aihwkit(python: str | None) -> Peer:
     return lambda *job: min((run(threads, job) for threads in counts), default=[np.nan] * 3)
 
 
-def trained_mlp(dataset: data.Dataset) -> nnx.Module:
+def trained_mlp(dataset: datasets.Dataset) -> nnx.Module:
     """Return the digital MLP after one epoch."""
     network = training.digital_network(config_file.load(HERE.parent / "configs/mlp.toml"), dataset)
     learner = network.learner(optax.adam(0.002), KEY)
@@ -47,7 +47,7 @@ def trained_mlp(dataset: data.Dataset) -> nnx.Module:
     return learner.network.state
 
 
-def sweep(dataset: data.Dataset, peer: Peer, chips: int, peer_chips: int) -> None:
+def sweep(dataset: datasets.Dataset, peer: Peer, chips: int, peer_chips: int) -> None:
     digital, setup = trained_mlp(dataset), ja.aihwkit.preset("StandardHWATrainingPreset")
     model = ja.nnx.convert(digital, setup.tile, rngs=nnx.Rngs(0))
     model.eval()
@@ -107,7 +107,7 @@ def main() -> None:
     parser.add_argument("--only", choices=("sweep", "rows"), help="run one of the two")
     options = parser.parse_args()
     try:
-        dataset = data.load(options.data)
+        dataset = datasets.load(options.data)
     except ValueError as error:
         sys.exit(f"{error} (here: make bench DATA=PATH)")
     print(f"jax {jax.__version__} on {jax.devices()[0].device_kind}\n")

@@ -28,7 +28,7 @@ import numpy as np
 from flax import nnx
 from workloads import LEARNING_RATE, LIGHTNING, STEPS_PER_ROUND, WORKLOADS, Workload, time_steps
 
-from jaxanalog._runner import config_file, data, learners, network, training
+from jaxanalog._src.cli import config_file, datasets, learners, network, training
 
 HERE = Path(__file__).parent
 AIHWKIT_INIT = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
@@ -41,7 +41,7 @@ COLUMNS = (
 Round = Callable[[], list[list[float]]]
 
 
-def ours(workload: Workload, batches: data.Examples) -> dict[str, Round]:
+def ours(workload: Workload, batches: datasets.Examples) -> dict[str, Round]:
     """Return the JAX contenders: the network of `configs/`, made of Flax's own layers."""
     # The command has a faster pooling of its own, which a user's model would not have.
     network.max_pool = functools.partial(nnx.max_pool, window_shape=(2, 2), strides=(2, 2))
@@ -52,8 +52,8 @@ def ours(workload: Workload, batches: data.Examples) -> dict[str, Round]:
     else:
         path = HERE.parent / "configs" / f"{workload.network}.toml"
         experiment = config_file.load(path, [*overrides, f"aihwkit={workload.preset}"])
-    examples = data.Examples(batches.images[0], batches.labels.ravel())
-    dataset = data.Dataset(examples, examples)
+    examples = datasets.Examples(batches.images[0], batches.labels.ravel())
+    dataset = datasets.Dataset(examples, examples)
     digital = training.digital_network(experiment, dataset, kernel_init=AIHWKIT_INIT)
     analog, key = training.on_tiles(experiment, digital), jax.random.key(0)
     pulsed, exact = (training.optimizer(experiment, 1, is_analog) for is_analog in (True, False))
@@ -103,7 +103,7 @@ def peak_mebibytes() -> float:
 def measure(workload: Workload, path: Path, python: str | None, rounds: int) -> dict[str, Any]:
     """Return each contender's `[round, step, (seconds, loss)]`, of which the first warms up."""
     with np.load(path) as stored, contextlib.ExitStack() as stack:
-        contenders = ours(workload, data.Examples(**stored))
+        contenders = ours(workload, datasets.Examples(**stored))
         first, peak = contenders[OURS](), peak_mebibytes()
         for threads in sorted({1, 2, os.cpu_count() or 1}) if python else ():
             contenders[f"aihwkit {threads}"] = stack.enter_context(
@@ -148,7 +148,7 @@ def main() -> None:
     if not (chosen := [one for one in WORKLOADS if options.only.lower() in str(one).lower()]):
         parser.error(f"--only is {options.only!r}; choose from {'; '.join(map(str, WORKLOADS))}")
     try:
-        examples = data.load(options.data).train
+        examples = datasets.load(options.data).train
     except ValueError as error:
         sys.exit(f"{error} (here: make bench DATA=PATH)")
     print(

@@ -21,30 +21,30 @@ from jaxanalog import (
     tile,
     traces,
 )
-from jaxanalog._convert.rules import DigitalLayerWarning
-from jaxanalog._crossbar.config import TileConfig
-from jaxanalog._crossbar.ranges import InputRange
-from jaxanalog._crossbar.scales import WeightScaling
-from jaxanalog._crossbar.slicing import Slicing
-from jaxanalog._crossbar.weight_noise import WeightNoise
-from jaxanalog._crossbar.wires import Wires
-from jaxanalog._diagnosis.survey import diagnose
-from jaxanalog._diagnosis.table import Diagnosis
-from jaxanalog._matrix import AnalogMatrix
-from jaxanalog._pulses.config import Pulses
-from jaxanalog._pytorch.layout import TorchLayout
-from jaxanalog._quantize import quantize
-from jaxanalog._reads.config import IO
-from jaxanalog._replicas import independent_chips
-from jaxanalog._summary.survey import summary
-from jaxanalog._summary.table import Summary
-from jaxanalog._sweep.run import sweep
-from jaxanalog._sweep.sensitivity import Sensitivity, sensitivity
-from jaxanalog._sweep.table import SweepTable
-from jaxanalog.traces._grad import grad, value_and_grad
-from jaxanalog.traces._saving import Saving
-from jaxanalog.traces._trace import Trace
-from jaxanalog.traces._weight import AnalogWeight
+from jaxanalog._src.analysis.diagnosis.diagnose import diagnose
+from jaxanalog._src.analysis.diagnosis.findings import Diagnosis
+from jaxanalog._src.analysis.summary.summarize import summary
+from jaxanalog._src.analysis.summary.summary_table import Summary
+from jaxanalog._src.analysis.sweep.sensitivity import Sensitivity, sensitivity
+from jaxanalog._src.analysis.sweep.sweep_table import SweepTable
+from jaxanalog._src.analysis.sweep.sweeping import sweep
+from jaxanalog._src.base.jax.replicas import independent_chips
+from jaxanalog._src.base.quantization import quantize
+from jaxanalog._src.model.conversion.tile_rules import DigitalLayerWarning
+from jaxanalog._src.model.pytorch.torch_layout import TorchLayout
+from jaxanalog._src.read.converters.io_config import IO
+from jaxanalog._src.read.crossbar.input_ranges import InputRange
+from jaxanalog._src.read.crossbar.slicing import Slicing
+from jaxanalog._src.read.crossbar.tile_config import TileConfig
+from jaxanalog._src.read.crossbar.weight_noise import WeightNoise
+from jaxanalog._src.read.crossbar.weight_scales import WeightScaling
+from jaxanalog._src.read.crossbar.wires import Wires
+from jaxanalog._src.tile.analog_matrix import AnalogMatrix
+from jaxanalog._src.traces.analog_weight import AnalogWeight
+from jaxanalog._src.traces.gradients import grad, value_and_grad
+from jaxanalog._src.traces.recomputation import Saving
+from jaxanalog._src.traces.trace import Trace
+from jaxanalog._src.write.pulses.pulse_config import Pulses
 
 if _typing.TYPE_CHECKING:
     from jaxanalog import fit, linen, nnx, plot

@@ -2,7 +2,7 @@
 
 import sys
 
-from jaxanalog._runner.cli import main
+from jaxanalog._src.cli.main import main
 
 if __name__ == "__main__":
     sys.exit(main())

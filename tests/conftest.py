@@ -51,7 +51,7 @@ def retune(monkeypatch):
 @pytest.fixture
 def as_if_large(retune):
     """Send small tiles through the fast engine and its gathers, as large ones go."""
-    retune(importlib.import_module("jaxanalog._pulses.engine"), _FEW=0, _FEW_IF_BUSY=0)
+    retune(importlib.import_module("jaxanalog._src.write.pulses.engine"), _FEW=0, _FEW_IF_BUSY=0)
 
 
 @pytest.fixture(autouse=True, scope="module")

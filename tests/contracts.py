@@ -8,7 +8,7 @@ from custom_device import Wearing
 
 import jaxanalog as ja
 from jaxanalog import cells, devices, presets
-from jaxanalog._pulses import engine
+from jaxanalog._src.write.pulses import engine
 
 VARIED = {"step": 0.02, "step_variation": 0.3, "w_max_variation": 0.2, "cycle_noise": 0.3}
 SOFT = devices.SoftBounds(**VARIED, subtract_symmetry_point=True, asymmetry_variation=0.1)

@@ -19,8 +19,8 @@ import jax
 import numpy as np
 
 import jaxanalog as ja
-from jaxanalog._runner.cli import main
-from jaxanalog._runner.training import Comparison
+from jaxanalog._src.cli.main import main
+from jaxanalog._src.cli.training import Comparison
 
 KILLS = 20
 REPLICA = "replica:"

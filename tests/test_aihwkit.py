@@ -12,7 +12,7 @@ from check import load_cases
 from support import KEY, keys, refused
 
 import jaxanalog as ja
-from jaxanalog.aihwkit._defaults import DEFAULTS
+from jaxanalog._src.storage.aihwkit.defaults import DEFAULTS
 
 REFERENCE = Path(__file__).with_name("reference")
 PRESETS, THEIR_DEFAULTS = (

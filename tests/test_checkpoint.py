@@ -20,7 +20,8 @@ from support import KEY, assert_close, normal, refused
 from trainers import DEVICE, Trainer, assert_same_bits, batch
 
 import jaxanalog as ja
-from jaxanalog.checkpoint import _hardware, load, save
+from jaxanalog._src.storage.checkpoint import hardware_record
+from jaxanalog.checkpoint import load, save
 
 OTHER = jax.random.key(1)
 APIS = ["nnx", "linen"]
@@ -299,11 +300,11 @@ def test_wrapped_optimizers_and_averaged_parameters(tmp_path):
 
 
 def test_every_preset_survives_json():
-    reader = _hardware.SavedHardware({"tiles": [], "devices": {}}, {})
+    reader = hardware_record.SavedHardware({"tiles": [], "devices": {}}, {})
     for setup in map(ja.aihwkit.preset, ja.aihwkit.preset_names()):
         configs = {"tile": setup.tile, "memory": setup.memory}
         configs |= {} if setup.memory else {"algorithm": setup._rule}
-        assert reader.built(json.loads(json.dumps(_hardware.dump(configs)))) == configs
+        assert reader.built(json.loads(json.dumps(hardware_record.dump(configs)))) == configs
 
 
 def test_a_train_state(tmp_path):

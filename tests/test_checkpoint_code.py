@@ -13,8 +13,9 @@ import pytest
 from support import KEY, assert_close, normal, refused
 
 import jaxanalog as ja
-from jaxanalog._config import Config
-from jaxanalog.checkpoint import _own_code, _probes, load, save
+from jaxanalog._src.base.frozen_config import Config
+from jaxanalog._src.storage.checkpoint import function_probes, own_code
+from jaxanalog.checkpoint import load, save
 
 W, CALLS = normal(0, 2, 3) / 4, itertools.count()
 
@@ -116,15 +117,15 @@ config = f()
 
 
 def values_of(name, gain):
-    return _own_code.probes_of({"config": defined(SOURCES[name], gain, "config")})
+    return own_code.probes_of({"config": defined(SOURCES[name], gain, "config")})
 
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_code_gives_its_stored_values_on_any_version_until_it_is_edited(name):
     stored = json.loads((Path(__file__).parent / "formats/1/probes.json").read_text())[name]
     same, edited = values_of(name, 1), values_of(name, 2)
-    assert all(_probes.agree(stored[path], same[path]) for path in same)
-    assert sum(not _probes.agree(stored[path], edited[path]) for path in same) == 1
+    assert all(function_probes.agree(stored[path], same[path]) for path in same)
+    assert sum(not function_probes.agree(stored[path], edited[path]) for path in same) == 1
 
 
 def test_every_field_that_takes_a_function_has_probes():
@@ -134,7 +135,7 @@ def test_every_field_that_takes_a_function_has_probes():
     ours = (kind for kind in kinds(Config) if kind.__module__.startswith("jaxanalog."))
     fields = itertools.chain.from_iterable(map(dataclasses.fields, ours))
     names = {field.name for field in fields if "Callable" in str(field.type)}
-    assert names - {"rename"} == _probes.FIELDS.keys()
+    assert names - {"rename"} == function_probes.FIELDS.keys()
 
 
 def test_an_edited_device_class_needs_a_choice(tmp_path):

@@ -10,9 +10,9 @@ from flax import nnx
 from support import refused
 
 import jaxanalog as ja
-from jaxanalog._runner import cluster, config_file, report
-from jaxanalog._runner.cli import main
-from jaxanalog._runner.network import Network, ResNet
+from jaxanalog._src.cli import cluster, config_file, run_folder
+from jaxanalog._src.cli.main import main
+from jaxanalog._src.cli.network import Network, ResNet
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 TINY = ["--set=model.hidden=[]", "--set=training.epochs=1", "--set=tile.preset=ideal"]
@@ -65,8 +65,12 @@ def test_a_convolutional_network_learns_from_a_folder():
 
 
 def test_runs_in_the_same_second_get_their_own_folders(monkeypatch):
-    monkeypatch.setattr(report.time, "strftime", lambda form: "noon")
-    assert [report.new_folder(Path("runs")).name for _ in range(3)] == ["noon", "noon-2", "noon-3"]
+    monkeypatch.setattr(run_folder.time, "strftime", lambda form: "noon")
+    assert [run_folder.new_folder(Path("runs")).name for _ in range(3)] == [
+        "noon",
+        "noon-2",
+        "noon-3",
+    ]
 
 
 @pytest.mark.parametrize(

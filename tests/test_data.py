@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support import refused
 
-from jaxanalog._runner import data
+from jaxanalog._src.cli import datasets
 
 RNG = np.random.default_rng(0)
 ARRAYS = {
@@ -29,7 +29,7 @@ def write_idx(folder, rename=str, pack=bytes):
 
 
 def assert_clean(path, pixels=None):
-    loaded = data.load(str(path), pixels)
+    loaded = datasets.load(str(path), pixels)
     for (images, labels), part in zip(loaded, ("train", "test"), strict=True):
         np.testing.assert_array_equal(
             images, np.float32(ARRAYS[f"x_{part}"][..., None]) / 255, strict=True
@@ -39,7 +39,7 @@ def assert_clean(path, pixels=None):
 
 
 def test_the_packaged_digits():
-    train, test = data.load(None)
+    train, test = datasets.load(None)
     assert (train.images.shape, test.images.shape) == ((1437, 8, 8, 1), (360, 8, 8, 1))
     assert (train.images.min(), train.images.max()) == (0, 1)
     assert set(train.labels) == set(test.labels) == set(range(10))
@@ -82,7 +82,7 @@ def test_npz_files(tmp_path, images, labels, pixels):
 
 def largest(tmp_path, x, pixels=None):
     np.savez(tmp_path / "a.npz", x_train=x, y_train=[0], x_test=x, y_test=[1])
-    return data.load(str(tmp_path), pixels).train.images.max()
+    return datasets.load(str(tmp_path), pixels).train.images.max()
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_what_may_be_pixels_is_asked_about(tmp_path):
     with refused("data.pixels is true, but the inputs run from 0 to 1;"):
         largest(tmp_path, np.float32([[0, 1]]), True)
     with refused("data.pixels is true, but the inputs run from -"):
-        data.from_factory("own_code:signs", False, True)
+        datasets.from_factory("own_code:signs", False, True)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_what_may_be_pixels_is_asked_about(tmp_path):
 def test_damaged_idx_files(tmp_path, pack, message):
     write_idx(tmp_path, pack=pack)
     with refused(f"train-images-idx3-ubyte.*{message}"):
-        data.load(str(tmp_path))
+        datasets.load(str(tmp_path))
 
 
 @pytest.mark.parametrize(
@@ -143,35 +143,35 @@ def test_damaged_idx_files(tmp_path, pack, message):
 def test_bad_npz_files(tmp_path, changes, message):
     np.savez(tmp_path / "a.npz", **{k: v for k, v in (ARRAYS | changes).items() if v is not None})
     with refused(message):
-        data.load(str(tmp_path))
+        datasets.load(str(tmp_path))
 
 
 def test_missing_and_ambiguous_files(tmp_path):
     with refused("not a folder.*--set data.folder=PATH"):
-        data.load(str(tmp_path / "nowhere"))
+        datasets.load(str(tmp_path / "nowhere"))
     write_idx(tmp_path)
     write_idx(tmp_path, lambda name: name + ".gz", gzip.compress)
     assert_clean(tmp_path)
     for path in tmp_path.glob("t10k-labels*"):
         path.unlink()
     with refused("has no t10k-labels-idx1-ubyte"):
-        data.load(str(tmp_path))
+        datasets.load(str(tmp_path))
     write_idx(tmp_path, lambda name: "other-" + name)
     with refused("keep one data set in a folder"):
-        data.load(str(tmp_path))
+        datasets.load(str(tmp_path))
     archive = tmp_path / "a.npz"
     np.savez(archive, **ARRAYS)
     archive.write_bytes(archive.read_bytes()[:-30])
     with refused("a.npz is truncated"):
-        data.load(str(archive))
+        datasets.load(str(archive))
     with zipfile.ZipFile(archive, "w") as file:
         for name in ARRAYS:
             file.writestr(f"{name}.npy", b"")
     with refused("is empty"):
-        data.load(str(archive))
+        datasets.load(str(archive))
     archive.write_bytes(b"junk" + archive.read_bytes())
     with refused("not an .npz file"):
-        data.load(str(archive))
+        datasets.load(str(archive))
 
 
 PIXELS = RNG.integers(0, 256, (6, 2, 3072), np.uint8)
@@ -211,7 +211,7 @@ def test_cifar_in_each_version_packed_or_not(tmp_path, version):
     with tarfile.open(archive, "w:gz") as file:
         file.add(folder, folder.name)
     for path in (tmp_path, folder, archive, archive.parent):
-        train, test = data.load(str(path))
+        train, test = datasets.load(str(path))
         assert (train.labels.tolist(), test.labels.tolist()) == (
             [0, 9, 1, 9, 2, 9, 3, 9, 4, 9],
             [5, 9],
@@ -225,18 +225,18 @@ def test_damaged_cifar_names_the_batch(tmp_path, version):
     (batch,) = write_cifar(tmp_path, version).glob("data_batch_2*")
     batch.write_bytes(batch.read_bytes()[:-100])
     with refused("data_batch_2 in .* download or copy it again"):
-        data.load(str(tmp_path))
+        datasets.load(str(tmp_path))
     batch.write_bytes(b"\x80\x02cbuiltins\nexit\n)R.")  # Loading this would end the process.
     with refused("does not hold 32x32 images"):
-        data.load(str(tmp_path))
+        datasets.load(str(tmp_path))
     batch.unlink()
     with refused("lacks CIFAR-10's data_batch_2"):
-        data.load(str(tmp_path))
+        datasets.load(str(tmp_path))
 
 
 def test_augmenting_shifts_and_mirrors():
     image = np.zeros((1, 8, 8, 1), "f")
     image[0, 3, 1] = 1
-    found = data.augmented(np.random.default_rng(0), image.repeat(400, 0))
+    found = datasets.augmented(np.random.default_rng(0), image.repeat(400, 0))
     places = set(map(tuple, np.argwhere(found)[:, 1:3].tolist()))
     assert places == {(row, column) for row in (2, 3, 4) for column in (0, 1, 2, 5, 6, 7)}

@@ -12,8 +12,8 @@ import pytest
 from support import full_disk
 
 import jaxanalog as ja
-from jaxanalog._runner import compile_cache, report
-from jaxanalog._runner.cli import main
+from jaxanalog._src.cli import compile_cache, run_folder
+from jaxanalog._src.cli.main import main
 
 TABLE = ja.SweepTable({"seconds": list(range(100))}, np.ones((100, 2)), 0.95)
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links, pipes and modes")
@@ -56,15 +56,17 @@ def test_a_folder_is_refused_until_its_run_has_died(tmp_path, capsys):
     )
     line = ["run", "--set=model.hidden=[]", "--devices=1", f"--output={tmp_path}", "--resume"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", hold, tmp_path / report._LOCK], **pipes) as other:
+    with subprocess.Popen(
+        [sys.executable, "-c", hold, tmp_path / run_folder._LOCK], **pipes
+    ) as other:
         assert other.stdout.read(2) == b"in"
         status = main(line)
         other.kill()
     assert status == 1
     assert "is in use by another run" in capsys.readouterr().err
-    assert not (tmp_path / report.CONFIG).exists()
-    with report.locked(tmp_path), pytest.raises(ValueError, match="in use"):
-        report.locked(tmp_path).__enter__()
+    assert not (tmp_path / run_folder.CONFIG).exists()
+    with run_folder.locked(tmp_path), pytest.raises(ValueError, match="in use"):
+        run_folder.locked(tmp_path).__enter__()
 
 
 def test_the_cache_keeps_the_programs_that_were_used_last(tmp_path, monkeypatch):

@@ -13,9 +13,10 @@ from scipy import signal
 from support import KEY, assert_close, refused
 
 import jaxanalog as ja
-from jaxanalog.devices import _physics
-from jaxanalog.devices._sampling import nominal, sample
-from jaxanalog.fit import PulseData, _ramps
+from jaxanalog._src.fit.pulsed import ramps as _ramps
+from jaxanalog._src.hardware.devices import physics
+from jaxanalog._src.hardware.devices.sampling import nominal, sample
+from jaxanalog.fit import PulseData
 
 
 def fitted(family="SoftBounds", seed=0, write_noise=False, table=False, **options):
@@ -32,7 +33,7 @@ def assert_near(estimate, value, name=""):
 
 def mean_steps(device, w):
     own = sample(nominal(device), KEY, w.shape)
-    return np.array(_physics.mean_steps(device, jnp.float32(w), own))
+    return np.array(physics.mean_steps(device, jnp.float32(w), own))
 
 
 def says(found, text):

@@ -12,8 +12,8 @@ from measurements import measure, measure_memory
 from support import full_disk
 
 import jaxanalog as ja
-from jaxanalog._runner import cluster, config_file
-from jaxanalog._runner.cli import main
+from jaxanalog._src.cli import cluster, config_file
+from jaxanalog._src.cli.main import main
 
 FORMATS = Path(__file__).parent / "formats"
 SMALL = ["--set=model.hidden=[]", "--set=training.epochs=2", "--set=tile.preset=ideal"]

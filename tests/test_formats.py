@@ -15,8 +15,8 @@ from stored_models import X
 from support import KEY, assert_close, refused
 
 import jaxanalog as ja
-from jaxanalog._runner import config_file
-from jaxanalog._runner.cli import main
+from jaxanalog._src.cli import config_file
+from jaxanalog._src.cli.main import main
 from jaxanalog.checkpoint import load
 
 SAMPLES = Path(__file__).parent / "formats" / "1"

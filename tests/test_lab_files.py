@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import refused
 
 import jaxanalog as ja
-from jaxanalog.fit import _cells
+from jaxanalog._src.fit.files import sheet_cells
 
 UP = np.round(40 - 30 * 0.9 ** np.arange(1, 31), 4)
 DOWN = np.round(10 + 29 * 0.88 ** np.arange(1, 26), 4)
@@ -360,6 +360,6 @@ def test_a_memorys_doubts_do_too(content, message):
 
 def test_a_file_past_the_limit_is_refused_unread():
     with open("huge.csv", "wb") as file:
-        file.truncate(_cells.MAX_BYTES + 2**20)
+        file.truncate(sheet_cells.MAX_BYTES + 2**20)
     with refused("huge.csv holds 201 MiB, and the limit is 200"):
         ja.fit.read_pulses("huge.csv")

@@ -9,12 +9,12 @@ import pytest
 from support import KEY, refused
 
 import jaxanalog as ja
-from jaxanalog._aihwkit_names import COUNTERPARTS
-from jaxanalog._config import Config
-from jaxanalog._runner import config_file
-from jaxanalog._runner.cli import main
-from jaxanalog.aihwkit._defaults import DEFAULTS
-from jaxanalog.optim._algorithms import RULES
+from jaxanalog._src.base.aihwkit_names import COUNTERPARTS
+from jaxanalog._src.base.frozen_config import Config
+from jaxanalog._src.cli import config_file
+from jaxanalog._src.cli.main import main
+from jaxanalog._src.storage.aihwkit.defaults import DEFAULTS
+from jaxanalog._src.write.optim.algorithms.by_name import RULES
 
 
 @pytest.fixture(autouse=True)

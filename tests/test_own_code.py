@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import pytest
 from support import KEY, refused
 
-from jaxanalog._runner import config_file
-from jaxanalog._runner.cli import main
+from jaxanalog._src.cli import config_file
+from jaxanalog._src.cli.main import main
 
 MODULE = """
 import dataclasses, functools, pathlib

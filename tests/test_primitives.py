@@ -8,35 +8,35 @@ from jax.extend.random import threefry_2x32
 from scipy import stats
 from support import KEY, assert_uncorrelated, normal
 
-from jaxanalog import _arrays, _random
-from jaxanalog._layout import Split
+from jaxanalog._src.base import arrays, prng
+from jaxanalog._src.base.layout import Split
 
-SEED = _random.seeds(KEY)
+SEED = prng.seeds(KEY)
 
 
 def test_the_generator_is_jaxs_threefry():
     counts = jax.random.bits(KEY, (2, 100), jnp.uint32)
-    ours = jnp.stack(_random.threefry(SEED, *counts))
+    ours = jnp.stack(prng.threefry(SEED, *counts))
     np.testing.assert_array_equal(ours, threefry_2x32(SEED, counts))
-    np.testing.assert_array_equal(_random.seeds(KEY, 3), jax.random.bits(KEY, (3, 2), "uint32"))
+    np.testing.assert_array_equal(prng.seeds(KEY, 3), jax.random.bits(KEY, (3, 2), "uint32"))
 
 
 def test_draws_have_their_distributions():
-    index = _random.counters((1000, 1000))
-    pair = _random.normal_pair(SEED, index, 1)
+    index = prng.counters((1000, 1000))
+    pair = prng.normal_pair(SEED, index, 1)
     assert_uncorrelated(*pair, *(z**2 for z in pair))
-    for z in map(np.ravel, (_random.normal(SEED, index, 0), *pair)):
+    for z in map(np.ravel, (prng.normal(SEED, index, 0), *pair)):
         assert stats.kstest(z, "norm").pvalue > 1e-4
         assert z.var() == pytest.approx(1, abs=5 * np.sqrt(2 / z.size))
         assert np.sum(np.abs(z) > 4) == pytest.approx(63, abs=5 * np.sqrt(63))
-    for u in _random.uniform_pair(SEED, index, 0):
+    for u in prng.uniform_pair(SEED, index, 0):
         assert stats.kstest(np.ravel(u), "uniform").pvalue > 1e-4
 
 
 def test_neighbouring_streams_are_uncorrelated():
-    index = _random.counters((100_000,))
-    seeds = [SEED, _random.stream(SEED, 1), _random.stream(SEED, 0, 1)]
-    pairs = [_random.uniform_pair(seed, index, count) for seed in seeds for count in (0, 1)]
+    index = prng.counters((100_000,))
+    seeds = [SEED, prng.stream(SEED, 1), prng.stream(SEED, 0, 1)]
+    pairs = [prng.uniform_pair(seed, index, count) for seed in seeds for count in (0, 1)]
     assert_uncorrelated(*(draw for pair in pairs for draw in pair))
 
 
@@ -44,7 +44,7 @@ def test_neighbouring_streams_are_uncorrelated():
 def test_set_bits_are_visited_in_order(length, size):
     flags = np.random.default_rng(0).random(length) < 0.02
     flags[[0, -1]] = True
-    bits = _arrays.SetBits.of(_arrays.pack_flags(jnp.asarray(flags)))
+    bits = arrays.SetBits.of(arrays.pack_flags(jnp.asarray(flags)))
     take = jax.jit(bits.take, static_argnums=1)
     position, exists = np.concatenate(
         [take(start, size) for start in range(0, flags.sum() + size, size)], axis=1
@@ -56,7 +56,7 @@ def test_set_bits_are_visited_in_order(length, size):
 def test_abs_max_keeps_nan():
     x = normal(0, 300, 256)
     x[0, 5], x[1, 7] = np.nan, -np.inf
-    np.testing.assert_array_equal(jax.jit(_arrays.abs_max, static_argnums=1)(x, 1), abs(x).max(1))
+    np.testing.assert_array_equal(jax.jit(arrays.abs_max, static_argnums=1)(x, 1), abs(x).max(1))
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,12 @@ from support import KEY, assert_close, assert_uncorrelated, keys, normal, refuse
 
 import jaxanalog as ja
 from jaxanalog import _pulses
-from jaxanalog._arrays import pack_flags
-from jaxanalog._pulses.block import Block
-from jaxanalog._pulses.exact import replay, replay_all
-from jaxanalog._pulses.fast import _ordered_pairs, shortcut
+from jaxanalog._src.base.arrays import pack_flags
+from jaxanalog._src.hardware.devices.sampling import sample
+from jaxanalog._src.write.pulses.block import Block
+from jaxanalog._src.write.pulses.exact_replay import replay, replay_all
+from jaxanalog._src.write.pulses.fast_engine import _ordered_pairs, shortcut
 from jaxanalog.devices import ConstantStep, SoftBounds
-from jaxanalog.devices._sampling import sample
 
 STEP = 2.0**-10
 LARGE = (65, 33)  # Smaller tiles are always replayed.

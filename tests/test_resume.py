@@ -11,9 +11,9 @@ import pytest
 import resumes
 from support import full_disk, refused
 
-from jaxanalog._runner import cluster
-from jaxanalog._runner.cli import main
-from jaxanalog._runner.training import Comparison
+from jaxanalog._src.cli import cluster
+from jaxanalog._src.cli.main import main
+from jaxanalog._src.cli.training import Comparison
 
 SMALL = ["--set=model.hidden=[]", "--set=training.epochs=3", "--set=training.batch_size=200"]
 NOISY = [*SMALL, "--set=data.augment=true", "--devices=1"]

@@ -13,23 +13,23 @@ from flax import nnx
 from support import KEY, assert_close, normal, refused
 
 import jaxanalog as ja
-from jaxanalog import _arrays, _random
-from jaxanalog._lines import OUTPUTS
-from jaxanalog._pulses import engine, trips
-from jaxanalog._pulses.counts import line_counts
-from jaxanalog._pulses.drives import Batch, LineWrite
-from jaxanalog._pulses.trains import make_trains
-from jaxanalog._reads import periphery
-from jaxanalog._runner.network import max_pool
-from jaxanalog.devices._sampling import sample
-from jaxanalog.tile._state import crossbar_of
+from jaxanalog._src.base import arrays, prng
+from jaxanalog._src.cli.network import max_pool
+from jaxanalog._src.hardware.devices.sampling import sample
+from jaxanalog._src.read.converters import periphery
+from jaxanalog._src.read.line_selection import OUTPUTS
+from jaxanalog._src.tile.tile_state import crossbar_of
+from jaxanalog._src.write.pulses import engine, trips
+from jaxanalog._src.write.pulses.drives import Batch, LineWrite
+from jaxanalog._src.write.pulses.one_way import line_counts
+from jaxanalog._src.write.pulses.trains import make_trains
 
 
 @pytest.mark.parametrize("size", [32, 33, 100, 1024, 1025])
 def test_the_largest_magnitude_is_found_in_every_place(size):
     x = -2 * np.eye(size, dtype="f") + 1 / size
-    np.testing.assert_array_equal(_arrays.abs_max(jnp.asarray(x), -1), np.abs(x).max(-1))
-    assert np.isnan(_arrays.abs_max(jnp.where(x < 0, jnp.nan, x), -1)).all()
+    np.testing.assert_array_equal(arrays.abs_max(jnp.asarray(x), -1), np.abs(x).max(-1))
+    assert np.isnan(arrays.abs_max(jnp.where(x < 0, jnp.nan, x), -1)).all()
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_gathered_patches_give_the_convolution(kind, shape, options):
 
 @pytest.mark.parametrize("count", [0, 1024, 1025])
 def test_a_write_is_the_same_however_few_devices_are_worked_out(count, retune):
-    device, seed = ja.devices.ConstantStep(step=0.01, write_noise=2), _random.seeds(KEY)
+    device, seed = ja.devices.ConstantStep(step=0.01, write_noise=2), prng.seeds(KEY)
     shape = (1, 128, 1, 1, 128)
     chosen = np.random.default_rng(0).permutation(2**14).reshape(shape) < count
     write = LineWrite(seed, ja.Pulses(), OUTPUTS, chosen * normal(0, *shape), 0.05, jnp.int32(0))
@@ -74,7 +74,7 @@ def test_a_write_is_the_same_however_few_devices_are_worked_out(count, retune):
     found = sent()
     np.testing.assert_array_equal(found["write_error"] != 1, found["w"] != 0)
     assert count / 2 <= (found["w"] != 0).sum() <= count
-    retune(_arrays, _MANY=2**15)
+    retune(arrays, _MANY=2**15)
     assert_close(found, sent(), 1e-8)
 
 
@@ -118,7 +118,7 @@ def test_clipped_rows_are_read_again_alike_in_small_and_large_batches(management
 def test_a_huge_rate_needs_no_more_slots_than_full_trains():
     x, d, pulses = jnp.ones((16, 1, 3)), jnp.ones((16, 2)), ja.Pulses()
     layout = crossbar_of(ja.tile.init(None, jnp.zeros((3, 2)))).mounting.layout
-    batch = Batch.of(_random.seeds(KEY), x, 1e30 * d, jnp.ones(16, bool), layout, pulses)
+    batch = Batch.of(prng.seeds(KEY), x, 1e30 * d, jnp.ones(16, bool), layout, pulses)
     for rate in (1, 1e30):
         assert make_trains(batch.times(rate), 0.001).ends.max() == 16 * pulses.max_length
 
@@ -154,7 +154,7 @@ def test_too_many_tiles_are_refused_at_once():
 
 
 def test_a_line_gets_the_same_pulses_in_an_accelerators_trips(retune):
-    values, seed = normal(0, 1, 6, 1, 1, 9), _random.seeds(KEY)
+    values, seed = normal(0, 1, 6, 1, 1, 9), prng.seeds(KEY)
     write = LineWrite(seed, ja.Pulses(), OUTPUTS, jnp.asarray(values), 0.1, jnp.int32(0))
     expected = line_counts(write, 0.01)
     retune(trips, CPU=trips.ACCELERATOR)

@@ -2,7 +2,7 @@
 
 from adapter import make_tile
 
-from jaxanalog._pulses import engine
+from jaxanalog._src.write.pulses import engine
 
 __all__ = ["make_tile"]
 

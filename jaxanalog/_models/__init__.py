@@ -1,1 +1,0 @@
-"""Operations on all the crossbars of a model, by path. Each framework gives and takes those."""

@@ -1,0 +1,1 @@
+"""The implementation, in twelve rooms. `docs/architecture.md` has their order."""

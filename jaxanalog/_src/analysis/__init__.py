@@ -1,0 +1,1 @@
+"""What the hardware does to a model, and at what cost."""

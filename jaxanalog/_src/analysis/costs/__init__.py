@@ -1,0 +1,1 @@
+"""Counting what a run does, and estimating its energy, latency and area from the counts."""

@@ -1,0 +1,69 @@
+"""How much each layer's forward reads clip, and how large their errors are."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxanalog._src.base import prng
+from jaxanalog._src.base.jax import meshes, taps
+from jaxanalog._src.model.calibration import observed
+from jaxanalog._src.read.crossbar import passes
+from jaxanalog._src.read.crossbar.layer_state import Crossbar
+
+
+def _sums(seed: Array, crossbar: Crossbar, mask: Array | None, x: Array) -> Array:
+    """Return the rows, their shares of clipped inputs and outputs, their signal and their error."""
+    exact, y = (
+        passes.forward(passes.Call(), passes.Seeds(seed, seed, seed), one, mask, x)[0]
+        for one in (crossbar.mounted(tile=crossbar.mounting.tile.replace(bypass=True)), crossbar)
+    )
+    powers = [(a**2).sum(1) for a in (exact, y - exact)]
+    table = jnp.stack([jnp.ones(len(x)), *passes.clipping(seed, crossbar, mask, x), *powers])
+    return table.sum(1, where=(x != 0).any((1, 2))[None])  # Rows of zeros are padding.
+
+
+def _observe(
+    path: str, seed: Array, number: Array, crossbar: Crossbar, mask: Array | None, x: Array
+) -> Array:
+    if not len(x) or crossbar.mounting.tile.bypass:
+        return x
+    seed = prng.fork(seed, path, number.astype(jnp.int32))
+    return x * taps.tap(path, number, meshes.automatic(_sums, seed, crossbar, mask, x))
+
+
+def measured(
+    adapter: Any, model: Any, call: Callable[..., Any], data: list[tuple], key: Array
+) -> Iterator[tuple[str, int, dict[str, float]]]:
+    """Yield the path, the number in its stack and the entries of each layer that was read."""
+    crossbars, seed = adapter.crossbars(model), prng.seeds(key)
+    hooks = {path: functools.partial(_observe, path, seed) for path in crossbars}
+    hooked = {path: observed(c, hooks[path], is_digital=False) for path, c in crossbars.items()}
+    model = adapter.with_crossbars(model, hooked)
+    totals = {path: np.zeros((math.prod(c.stack), 5)) for path, c in crossbars.items()}
+
+    def record(sums: dict[str, Array], path: str, number: Array, new: Array) -> dict[str, Array]:
+        return sums | {path: sums[path].at[number.astype(jnp.int32)].add(new.astype(jnp.float32))}
+
+    @jax.jit
+    def watch(*arguments: Any) -> dict[str, Array]:
+        start = {path: jnp.zeros(total.shape, jnp.float32) for path, total in totals.items()}
+        return taps.folded(record, start, call, *arguments)
+
+    for number, batch in enumerate(data):
+        for path, sums in watch(model, jax.random.fold_in(key, number), *batch).items():
+            totals[path] += np.asarray(sums)
+    if not any(total[:, 0].any() for total in totals.values()):
+        raise ValueError("batches gave no analog layer an input other than 0; use real data")
+    for path, total in totals.items():
+        for number, (rows, inputs, outputs, signal, error) in enumerate(total):
+            if rows:
+                with np.errstate(divide="ignore"):
+                    ratio = 10 * np.log10(signal / error) if error else np.inf
+                entries = {"clipped_inputs": inputs / rows, "clipped_outputs": outputs / rows}
+                yield path, number, entries | {"snr_db": ratio}

@@ -1,0 +1,96 @@
+"""How many weights sit at their bounds, and how many pulse trains are too short."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxanalog._src.hardware.devices import physics
+from jaxanalog._src.hardware.devices.ideal import Ideal
+from jaxanalog._src.read.crossbar.layer_state import Crossbar
+from jaxanalog._src.tile.probe.kernel_access import Kernel, kernels
+from jaxanalog._src.traces.row_batches import Rows
+from jaxanalog._src.write.cells.one_sided import OneSidedPair
+from jaxanalog._src.write.optim.algorithms.rule import Hidden, Rule, tiled
+from jaxanalog._src.write.optim.leaves import analog_traces
+from jaxanalog._src.write.optim.pulsed_state import owners, scales_of
+from jaxanalog._src.write.optim.transformation import per_layer
+from jaxanalog._src.write.pulses.drives import Batch
+from jaxanalog._src.write.pulses.pulse_config import WITHOUT_PULSES
+from jaxanalog._src.write.pulses.train_plan import plan
+
+_MARGIN = 0.02
+Entries = Iterator[tuple[str, int, dict[str, Any]]]
+
+
+def scaled(crossbars: dict[str, Crossbar]) -> Entries:
+    """Yield the share of weights that fill their scale, in the layers that have one."""
+    for path, crossbar in crossbars.items():
+        if scaling := crossbar.mounting.tile.weight_scaling:
+            w = crossbar.over_stack(lambda c: c.mounting.layout.from_tiles(c.device_weights))
+            is_full = np.abs(w) >= (1 - _MARGIN) * scaling.fraction
+            for number, share in enumerate(np.ravel(is_full.mean((-2, -1)))):
+                yield path, number, {"saturated_weights": share}
+
+
+def on_devices(
+    crossbars: dict[str, Crossbar], chip: Any, grads: Any, rate: float | None
+) -> Entries:
+    """Yield the entries of the layers whose devices an optimizer owns."""
+    found = kernels(chip)
+    shapes = {kernel.path: kernel.w.shape for kernel in found}
+    traces = {} if grads is None else analog_traces(grads, shapes)
+    scales = scales_of(chip[0], owners(*chip)).columns if traces else {}
+    for kernel in found:
+        path, _, name = kernel.path.rpartition("/")
+        if name == "bias" or path not in crossbars:
+            continue
+        stack = crossbars[path].stack
+        shares = {"saturated_weights": _at_bounds(kernel).reshape(*stack, -1).mean(-1)}
+        rows = traces[kernel.path]._rows if traces else None
+        if rows is not None and rows.count and _sends_trains(kernel.rule):
+            trains = functools.partial(_too_short, kernel.rule, rate)
+            arrays = kernel.hidden, kernel.w, scales.get(kernel.path)
+            shares["saturated_trains"] = per_layer(
+                trains, kernel.w, jnp.zeros(2, "uint32"), rows, *arrays
+            )
+        for number, index in enumerate(np.ndindex(stack)):
+            yield path, number, {name: np.asarray(share)[index] for name, share in shares.items()}
+
+
+def _at_bounds(kernel: Kernel) -> np.ndarray:
+    (fixed, state), (name, stage) = kernel.restored(), kernel.rule.slow
+    is_full = np.zeros(kernel.w.shape, bool)
+    for member, own in fixed[name].items():
+        low, high = map(np.asarray, physics.bounds(own))
+        w, margin = (
+            np.asarray(state[name][member]["w"]),
+            _MARGIN * np.nan_to_num(high - low, posinf=0),
+        )
+        is_full |= w >= high - margin
+        if not isinstance(stage.cell, OneSidedPair):  # Its devices rest at the bottom.
+            is_full |= w <= low + margin
+    return is_full
+
+
+def _sends_trains(rule: Rule) -> bool:
+    members = next(iter(rule.stages.values())).cell.members.values()
+    is_ideal = all(isinstance(device, Ideal) for device, _ in members)
+    return rule.pulses_rows and rule.pulses.scheme not in WITHOUT_PULSES and not is_ideal
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _too_short(
+    rule: Rule, rate: Array, seed: Array, rows: Rows, hidden: Hidden, w: Array, scale: Array | None
+) -> Array:
+    """Return the share of the trains in which a line should fire more often than always."""
+    batch = Batch.of(seed, rows.x, rows.d, rows.real, rows.layout, rule.pulses, scale)
+    batch = rule.rated(tiled(rows.layout, rule.restore(hidden, w)[1]), batch, rate)[1]
+    step = next(iter(rule.stages.values())).cell.nominal_step
+    length, x_gain, d_gain = plan(batch.x_max, batch.d_max, batch.rate / step, rule.pulses)
+    is_short = jnp.maximum(x_gain * batch.x_max, d_gain * batch.d_max) > 1 + 1e-4
+    return is_short.sum() / jnp.maximum((length > 0).sum(), 1)

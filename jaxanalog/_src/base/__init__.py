@@ -1,0 +1,1 @@
+"""What every room needs: checks, configs, random numbers, files and tables."""

@@ -1,0 +1,77 @@
+"""A result that is a table of columns."""
+
+import abc
+import csv
+import os
+import re
+from typing import Any
+
+import numpy as np
+
+from jaxanalog._src.base import atomic_files, checks
+from jaxanalog._src.base.text_table import as_html, as_text
+
+_FORMULA = re.compile(r"\s*[-=+@]|[\t\r]")
+
+
+class Columns(abc.ABC):
+    """The base of such results."""
+
+    @property
+    @abc.abstractmethod
+    def columns(self) -> dict[str, list[Any]]:
+        """All columns by name."""
+
+    @property
+    def _notes(self) -> tuple[str, ...]:
+        return ()
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        values = self.columns[checks.choice("name", name, options=list(self.columns))]
+        if all(isinstance(value, int | float) for value in values):
+            return np.array(values)
+        return np.fromiter(values, object)
+
+    def to_pandas(self) -> Any:
+        """Return a `pandas.DataFrame`."""
+        try:
+            import pandas
+        except ImportError:
+            raise ImportError("to_pandas needs pandas; pip install pandas, or use to_csv") from None
+        return pandas.DataFrame(self.columns)
+
+    def to_csv(self, path: str | os.PathLike) -> None:
+        """Write the table, with a header. A write that fails leaves the old file whole.
+
+        A setting of None is written as "none". Text that a spreadsheet would run as a formula gets
+        a "'" before it.
+        """
+        with (
+            atomic_files.replacing(checks.path("path", path)) as partial,
+            partial.open("w", newline="", encoding="utf-8") as file,
+        ):
+            csv.writer(file).writerows(self._cells(""))
+
+    def _cells(self, digits: str = ".5g") -> list[list[str]]:
+        def text(value: Any) -> str:
+            if isinstance(value, float):
+                return (
+                    f"{value:.0f}"
+                    if value.is_integer() and abs(value) < 1e15
+                    else format(value, digits)
+                )
+            if isinstance(value, str) and not digits and _FORMULA.match(value):
+                return "'" + value
+            return "none" if value is None else str(value)
+
+        rows = zip(*self.columns.values(), strict=True)
+        return [[text(value) for value in row] for row in (self.columns, *rows)]
+
+    def __repr__(self) -> str:
+        return "\n\n".join([as_text(self._cells()), *self._notes])
+
+    def _repr_html_(self) -> str:
+        return as_html(self._cells(), self._notes)

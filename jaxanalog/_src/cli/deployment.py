@@ -1,0 +1,70 @@
+"""Programming the trained networks into chips, and testing them as they drift."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import jaxanalog as ja
+from jaxanalog._src.cli.datasets import Dataset
+from jaxanalog._src.cli.experiment import Experiment
+from jaxanalog._src.cli.learners import AnyNetwork
+from jaxanalog._src.cli.training import TEST_BATCH, on_tiles
+
+_CALIBRATION_IMAGES = 2000
+
+
+def _ready(experiment: Experiment, data: Dataset, network: AnyNetwork, is_analog: bool) -> Any:
+    """Return a network's state, calibrated but for the input ranges that it trained with."""
+    tile, model = experiment.tile, network.state
+    if tile.weight_scaling and not is_analog:  # A stored scale is not for these weights.
+        model = ja.inference.configure(model, {"weight_scaling.initial": None})
+    method = experiment.deployment.calibration
+    is_set = not tile.input_range or is_analog
+    inputs, adc = None if is_set else method, method if tile.adc_range else None
+    if method == "none" or not (inputs or adc):
+        return model
+    order = np.random.default_rng(experiment.seed).permutation(len(data.train.labels))
+    parts = np.array_split(order[:_CALIBRATION_IMAGES], _CALIBRATION_IMAGES // TEST_BATCH)
+    batches = [data.train.images[part] for part in parts]
+    return ja.inference.calibrate(model, batches, inputs=inputs, adc=adc, apply=network.logits)
+
+
+def _on_chips(
+    experiment: Experiment, data: Dataset, trained: AnyNetwork, is_analog: bool, devices: list[Any]
+) -> ja.SweepTable:
+    network = (trained if is_analog else on_tiles(experiment, trained)).evaluating()
+
+    def accuracy(chip: Any, *key_and_batch: Array) -> Array:
+        logits, labels = network.logits(chip, *key_and_batch[:-1]), key_and_batch[-1]
+        return jnp.where(jnp.isfinite(logits).all(), jnp.mean(logits.argmax(-1) == labels), jnp.nan)
+
+    return ja.sweep(
+        accuracy,
+        _ready(experiment, data, network, is_analog),
+        experiment.memory,
+        key=jax.random.fold_in(jax.random.key(experiment.seed), 1),
+        chips=experiment.deployment.chips,
+        seconds=experiment.deployment.seconds,
+        data=data.test,
+        batch_size=TEST_BATCH,
+        chunk=1,
+        devices=devices,
+        progress=jax.process_index() == 0,
+    )
+
+
+def deploy(
+    experiment: Experiment, data: Dataset, networks: dict[str, AnyNetwork], devices: list[Any]
+) -> ja.SweepTable:
+    """Return each network's test accuracy at each time. All meet the same chips."""
+    tables = {
+        k: _on_chips(experiment, data, one, k == "analog", devices) for k, one in networks.items()
+    }
+    labels = {
+        "network": [name for name, table in tables.items() for _ in range(len(table))],
+        "seconds": [time for table in tables.values() for time in table.labels["seconds"]],
+    }
+    return ja.SweepTable(labels, np.concatenate([t.samples for t in tables.values()]), 0.95)

@@ -1,0 +1,228 @@
+"""A network of either Flax API, with its optimizer, behind one interface."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import linen, nnx
+from jax import Array
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import jaxanalog as ja
+from jaxanalog._src.base.jax import processes
+from jaxanalog._src.frontends.nnx.nnx_crossbars import copied
+from jaxanalog._src.write.optim.pulsed_state import is_pulsed
+
+Parts = tuple[Any, Any, Array | None]
+"""A model, its optimizer, and in Linen the key of its noise."""
+
+
+def _loss(logits: Any, labels: Array) -> Array:
+    return optax.losses.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+
+def _settled(params: Any, opt_state: Any) -> Any:
+    return ja.optim.settle(params, opt_state) if is_pulsed(opt_state) else params
+
+
+def train_step(model: Any, optimizer: nnx.Optimizer, images: Array, labels: Array) -> Array:
+    """Take one step, and return the loss before it. Without analog layers this is plain Flax."""
+    loss, grads = ja.nnx.value_and_grad(lambda model: _loss(model(images), labels))(model)
+    optimizer.update(model, grads)
+    return loss
+
+
+class NnxNetwork:
+    """An NNX module. `state` is what `ja.inference` and `ja.sweep` take."""
+
+    def __init__(self, state: Any) -> None:
+        self.state = state
+
+    def converted(self, tile: ja.TileConfig, rules: Any, key: Array) -> "NnxNetwork":
+        """Return it on tiles."""
+        return NnxNetwork(ja.nnx.convert(self.state, tile, rngs=nnx.Rngs(key), rules=rules))
+
+    def evaluating(self) -> "NnxNetwork":
+        """Return it in evaluation mode."""
+        model = nnx.clone(self.state)
+        model.eval()
+        return NnxNetwork(model)
+
+    def logits(self, state: Any, *key_and_images: Array) -> Array:
+        """Evaluate a state that is in evaluation mode. It has its own streams, and needs no key."""
+        return nnx.clone(state)(key_and_images[-1])
+
+    def gradient(self, key: Array, images: Any, labels: Any) -> Any:
+        """Return the traces of a batch, in evaluation mode."""
+        gradient = ja.nnx.grad(lambda model: _loss(model(images), labels))
+        return nnx.jit(gradient)(self.evaluating().state)
+
+    def with_optimizer(self, tx: optax.GradientTransformation) -> tuple[Any, nnx.Optimizer]:
+        """Return a copy of the model in training mode, and its optimizer."""
+        model = copied(self.state)
+        model.train()
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        return _settled(model, optimizer.opt_state), optimizer
+
+    def learner(
+        self, tx: optax.GradientTransformation, key: Array, mesh: Mesh | None = None
+    ) -> "Learner":
+        """Return it ready to be trained."""
+
+        def step(parts: Parts, images: Array, labels: Array) -> tuple[Parts, Array]:
+            return parts, train_step(*parts[:2], images, labels)
+
+        def predict(parts: Parts, images: Array) -> tuple[Parts, Array]:
+            parts[0].eval()
+            return parts, parts[0](images)
+
+        return Learner((*self.with_optimizer(tx), None), step, predict, NnxNetwork, mesh)
+
+
+class LinenNetwork:
+    """A Linen module, with its variables as `state`, and an example of its inputs."""
+
+    def __init__(self, module: linen.Module, state: Any, example: Any) -> None:
+        self._module, self.state, self._example = module, state, example
+
+    @classmethod
+    def of(cls, module: linen.Module, key: Array, example: Any) -> "LinenNetwork":
+        """Return it initialised."""
+        return cls(module, module.init(key, example, **_mode(module, False)), example)
+
+    def converted(self, tile: ja.TileConfig, rules: Any, key: Array) -> "LinenNetwork":
+        """Return it on tiles."""
+        options = {"rules": rules, "key": key, **_mode(self._module, False)}
+        module, state = ja.linen.convert(self._module, tile, self.state, self._example, **options)
+        return LinenNetwork(module, state, self._example)
+
+    def evaluating(self) -> "LinenNetwork":
+        """Each call says its mode."""
+        return self
+
+    def logits(self, state: Any, *key_and_images: Array) -> Any:
+        """Evaluate a state, with a key for its noise if it has any."""
+        *keys, images = key_and_images
+        rngs = {"noise": keys[0]} if keys else {}
+        return self._module.apply(state, images, rngs=rngs, **_mode(self._module, False))
+
+    def gradient(self, key: Array, images: Any, labels: Any) -> Any:
+        """Return the traces of a batch, in evaluation mode."""
+
+        def loss_of(params: Any) -> Array:
+            return _loss(self.logits(self.state | {"params": params}, key, images), labels)
+
+        return jax.jit(ja.grad(loss_of))(self.state["params"])
+
+    def learner(
+        self, tx: optax.GradientTransformation, key: Array, mesh: Mesh | None = None
+    ) -> "Learner":
+        """Return it ready to be trained."""
+        module, variables = self._module, jax.tree.map(jnp.copy, dict(self.state))
+        opt_state = tx.init(variables["params"])
+        variables["params"] = _settled(variables["params"], opt_state)
+
+        def step(state: Any, images: Array, labels: Array) -> tuple[Any, Array]:
+            variables, opt_state, key = state
+            key, *keys = jax.random.split(key, 4)
+            options = {"mutable": list(variables), **_mode(module, True)}
+            options["rngs"] = dict(zip(("noise", "weight_noise", "dropout"), keys, strict=True))
+
+            def loss_of(params: Any) -> tuple[Array, Any]:
+                logits, new = module.apply(variables | {"params": params}, images, **options)
+                return _loss(logits, labels), dict(new)
+
+            (loss, new), grads = ja.value_and_grad(loss_of, has_aux=True)(variables["params"])
+            updates, opt_state = tx.update(grads, opt_state, new["params"])
+            new["params"] = optax.apply_updates(new["params"], updates)
+            return (new, opt_state, key), loss
+
+        def predict(state: Any, images: Array) -> tuple[Any, Array]:
+            key, own = jax.random.split(state[2])
+            return (*state[:2], key), self.logits(state[0], own, images)
+
+        def network(variables: Any) -> LinenNetwork:
+            return LinenNetwork(module, variables, self._example)
+
+        return Learner((variables, opt_state, jnp.copy(key)), step, predict, network, mesh)
+
+
+def _mode(module: linen.Module, is_training: bool) -> dict[str, Any]:
+    """Return the keywords that tell a module whether it is being trained, if it takes any."""
+    flags = {"train": is_training, "training": is_training, "deterministic": not is_training}
+    return {k: v for k, v in flags.items() if k in inspect.signature(module.__call__).parameters}
+
+
+AnyNetwork = NnxNetwork | LinenNetwork
+
+
+class Learner:
+    """A model and its optimizer, kept as a flat list of arrays that each call donates.
+
+    `nnx.jit` would walk both objects in Python at every step. On a mesh, each device has a copy of
+    the arrays, and a share of each batch.
+    """
+
+    def __init__(
+        self,
+        parts: Parts,
+        step: Callable[..., Any],
+        predict: Callable[..., Any],
+        network: Callable[[Any], AnyNetwork],
+        mesh: Mesh | None,
+    ) -> None:
+        self._arrays: list[Any] = []
+        self._graph = nnx.graphdef(parts) if isinstance(parts[0], nnx.Module) else None
+        self._structure = jax.tree.structure(self._state(parts))
+        self._mesh, self._network, self.replicas = mesh, network, mesh.size if mesh else 1
+        self._whole = mesh and NamedSharding(mesh, PartitionSpec())
+        self.step, self.predict, self.parts = self._compile(step), self._compile(predict), parts
+
+    def _state(self, parts: Parts) -> Any:
+        return parts if self._graph is None else nnx.state(parts)
+
+    def _parts(self, arrays: list[Any]) -> Parts:
+        state = jax.tree.unflatten(self._structure, arrays)
+        return state if self._graph is None else nnx.merge(self._graph, state, copy=True)
+
+    def _compile(self, function: Callable[..., Any]) -> Callable[..., Array]:
+        @jax.jit(donate_argnums=0, out_shardings=self._whole)
+        def pure(arrays: list[Array], *batch: Array) -> tuple[list[Array], Array]:
+            parts, result = function(self._parts(arrays), *batch)
+            if len(new := jax.tree.leaves(self._state(parts))) != len(arrays):
+                raise ValueError(
+                    "model.factory's module gains variables as it runs; make them first"
+                )
+            return new, result
+
+        def call(*batch: Any) -> Array:
+            if self._mesh:
+                split = NamedSharding(self._mesh, PartitionSpec(self._mesh.axis_names))
+                batch = processes.put(batch, split)
+            self._arrays, result = pure(self._arrays, *batch)
+            return result
+
+        return call
+
+    @property
+    def parts(self) -> Parts:
+        """The model and the optimizer as they are now. The next call takes their arrays."""
+        return self._parts(self._arrays)
+
+    @parts.setter
+    def parts(self, parts: Parts) -> None:
+        arrays = jax.tree.leaves(self._state(parts))
+        self._arrays = processes.put(arrays, self._whole) if self._whole else arrays
+
+    @property
+    def local_parts(self) -> Parts:
+        """The same, on one device."""
+        return self._parts([processes.local(a) for a in self._arrays])
+
+    @property
+    def network(self) -> AnyNetwork:
+        """The network as it is now, on one device."""
+        return self._network(self.local_parts[0])

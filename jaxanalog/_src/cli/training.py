@@ -1,0 +1,176 @@
+"""Training a network on tiles beside its digital twin."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array
+from jax.sharding import Mesh
+
+from jaxanalog._src.base.jax import processes
+from jaxanalog._src.cli.datasets import Dataset, Examples, augmented
+from jaxanalog._src.cli.experiment import Experiment
+from jaxanalog._src.cli.learners import AnyNetwork, Learner, LinenNetwork, NnxNetwork
+from jaxanalog._src.cli.network import network
+from jaxanalog._src.write.optim.algorithms import by_name
+from jaxanalog._src.write.optim.hardware_aware import constrained
+
+TEST_BATCH = 500
+_MOST_STEPS = 2**31 - 1
+
+
+def accuracy(learner: Learner, examples: Examples) -> float:
+    """Return the share of examples that are classified right, or NaN if an output is not finite."""
+    n = len(examples.labels)
+    size = -(-min(n, TEST_BATCH) // learner.replicas) * learner.replicas
+    batches = (np.arange(start, start + size) % n for start in range(0, n, size))
+    logits = np.concatenate([learner.predict(examples.images[batch]) for batch in batches])[:n]
+    is_right = logits.argmax(-1) == examples.labels
+    return float(is_right.mean()) if np.isfinite(logits).all() else np.nan
+
+
+def _keys(experiment: Experiment) -> Array:
+    """Return the keys of the weights, the read noise and the pulses."""
+    return jax.random.split(jax.random.key(experiment.seed), 3)
+
+
+def digital_network(experiment: Experiment, data: Dataset, **options: Any) -> AnyNetwork:
+    """Return the experiment's digital model. `options` go to each of a built-in one's layers."""
+    key, example = _keys(experiment)[0], data.train.images[:2]
+    module = network(
+        experiment.model, example.shape[1:], data.classes, rngs=nnx.Rngs(key), **options
+    )
+    try:
+        own = (
+            NnxNetwork(module)
+            if isinstance(module, nnx.Module)
+            else LinenNetwork.of(module, key, example)
+        )
+        found = jax.eval_shape(own.logits, own.evaluating().state, example)
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"model.factory's module fails on inputs of shape {example.shape} ({error}); make it"
+            " take one batch of the data"
+        ) from None
+    shape: Any = getattr(found, "shape", ())
+    if len(shape) != 2 or shape[0] != len(example) or shape[1] < data.classes:
+        raise ValueError(
+            f"model.factory's module returns {found} for {len(example)} inputs; return the logits"
+            f" of the {data.classes} classes"
+        )
+    return own
+
+
+def on_tiles(experiment: Experiment, digital: AnyNetwork) -> Any:
+    """Return a network on the experiment's tiles."""
+    rules = [(path, None) for path in experiment.model.digital]
+    try:
+        return digital.converted(experiment.tile, rules, _keys(experiment)[1])
+    except ValueError as error:
+        raise ValueError(str(error).replace("rules[", "model.digital[")) from None
+
+
+def optimizer(experiment: Experiment, steps: int, analog: bool) -> optax.GradientTransformation:
+    """Return the optimizer of the analog network or of its twin, for a run of so many steps."""
+    training = experiment.training
+    rate: Any = training.learning_rate
+    rate = optax.cosine_decay_schedule(rate, steps) if training.schedule == "cosine" else rate
+    if analog and training.method == "in_memory":
+        return by_name.optimizer(experiment.algorithm, rate, key=_keys(experiment)[2])
+    tx = optax.adam(rate) if training.optimizer == "adam" else optax.sgd(rate, training.momentum)
+    if training.weight_decay:
+        decay = optax.add_decayed_weights(
+            training.weight_decay, lambda params: jax.tree.map(lambda a: a.ndim > 1, params)
+        )
+        tx = optax.chain(decay, tx)
+    return constrained(tx, experiment.hardware_aware) if analog else tx
+
+
+@dataclasses.dataclass
+class Progress:
+    """How far a run is, in values that JSON holds.
+
+    Attributes:
+        order: The state of the generator that shuffles and augments, at the start of this epoch.
+        draws: Its state now.
+        step: The steps taken.
+        losses: Each network's sum over this epoch.
+        metrics: A row for each finished epoch.
+    """
+
+    order: dict[str, Any]
+    draws: dict[str, Any]
+    step: int = 0
+    losses: dict[str, float] = dataclasses.field(default_factory=dict)
+    metrics: list[dict[str, float]] = dataclasses.field(default_factory=list)
+
+
+class Comparison:
+    """An analog network and its digital twin, which see the same batches."""
+
+    def __init__(self, experiment: Experiment, data: Dataset, mesh: Mesh | None) -> None:
+        self._experiment, self._data = experiment, data
+        size, available = experiment.training.batch_size, len(data.train.labels)
+        if size > available:
+            raise ValueError(f"training.batch_size is {size}; use at most the {available} images")
+        self.steps_per_epoch = available // size
+        if experiment.data.augment and data.train.images.ndim != 4:
+            raise ValueError("data.augment needs images [n, height, width, channels]; leave it out")
+        self.steps = self.steps_per_epoch * experiment.training.epochs
+        if self.steps > _MOST_STEPS:
+            raise ValueError(
+                f"training.epochs is {experiment.training.epochs}, more steps than an optimizer can"
+                f" count; use at most {_MOST_STEPS // self.steps_per_epoch}"
+            )
+        digital, key = digital_network(experiment, data), _keys(experiment)[1]
+        networks = {"analog": on_tiles(experiment, digital), "digital": digital}
+        self.learners = {
+            name: one.learner(optimizer(experiment, self.steps, name == "analog"), key, mesh)
+            for name, one in networks.items()
+            if name == "digital" or experiment.training.method != "digital"
+        }
+        self._rng = np.random.default_rng(experiment.seed)
+        self._batches: np.ndarray = np.empty(0)
+        start = dict(self._rng.bit_generator.state)
+        self.progress = Progress(start, start)
+
+    def _next_batch(self) -> tuple[np.ndarray, np.ndarray]:
+        """Images that fill no batch sit their epoch out."""
+        (images, labels), progress, bits = self._data.train, self.progress, self._rng.bit_generator
+        number, size = progress.step % self.steps_per_epoch, self._experiment.training.batch_size
+        if not number or not len(self._batches):
+            progress.order = bits.state = progress.order if number else progress.draws
+            order = self._rng.permutation(len(labels))
+            self._batches = order[: self.steps_per_epoch * size].reshape(-1, size)
+            bits.state = progress.draws if number else bits.state
+        x, y = images[self._batches[number]], labels[self._batches[number]]
+        x = augmented(self._rng, x) if self._experiment.data.augment else x
+        progress.draws = dict(bits.state)
+        return x, y
+
+    def step(self) -> None:
+        """Train on the next batch. After an epoch's last, test, and add a row to the metrics."""
+        progress, batch = self.progress, self._next_batch()
+        epoch = progress.step // self.steps_per_epoch + 1
+        for name, learner in self.learners.items():
+            loss = _finite(float(learner.step(*batch)), f"the {name} loss", epoch)
+            progress.losses[name] = progress.losses.get(name, 0.0) + loss
+        progress.step += 1
+        if progress.step % self.steps_per_epoch:
+            return
+        row: dict[str, float] = {"epoch": epoch}
+        for name, learner in self.learners.items():
+            share = _finite(accuracy(learner, self._data.test), f"the {name} output", epoch)
+            row[f"{name}_train_loss"] = progress.losses.pop(name) / self.steps_per_epoch
+            row[f"{name}_test_accuracy"] = share
+        progress.metrics.append(row)
+
+
+def _finite(value: float, name: str, epoch: int) -> float:
+    if not np.isfinite(value):
+        remedy = "lower training.learning_rate, or scale the data"
+        raise processes.shared(FloatingPointError(f"{name} is {value} in epoch {epoch}; {remedy}"))
+    return value

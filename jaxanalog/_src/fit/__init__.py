@@ -1,0 +1,1 @@
+"""Devices and memories, fitted to measurements."""

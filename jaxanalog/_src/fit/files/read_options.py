@@ -1,0 +1,89 @@
+"""How to read a measurement file, where the file itself does not say."""
+
+import dataclasses
+from typing import Any, Literal
+
+from jaxanalog._src.base import checks
+from jaxanalog._src.base.frozen_config import Config, setting
+
+
+def _column(name: str, value: Any) -> str | int:
+    if isinstance(value, str):
+        return int(value) if value.isdecimal() else value
+    return checks.integer(name, value, at_least=1)
+
+
+def _several(name: str, value: Any, **options: Any) -> tuple:
+    value = list(value) if isinstance(value, range) else value
+    return checks.several(name, [value] if isinstance(value, str | int) else value, **options)
+
+
+def _text(example: str) -> Any:
+    return setting(None, checks.instance, kind=str, example=example)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Reading(Config):
+    """The options that all readers take. `read_pulses` describes them."""
+
+    columns: tuple[str | int, ...] | None = setting(None, _several, each=_column)
+    device_column: str | int | None = setting(None, _column)
+    unit: str | None = _text("a unit, such as 'uS', 'kohm', 'A' or 'none'")
+    read_voltage: float | None = setting(None, checks.number)
+    decimal: Literal["point", "comma"] | None = setting(
+        None, checks.choice, options=("point", "comma")
+    )
+    delimiter: str | None = _text("one character, 'tab' or 'space'")
+    skip_rows: int = setting(0, checks.integer, at_least=0)
+    sheet: str | None = _text("the name of a sheet")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.read_voltage == 0:
+            raise ValueError("read_voltage is 0; give the volts at which the currents were read")
+        if self.delimiter not in (None, "tab", "space") and len(self.delimiter or "") != 1:
+            raise ValueError(f"delimiter is {self.delimiter!r}; use one character, tab or space")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class PulseReading(Reading):
+    """The options of `read_pulses`."""
+
+    direction_column: str | int | None = setting(None, _column)
+    pulse_column: str | int | None = setting(None, _column)
+    labels: tuple[str, ...] | None = setting(
+        None, _several, each=checks.instance, kind=str, example="text"
+    )
+    directions: tuple[str, ...] | None = setting(
+        None, _several, each=checks.choice, options=("up", "down")
+    )
+    pattern: tuple[int, ...] | None = setting(
+        None, _several, each=checks.integer, at_least=-(10**7), at_most=10**7
+    )
+    device_per: Literal["column", "file", "all"] | None = setting(
+        None, checks.choice, options=("column", "file", "all")
+    )
+    allow_stuck: bool = setting(False, checks.flag)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.labels and len(set(self.labels)) != 2:
+            raise ValueError(f"labels is {self.labels}; give the one for up, then that for down")
+        if self.pattern and not all(self.pattern):
+            raise ValueError(f"pattern is {self.pattern}; give signed pulse counts, as 100 -100")
+        for rivals in [
+            ("direction_column", "directions", "pattern"),
+            ("labels", "directions", "pattern"),
+            ("device_column", "device_per"),
+        ]:
+            if len(given := [name for name in rivals if getattr(self, name)]) > 1:
+                raise ValueError(f"{given[0]} and {given[1]} are both given; keep one")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class MemoryReading(Reading):
+    """The options of `read_memory`."""
+
+    target_column: str | int | None = setting(None, _column)
+    time_column: str | int | None = setting(None, _column)
+    time_unit: str | None = _text("a unit, such as 's', 'min', 'h' or 'd'")

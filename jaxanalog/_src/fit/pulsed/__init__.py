@@ -1,0 +1,1 @@
+"""Fitting a device to readings against pulses."""

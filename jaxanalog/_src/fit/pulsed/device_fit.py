@@ -1,0 +1,197 @@
+"""Fitting a device to readings against pulses."""
+
+import dataclasses
+import os
+import sys
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+from tqdm import tqdm
+
+from jaxanalog._src.base import checks
+from jaxanalog._src.fit.files.pulse_files import read_pulses
+from jaxanalog._src.fit.fit_result import Fit, given, resemblance
+from jaxanalog._src.fit.pulsed import pulse_screening
+from jaxanalog._src.fit.pulsed.candidates import Candidate, candidates
+from jaxanalog._src.fit.pulsed.curves import Curves
+from jaxanalog._src.fit.pulsed.families import FAMILIES
+from jaxanalog._src.fit.pulsed.pulse_data import PulseData
+from jaxanalog._src.fit.pulsed.ramps import Ramps
+from jaxanalog._src.fit.pulsed.resemblance import Difference
+from jaxanalog._src.hardware.devices.device import Device
+from jaxanalog._src.hardware.devices.step_table import StepTable
+
+_READINGS_EACH = 3
+"""A family suits data that has so many readings for each of its unknowns."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class DeviceFit(Fit):
+    """The result of `device`. It prints as a report, and `ja.plot.fit` draws it.
+
+    Attributes:
+        device: The device, on which the mean "low" and "high" bounds are the weights -1 and 1,
+            unless they lie far beyond the readings.
+        data: What was fitted.
+        family: The name of the family that was chosen.
+        ranking: Each family's root-mean-square error on held-out readings, the best first.
+        error: The root-mean-square distance of the readings from `curves`, which the report and
+            the picture give too. It and the ranking are in the readings' unit.
+        curves: The mean response at each reading of each trace, or NaN where none was fitted.
+        notes: What was left out of the fit, and why the device is a table if none was asked for.
+    """
+
+    device: Device
+    data: PulseData
+    family: str
+    ranking: dict[str, float]
+    error: float
+    curves: tuple[np.ndarray, ...]
+    notes: tuple[str, ...] = ()
+
+    @property
+    def _table(self) -> tuple[str, Device]:
+        return "device", self.device
+
+    def _sections(self) -> list[Any]:
+        rows = [
+            [k, f"{error:.4g}", "chosen" * (k == self.family)] for k, error in self.ranking.items()
+        ]
+        unit = f", {self.data.unit}" if self.data.unit else ""
+        return [
+            (*self.data.notes, repr(self.data)),
+            [["family", f"held-out error{unit}", ""], *rows],
+            (*self.notes, resemblance(self.error, self.data.unit, "device")),
+        ]
+
+
+def device(
+    *data: PulseData | str | os.PathLike,
+    family: str | None = None,
+    table: bool = False,
+    write_noise: bool = False,
+    progress: bool = True,
+    **options: Any,
+) -> DeviceFit:
+    """Fit each suitable family of devices to pulse measurements, and choose one.
+
+    The choice is the simplest family whose held-out error is within a standard error of the best.
+    The measurement is then replayed on that device, noise included. If the replay is unlike the
+    readings, the other families are tried, and a `ValueError` says so if none of them will do.
+
+    Args:
+        data: Files, or one `PulseData`.
+        family: The name of the only class of `ja.devices` to fit.
+        table: Keep the measured steps as a `StepTable`, between the bounds of the chosen family.
+        write_noise: Take the noise that does not build up for the device's `write_noise`.
+        progress: Whether to show a progress bar if the fit takes long.
+        options: Those of `read_pulses`.
+
+    >>> rising = 10 - 8 * 0.95 ** np.arange(100)
+    >>> found = device(PulseData([rising, 12 - rising]), family="SoftBounds")
+    >>> [round(found.estimates[name].value, 3) for name in ("low", "high", "step_up")]
+    [2.0, 10.0, 0.05]
+    """
+    names = (
+        list(FAMILIES)
+        if family is None
+        else [checks.choice("family", family, options=list(FAMILIES))]
+    )
+    table, write_noise = checks.flag("table", table), checks.flag("write_noise", write_noise)
+    pulses = given(PulseData, read_pulses, data, options)
+    # On these small matrices threads gain nothing, and on a busy machine they lose tenfold.
+    with threadpoolctl.threadpool_limits(1, "blas"):
+        screened, strays, notes = pulse_screening.screened(pulses)
+        ramps = Ramps.of(screened, strays)
+        problems, errors = _ranked(ramps, names, progress)
+        name, found = _resembling(problems, pulses, family, table, write_noise)
+    if isinstance(found.device, StepTable) and not table:
+        notes.append(
+            f"{name} has one cycle noise and one variation for both directions, which the"
+            " readings contradict. The device is a StepTable of its steps, in which each"
+            " direction has its own."
+        )
+    if skipped := [other for other in names if other not in errors]:
+        found.caveats.append(f"There are too few readings for {', '.join(skipped)}.")
+    traces = _by_trace(pulses, ramps, found.curves)
+    misses = np.concatenate(pulses.readings) - np.concatenate(traces)
+    return DeviceFit(
+        estimates=found.estimates,
+        caveats=tuple(found.caveats),
+        device=found.device,
+        data=pulses,
+        family=name,
+        ranking=errors,
+        error=float(np.nanmean(misses**2) ** 0.5),
+        curves=traces,
+        notes=tuple(notes),
+    )
+
+
+def _ranked(
+    ramps: Ramps, names: list[str], progress: bool
+) -> tuple[dict[str, Curves], dict[str, float]]:
+    """Return the suitable families' problems, the preferred first, and their held-out errors."""
+    problems, scores = {}, {}
+    pause = 0.1 if sys.stderr.isatty() else 5
+    for name in tqdm(
+        names, unit="family", disable=not progress, delay=5, leave=False, mininterval=pause
+    ):
+        curves = Curves(FAMILIES[name], ramps)
+        if ramps.is_read.sum() >= _READINGS_EACH * curves.size or not FAMILIES[name].limits:
+            problems[name], scores[name] = curves, curves.held_out()
+        elif len(names) == 1:
+            raise ValueError(
+                f"family is {name!r}, which needs {_READINGS_EACH * curves.size} readings and has"
+                f" {ramps.is_read.sum()}; measure more, or leave it out"
+            )
+    # The last term lets families tie that all fit to within rounding.
+    good_enough = sum(min(scores.values())) + 1e-8
+    errors = {k: ramps.half * scores[k][0] ** 0.5 for k in sorted(scores, key=scores.__getitem__)}
+    preferred = [name for name, (error, _) in scores.items() if error <= good_enough]
+    return {name: problems[name] for name in [*preferred, *errors]}, errors
+
+
+def _resembling(
+    problems: dict[str, Curves], data: PulseData, family: str | None, table: bool, write_noise: bool
+) -> tuple[str, Candidate]:
+    """Return the first family whose device resembles the readings in a replay, and the device."""
+    differences = []
+    for name, curves in problems.items():
+        for found in candidates(curves, data.unit or "as read", table, write_noise):
+            if found.difference is None:
+                return name, found
+            differences.append(found.difference)
+    remedies = [
+        *["leave out --family"] * bool(family),
+        *["leave out --table"] * table,
+        *["leave out --write-noise"] * write_noise,
+        *_remedies(differences[0], data),
+    ]
+    raise ValueError(
+        f"the fit does not resemble the readings: replayed, the best {next(iter(problems))}"
+        f" {differences[0].words}; {', or '.join(remedies)}"
+    )
+
+
+def _remedies(difference: Difference, data: PulseData) -> list[str]:
+    """Return the likely causes of a difference, each with what settles it."""
+    if difference.kind == "variation":
+        return ["if the devices are of several kinds, fit each kind apart with --columns"]
+    is_pooled = len(data.readings) > len(set(data.devices or ()))
+    return [
+        *["if the traces are of several devices give --device-per"] * is_pooled,
+        "if the pulses went other ways give --pattern",
+        "if the readings are of something else give --columns and --unit",
+        "if the device or its pulses changed on the way fit each part apart",
+    ]
+
+
+def _by_trace(data: PulseData, ramps: Ramps, curves: np.ndarray) -> tuple[np.ndarray, ...]:
+    ends = np.cumsum(list(map(len, data.readings)))
+    joined, (ramp, pulse) = np.full(ends[-1], np.nan), np.nonzero(ramps.is_read)
+    # Where two ramps share a reading, the one that ends there comes last, and counts.
+    ramp, pulse = (a[np.argsort(pulse > 0, kind="stable")] for a in (ramp, pulse))
+    joined[ramps.first[ramp] + pulse] = ramps.centre + ramps.half * curves[ramp, pulse]
+    return tuple(np.split(joined, ends[:-1]))

@@ -1,0 +1,1 @@
+"""Where each framework keeps its layers and its keys."""

@@ -1,0 +1,1 @@
+"""Analog layers and their programming, for Flax Linen."""

@@ -1,0 +1,120 @@
+"""Getting keys and state to layers inside `nn.scan` and `nn.vmap`, whose filters name neither.
+
+For the length of a call they travel in the kernel's box, and so are sliced as the kernel is.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+from flax import linen as nn
+from flax.core import Scope
+from jax import Array
+
+from jaxanalog._src.base import call_stack
+from jaxanalog._src.frontends.linen.linen_crossbars import (
+    COLLECTION,
+    at,
+    crossbars,
+    marked_layers,
+    unfrozen,
+    with_crossbars,
+)
+from jaxanalog._src.model.reconfiguration import layer_key
+from jaxanalog._src.read.calls import READS, WEIGHTS
+from jaxanalog._src.traces.analog_weight import AnalogWeight, is_analog
+
+CARRIED = "carried"
+
+
+def key_from_outside(layer: Any, stream: str) -> Array | None:
+    """Return a layer's key from a stream that `apply` got, and a lift around the layer dropped.
+
+    It is the same at each step of the lift.
+    """
+    outer = _scope_around(layer.scope)
+    while outer is not None and not outer.has_rng(stream):
+        outer = _scope_around(outer)
+    if outer is None:
+        return None
+    if _lifts(layer.scope, "jit") > _lifts(outer, "jit"):  # Its program would keep this one key.
+        raise ValueError(
+            f"{'/'.join(layer.path)} lies in nn.jit, within a lift that drops the stream"
+            f" {stream!r}; name that in the lift's split_rngs"
+        )
+    outer.rng_counters[stream] += 1
+    purpose = f"{stream} {outer.rng_counters[stream]}"
+    return layer_key(outer.rngs[stream].as_jax_rng(), "/".join(layer.path), purpose)
+
+
+def _scope_around(scope: Scope) -> Scope | None:
+    """Return the scope outside the lift in which this one lies. A lift hands on its counters."""
+    root = scope.root
+    for other in _scopes_in_use() if _lifts(root) else ():
+        if other.rng_counters is root.rng_counters and _lifts(other) < _lifts(root):
+            return other
+    if _lifts(root, "scan") or _lifts(root, "vmap"):
+        raise ValueError(
+            f"{'/'.join(scope.path)} cannot tell whether apply got the stream {WEIGHTS!r}; name"
+            " that in the split_rngs of the lift around it, or convert the model"
+        )
+    return None
+
+
+def _scopes_in_use() -> Iterator[Scope]:
+    """Yield the scopes of the running calls. A lift holds its own in a list."""
+    for frame in call_stack.frames():
+        for value in frame.f_locals.values():
+            items = value if type(value) in (list, tuple) else [value]
+            yield from (item for item in items if type(item) is Scope)
+
+
+def _lifts(scope: Scope, kind: str = "") -> int:
+    """Return the number of lifts around a scope."""
+    return "/".join(scope.debug_path).count(f"{kind}(")
+
+
+def carrying(module: Any, lifted: Mapping[str, bool], function: Callable[[Any], Any]) -> Any:
+    """Return `function(module)`. `lifted` says of each such layer whether its steps share a kernel.
+
+    Those get no key for their reads, since steps with equal inputs would repeat the noise.
+    """
+    keys = {name: module.make_rng(name) for name in (READS, WEIGHTS) if module.has_rng(name)}
+    state = module.variables.get(COLLECTION, {})
+
+    def pack(variables: Any) -> Any:
+        variables = unfrozen(variables)
+        for path, params in marked_layers(variables.get("params", {})):
+            box, name = params["kernel"], "/".join(path)
+            if name in lifted:
+                stack = box.shape[: len(box.shape) - len(box._mounting.shape)]
+                carried = dict(at(state, path)) | {
+                    stream: jax.random.split(layer_key(key, name, stream), stack)
+                    for stream, key in keys.items()
+                    if stream == WEIGHTS or not lifted[name]
+                }
+                held = (box._held or {}) | {CARRIED: carried}
+                params["kernel"] = dataclasses.replace(box, _held=held)
+        return variables
+
+    def unpack(variables: Any) -> Any:
+        def bare(box: Any) -> Any:
+            if not isinstance(box, AnalogWeight) or not box._held:
+                return box
+            held = {name: value for name, value in box._held.items() if name != CARRIED}
+            return dataclasses.replace(box, _held=held or None)
+
+        return jax.tree.map(bare, variables, is_leaf=is_analog)
+
+    is_mutable = module.is_mutable_collection("params")
+    return nn.map_variables(function, "params", pack, unpack, mutable=is_mutable)(module)
+
+
+def store_missing(module: Any) -> None:
+    """After `init`, create the state that layers could not create inside their lifts."""
+    if not module.is_mutable_collection(COLLECTION) or not module.variables.get("params"):
+        return
+    state = crossbars(module.variables, module.make_rng("params"), needs_any=False)
+    for name, tree in with_crossbars(module.variables, state).get(COLLECTION, {}).items():
+        module.put_variable(COLLECTION, name, tree)

@@ -1,0 +1,1 @@
+"""Analog layers, their gradients and their programming, for Flax NNX."""

@@ -1,0 +1,1 @@
+"""The physics: pulsed devices, programmed memories, and arrays as circuits."""

@@ -1,0 +1,1 @@
+"""A crossbar as a circuit, with the resistance of its wires."""

@@ -1,0 +1,1 @@
+"""Memory devices, each described by its response to one pulse."""

@@ -1,0 +1,96 @@
+"""The phase-change memory of IBM's Hermes chip."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxanalog._src.base import checks
+from jaxanalog._src.base.frozen_config import continuous, setting
+from jaxanalog._src.hardware.memories.memory import coefficients, polynomial
+from jaxanalog._src.hardware.memories.power_law import PowerLaw
+
+
+class _Curve(NamedTuple):
+    """A clipped line in `ln r` below the knee, and a polynomial in `r` from there on."""
+
+    knee: float
+    line: tuple[float, float]
+    limits: tuple[float, float]
+    above: tuple[float, ...]
+
+    def at(self, share: Array) -> Array:
+        below = jnp.clip(polynomial(self.line, jnp.log(share)), *self.limits)
+        return jnp.where(share < self.knee, below, polynomial(self.above, share))
+
+
+class _Fit(NamedTuple):
+    g_max: float
+    onset: float
+    programming_noise: tuple[float, ...]
+    exponent_spread: _Curve
+    flicker: _Curve
+
+
+_EXPONENT = _Curve(0.0945, (-0.0182, -0.0387), (0.072, 0.13), (0.0736, -0.0126, -0.0436))
+FITS = {
+    1: _Fit(
+        10.35,
+        200.0,
+        (0.15781817, 2.32443916, -2.16310839, 0.68841818),
+        _Curve(0.3039, (-0.0023, -0.012), (0.0124, 0.04), (0.0104, 0.0116, -0.0165)),
+        _Curve(0.1591, (0.0038, -0.0078), (0.0179, 0.04), (0.0088, 0.0768, -0.1352, 0.0664)),
+    ),
+    2: _Fit(
+        20.7,
+        300.0,
+        (0.16603222, 4.71806468, -8.48101252, 4.68961419),
+        _Curve(0.3055, (-0.0057, -0.0117), (0.0091, 0.04), (0.0073, 0.0093, -0.0118)),
+        _Curve(0.16, (-0.0069, -0.0117), (0.015, 0.04), (0.0123, 0.0211, -0.028, 0.0069)),
+    ),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Hermes(PowerLaw):
+    """The equations of `PCM`, with the fits measured on the 64-core Hermes chip.
+
+    Sources: Le Gallo et al., Nat. Electron. 6, 680 (2023); Vasilopoulos et al., IEEE Trans.
+    Electron Devices (2023); in the form that aihwkit 1.2 gives them. `PCM` lists the other fields.
+
+    Attributes:
+        devices: The devices in parallel that make one conductance, 1 or 2.
+        g_max: At most 10.35 for each of them. With one device, give it.
+        onset: By default the chip's: 200 s for one device, and 300 s for two.
+        programming_noise: By default the chip's. It is in microsiemens at the largest `g_max`.
+    """
+
+    devices: int = setting(2, checks.integer, at_least=1, at_most=2)
+    g_max: float = continuous(20.7, above=0)
+    onset: float | None = continuous(None, above=0)  # type: ignore[assignment]
+    read_time: float = continuous(512e-9, above=0)
+    programming_noise: tuple[float, ...] | None = coefficients(None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.g_max > (most := FITS[self.devices].g_max):
+            raise ValueError(
+                f"g_max is {self.g_max}, beyond what was measured with devices={self.devices};"
+                f" use at most {most}"
+            )
+
+    @property
+    def _onset(self) -> Any:
+        return FITS[self.devices].onset if self.onset is None else self.onset
+
+    def _spread(self, share: Array) -> Array:
+        fit = FITS[self.devices]
+        noise = polynomial(self.programming_noise or fit.programming_noise, share)
+        return self.g_max / fit.g_max * noise
+
+    def _exponent(self, share: Array) -> tuple[Array, Array]:
+        return _EXPONENT.at(share), FITS[self.devices].exponent_spread.at(share)
+
+    def _flicker(self, share: Array) -> Array:
+        return FITS[self.devices].flicker.at(share)

@@ -1,0 +1,86 @@
+"""A memory whose errors are read from tables."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxanalog._src.base import checks
+from jaxanalog._src.base.frozen_config import continuous, setting
+from jaxanalog._src.hardware.memories.memory import Memory, Written, normal
+
+_TABLES = {
+    "targets": ("programming_offset", "programming_noise"),
+    "levels": ("exponent", "exponent_deviation", "read_noise"),
+}
+
+
+def _column(**limits: float) -> Any:
+    return setting((0.0,), checks.several, each=checks.number, **limits)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Measured(Memory):
+    """Errors and drift by conductance, as `ja.fit.memory` finds them. By default there are none.
+
+        programmed = target + programming_offset + programming_noise z
+        nu   = exponent + exponent_deviation z
+        g(t) = programmed (1 + t / onset)^-nu (1 + read_noise z)
+
+    A table is interpolated, and constant beyond its ends. Each device keeps its `nu`, which is
+    negative if it drifts upwards. No conductance falls below 0. The power law is that of `PCM`.
+    `Memory` lists the other fields.
+
+    Attributes:
+        targets: Rising target conductances, in microsiemens, for the next two.
+        programming_offset: The mean error at each, in microsiemens.
+        programming_noise: Its standard deviation for each device, in microsiemens.
+        levels: Rising programmed conductances, in microsiemens, for the next three.
+        exponent: The mean of `nu` at each.
+        exponent_deviation: Its device-to-device standard deviation.
+        read_noise: Standard deviation at each call of `drift`, as a share of the conductance.
+        onset: The seconds after which the power law takes hold.
+        programming_noise_scale: A factor on that noise.
+        drift_scale: A factor on `nu`.
+        read_noise_scale: A factor on that noise.
+    """
+
+    targets: tuple[float, ...] = _column(at_least=0)
+    programming_offset: tuple[float, ...] = _column()
+    programming_noise: tuple[float, ...] = _column(at_least=0)
+    levels: tuple[float, ...] = _column(at_least=0)
+    exponent: tuple[float, ...] = _column()
+    exponent_deviation: tuple[float, ...] = _column(at_least=0)
+    read_noise: tuple[float, ...] = _column(at_least=0)
+    onset: float = continuous(20.0, above=0)
+    programming_noise_scale: float = continuous(1.0, at_least=0)
+    drift_scale: float = continuous(1.0, at_least=0)
+    read_noise_scale: float = continuous(1.0, at_least=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name, columns in _TABLES.items():
+            if list(nodes := getattr(self, name)) != sorted(nodes):
+                raise ValueError(f"{name} is {nodes}; make them rise")
+            for column in columns:
+                if len(values := getattr(self, column)) not in (1, len(nodes)):
+                    raise ValueError(f"{column} is {values}; give one, or one for each of {name}")
+
+    def _at(self, name: str, g: Array) -> list[Any]:
+        nodes = jnp.array(getattr(self, name), g.dtype)
+        tables = (getattr(self, column) for column in _TABLES[name])
+        return [
+            t[0] if len(t) == 1 else jnp.interp(g, nodes, jnp.array(t, g.dtype)) for t in tables
+        ]
+
+    def _program(self, key: Array, target: Array) -> Array:
+        offset, noise = self._at("targets", target)
+        noise *= self.programming_noise_scale
+        return jnp.maximum(target + offset + noise * normal(key, target), 0)
+
+    def _drift(self, key: Array, written: Written, seconds: Array) -> Array:
+        mean, spread, noise = self._at("levels", g := written.conductance)
+        exponent = self.drift_scale * (mean + spread * normal(written.key, g))
+        kept = jnp.exp(-exponent * jnp.log1p(seconds / self.onset))
+        return jnp.maximum(g * kept * (1 + self.read_noise_scale * noise * normal(key, g)), 0)

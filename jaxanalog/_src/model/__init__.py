@@ -1,0 +1,1 @@
+"""Operations on all the crossbars of a model, by path."""

@@ -1,0 +1,54 @@
+"""What becomes of calibrated ADC ranges when a layer's tiles change."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxanalog._src.base import checks
+from jaxanalog._src.model.programming import named
+from jaxanalog._src.read.crossbar.layer_state import BEFORE_THE_ADC, Crossbar
+
+FIELDS = tuple(f"forward.{name}" for name in BEFORE_THE_ADC)
+"""The settings of the periphery that void them."""
+
+
+def is_calibrated(crossbar: Crossbar) -> bool:
+    """Return whether any ADC may have another range than the nominal one."""
+    shares = crossbar.own.get("adc_range")
+    return shares is not None and (checks.is_traced(shares) or bool((shares != 1).any()))
+
+
+def uncalibrated(crossbar: Crossbar) -> Crossbar:
+    """Return the crossbar with the nominal ranges."""
+    shares = crossbar.own.get("adc_range")
+    return crossbar if shares is None else crossbar.holding(adc_range=jnp.ones_like(shares))
+
+
+def carried(path: str, old: Crossbar, new: Crossbar, has_new_inputs: bool = False) -> Crossbar:
+    """Return `new` with the ranges that the old calibration gives it, or refuse if there are none.
+
+    A column's range follows its weight scale. `has_new_inputs` says that input ranges have changed.
+    """
+    if "adc_range" not in new.own or not is_calibrated(old):
+        return new
+    tile, shares = new.mounting.tile, old.own["adc_range"]
+    as_before = new.mounted(tile=tile.replace(weight_scaling=old.mounting.tile.weight_scaling))
+    if as_before.mounting.has_adc_ranges_of(old.mounting) and not has_new_inputs:
+        ratio = _scales(old) / _scales(new)
+        if not checks.is_anywhere(ratio != 1) and not checks.is_traced(ratio):
+            return new.holding(adc_range=shares)
+        is_even = tile.adc_range == "column" or not checks.is_anywhere(jnp.ptp(ratio, -1) > 1e-5)
+        if is_even and not tile.slicing:
+            return new.holding(adc_range=jnp.where(shares == 1, shares, shares * ratio))
+    raise ValueError(
+        f"adc_range of {named(path)} was calibrated for other tiles or settings; change the model"
+        " first and calibrate it after, as a sweep does with calibrate=lambda model:"
+        " ja.inference.calibrate(model, batches)"
+    )
+
+
+def _scales(crossbar: Crossbar) -> Array:
+    """Return the weight scales in force, `[*stack, input tiles, n_out]`."""
+    if crossbar.mounting.tile.weight_scaling:
+        return crossbar.over_stack(lambda one: one.scale)
+    layout = crossbar.mounting.layout
+    return jnp.ones((*crossbar.stack, len(layout.inputs.sizes), layout.n_out))

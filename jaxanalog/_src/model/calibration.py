@@ -1,0 +1,180 @@
+"""Setting input ranges and ADC ranges from data."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxanalog._src.base import checks
+from jaxanalog._src.base.jax import meshes, taps
+from jaxanalog._src.model.magnitudes import Magnitudes
+from jaxanalog._src.model.programming import Crossbars, named
+from jaxanalog._src.read.crossbar import passes
+from jaxanalog._src.read.crossbar.layer_state import Crossbar
+
+METHODS = ("max", "quantile", "std")
+Run = Callable[[Crossbars, Callable[..., Any]], Iterable[Any]]
+"""Yields `watch(call, model, *batch)` for each batch, where the model has these crossbars."""
+
+
+def as_batches(batches: Any) -> list[tuple]:
+    """Return each batch as the arguments of a call. An array, or a dict of them, is one."""
+    if hasattr(batches, "shape") or isinstance(batches, Mapping):
+        batches = [batches]
+    example = "an array, or an iterable of arrays or of tuples of arguments"
+    checks.instance("batches", batches, kind=Iterable, example=example)  # type: ignore[arg-type]
+    found = [batch if isinstance(batch, tuple) else (batch,) for batch in batches]
+    found = [batch for batch in found if all(np.size(a) for a in jax.tree.leaves(batch))]
+    if not found:
+        raise ValueError("batches is empty, or has been used up; give at least one batch of inputs")
+    return found
+
+
+def call(model: Callable[..., Any], batch: tuple) -> Any:
+    """Call a model on a batch, which may hold labels by mistake."""
+    try:
+        return model(*batch)
+    except TypeError as error:
+        if len(batch) == 1:
+            raise
+        raise TypeError(
+            f"batches holds tuples of {len(batch)}, which the model does not take as its arguments;"
+            " give the inputs alone, or pass apply=lambda model, x, y: model(x)"
+        ) from error
+
+
+def _sets(name: str, crossbar: Crossbar) -> np.ndarray:
+    """Return the number of the range that each observed line has."""
+    layout = crossbar.mounting.wide_layout
+    tiles = len(layout.inputs.sizes)
+    if name == "input_range":
+        rows = np.repeat(np.arange(tiles), crossbar.mounting.kernel_layout.inputs.sizes)
+        return (np.arange(layout.groups)[:, None] * tiles + rows).ravel()
+    if crossbar.mounting.tile.adc_range == "column":
+        return np.arange(tiles * layout.n_out)
+    sizes = layout.outputs.sizes * (layout.groups * tiles)
+    return np.repeat(np.arange(len(sizes)), sizes)
+
+
+def _observe(
+    path: str, name: str, number: Array, crossbar: Crossbar, mask: Array | None, x: Array
+) -> Array:
+    """Tap a layer's values, and return `x`, which must then be used."""
+
+    def seen(crossbar: Crossbar, mask: Array | None, x: Array) -> tuple[Array, Array]:
+        values = x if name == "input_range" else passes.adc_inputs(crossbar, mask, x)
+        is_real = jnp.resize((x != 0).any((1, 2)), (len(values),))  # Rows of zeros are padding.
+        return jax.lax.collapse(values, 1), is_real
+
+    return x * taps.tap(path, number, *meshes.automatic(seen, crossbar, mask, x)) if len(x) else x
+
+
+def _calibrated(crossbars: Crossbars, run: Run, name: str, **settings: Any) -> Crossbars:
+    found: dict[str, Magnitudes] = {}
+    hooked = {}
+    for path, crossbar in crossbars.items():
+        hook: Callable[..., Array] = _ignore
+        if name in crossbar.own:
+            sets = _sets(name, crossbar)
+            size = crossbar.mounting.starts[name][0][0] if name == "input_range" else sets[-1] + 1
+            found[path] = Magnitudes(math.prod(crossbar.stack), sets, int(size), **settings)
+            hook = functools.partial(_observe, path, name)
+        hooked[path] = observed(crossbar, hook)
+
+    def record(tallies: dict[str, Any], path: str, *seen: Array) -> dict[str, Any]:
+        return tallies | {path: found[path].tallied(tallies[path], *seen)}
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def watch(call: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        return taps.folded(
+            record, {k: one.no_tally() for k, one in found.items()}, call, *arguments
+        )
+
+    for tallies in run(hooked, watch):
+        for path, tally in tallies.items():
+            found[path].add(tally)
+    if all(layer.is_empty for layer in found.values()):
+        raise ValueError("batches gave no analog layer an input other than 0; use real data")
+    changed = dict(crossbars)
+    for path, layer in found.items():
+        if not layer.is_finite:
+            raise ValueError(f"batches gave {named(path)} values that are not finite; remove those")
+        ranges = layer.result().reshape(math.prod(crossbars[path].stack), -1)
+        changed[path] = with_ranges(name, crossbars[path], ranges)
+    return changed
+
+
+def observed(crossbar: Crossbar, hook: Callable[..., Array], is_digital: bool = True) -> Crossbar:
+    """Return a crossbar that reads `hook(number in the stack, crossbar, mask, rows)`."""
+    numbers = jnp.arange(math.prod(crossbar.stack), dtype=jnp.float32).reshape(crossbar.stack)
+    return crossbar.holding(observer=jax.tree_util.Partial(_Hook(hook, is_digital), numbers))
+
+
+class _Hook:
+    """A function that is equal only to itself, so that no compiled program reuses an old one."""
+
+    def __init__(self, function: Callable[..., Array], is_digital: bool) -> None:
+        self._function, self.is_digital = function, is_digital
+
+    def __call__(self, *arguments: Any) -> Array:
+        return self._function(*arguments)
+
+
+def _ignore(*arguments: Any) -> Array:
+    """The hook of a layer that has nothing to calibrate. It too is read digitally."""
+    return arguments[-1]
+
+
+def with_ranges(name: str, crossbar: Crossbar, ranges: np.ndarray) -> Crossbar:
+    """Store ranges. One that saw nothing but zeros stays as it is."""
+    old, tile = crossbar.own[name], crossbar.mounting.tile
+    if name == "adc_range":
+        ranges = ranges[:, _sets(name, crossbar)] / tile.forward.adc_bound
+    new = jnp.asarray(ranges.reshape(old.shape), old.dtype)
+    own = {name: jnp.where(new > 0, new, old)}
+    if name == "input_range" and tile.input_range and tile.input_range.warm_up:
+        own["range_count"] = jnp.where(new > 0, tile.input_range.warm_up, crossbar.range_count)
+    return crossbar.holding(**own)
+
+
+def calibrate(
+    crossbars: Crossbars,
+    run: Run,
+    methods: dict[str, str | None],
+    quantile: float | None,
+    sigmas: float | None,
+) -> Crossbars:
+    """Set the input ranges, and then the ADC ranges. `run` sends the data through crossbars."""
+    fields = {"inputs": "input_range", "adc": "adc_range"}
+    present = {name for crossbar in crossbars.values() for name in crossbar.own}
+    chosen = {}
+    for argument, method in methods.items():
+        name = fields[argument]
+        if method == "auto":
+            method = "quantile" if name in present else None
+        if method is not None:
+            chosen[name] = checks.choice(argument, method, options=METHODS)
+            if name not in present:
+                raise ValueError(f"{argument} is {method!r}, but no layer has one; set tile.{name}")
+    if not chosen:
+        raise ValueError(
+            "there is no range to calibrate; give the tile input_range=ja.InputRange(), or"
+            " adc_range='column'"
+        )
+    for name, value, method in (("quantile", quantile, "quantile"), ("sigmas", sigmas, "std")):
+        if value is not None and method not in chosen.values():
+            raise ValueError(f"{name} is {value}, which needs inputs={method!r} or adc={method!r}")
+    settings = {
+        "quantile": checks.number(
+            "quantile", 0.99995 if quantile is None else quantile, above=0, at_most=1
+        ),
+        "sigmas": checks.number("sigmas", 3 if sigmas is None else sigmas, above=0),
+    }
+    for name, method in chosen.items():
+        crossbars = _calibrated(crossbars, run, name, method=method, **settings)
+    return crossbars

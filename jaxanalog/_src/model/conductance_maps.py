@@ -1,0 +1,84 @@
+"""Programmed conductances, out of crossbars and into them, tile by tile."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxanalog._src.base import checks
+from jaxanalog._src.base.layout import Split
+from jaxanalog._src.model.programming import Crossbars, check_programmed
+from jaxanalog._src.read.crossbar import programmed_layer
+from jaxanalog._src.read.crossbar.layer_state import Crossbar
+
+
+def _slices(split: Split, groups: int = 1) -> list[slice]:
+    ends = np.cumsum([0, *split.sizes * groups]).tolist()
+    return [slice(*pair) for pair in itertools.pairwise(ends)]
+
+
+def places(path: str, crossbar: Crossbar, *, by_slice: bool = True) -> Iterator[tuple[str, tuple]]:
+    """Yield each tile's name, and its place in the matrix of all slices, or else of the weights."""
+    mounting = crossbar.mounting
+    layout = mounting.wide_layout if by_slice else mounting.layout
+    rows, columns = _slices(layout.inputs), _slices(layout.outputs, layout.groups)
+    sliced, each = by_slice and mounting.tile.slicing, len(mounting.layout.outputs.sizes)
+    numbers = np.ndindex(layout.groups, len(layout.outputs.sizes) // each, each)
+    endings = [f"{group * each + j}" + f"/slice_{k}" * bool(sliced) for group, k, j in numbers]
+    for i, down in enumerate(rows):
+        for ending, along in zip(endings, columns, strict=True):
+            yield f"{path}/tile_{i}_{ending}".removeprefix("/"), (..., down, along)
+
+
+def exported(crossbars: Crossbars) -> dict[str, np.ndarray]:
+    """Return each tile's conductances, as they are now."""
+    check_programmed(crossbars, "call program first")
+    return {
+        name: whole[place].copy()
+        for path, crossbar in crossbars.items()
+        for whole in [np.asarray(crossbar.own["chip"]["conductances"])]
+        for name, place in places(path, crossbar)
+    }
+
+
+def imported(crossbars: Crossbars, given: Mapping[str, Any]) -> Crossbars:
+    """Return the crossbars that have some of these tiles, with their conductances."""
+    example = "a dict by tile, as ja.inference.conductances returns"
+    checks.instance("conductances", given, kind=Mapping, example=example)
+    check_programmed(crossbars, "call program first, which sets the scales that conductances have")
+    known = {name: (p, place) for p, c in crossbars.items() for name, place in places(p, c)}
+    if not len(given):
+        raise ValueError(f"conductances is empty; use {example}")
+    wholes: dict[str, np.ndarray] = {}
+    for name in given:
+        path, place = known[checks.choice("a tile's name", name, options=list(known))]
+        if path not in wholes:
+            wholes[path] = np.array(crossbars[path].own["chip"]["conductances"])
+        old = wholes[path][place]
+        wholes[path][place] = _vetted(name, given[name], old, crossbars[path].memory.g_max)
+    return {
+        path: crossbars[path].holding(
+            chip=programmed_layer.measured(crossbars[path], jnp.asarray(whole))
+        )
+        for path, whole in wholes.items()
+    }
+
+
+def _vetted(name: str, value: Any, old: np.ndarray, g_max: float) -> np.ndarray:
+    try:
+        g = np.asarray(value).astype(np.float64, casting="same_kind")
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} is {checks.describe(value)}; use an array of numbers") from None
+    if g.shape != old.shape:
+        raise ValueError(f"{name} has shape {g.shape}; use [devices, inputs, outputs], {old.shape}")
+    if not np.isfinite(g).all():
+        raise ValueError(f"{name} is not finite everywhere; fill in the devices that were not read")
+    most = max(2 * g_max, old.max())  # Noise takes some devices past g_max.
+    if g.min() < min(old.min(), 0) or g.max() > most or 0 < g.max() < 1e-3 * min(g_max, old.max()):
+        raise ValueError(
+            f"{name} runs from {g.min():.3g} to {g.max():.3g}, out of range for a g_max of {g_max};"
+            f" give microsiemens from 0 to {most:.3g}"
+        )
+    return g

@@ -1,0 +1,97 @@
+"""Programming crossbars, and letting them drift."""
+
+from typing import Any
+
+from jax import Array
+
+from jaxanalog._src.base import checks, prng
+from jaxanalog._src.hardware.memories.memory import Memory, check_memory, check_seconds
+from jaxanalog._src.read.crossbar import programmed_layer, slicing, wires
+from jaxanalog._src.read.crossbar.layer_state import Crossbar
+
+Crossbars = dict[str, Crossbar]
+
+
+def named(path: str) -> str:
+    """Return what a message calls the layer at a path."""
+    return path or "the layer"
+
+
+def program(crossbars: Crossbars, memory: Memory, key: Array) -> Crossbars:
+    """Program each crossbar anew."""
+    memory, seed = check_memory("memory", memory), prng.seeds(key)
+
+    def one(path: str, crossbar: Crossbar) -> Crossbar:
+        if (tile := crossbar.mounting.tile).slicing:
+            slicing.check_memory(tile.slicing, memory)
+        if tile.wires:
+            wires.check_memory(memory)
+        crossbar = crossbar.holding(chip=None).mounted(memory=memory)
+        return crossbar.holding(
+            chip=programmed_layer.program(prng.fork(seed, "program", path), crossbar)
+        )
+
+    return {path: one(path, crossbar) for path, crossbar in crossbars.items()}
+
+
+def rewritten(old: Crossbars, new: Crossbars) -> Crossbars:
+    """Return crossbars with new weights, programmed into the devices that the old ones have.
+
+    Those then drift for as long as they had.
+    """
+
+    def one(path: str, was: Crossbar, crossbar: Crossbar) -> Crossbar:
+        if "chip" not in was.own:
+            return crossbar
+        if was.mounting.memory is None or checks.is_anywhere(
+            ~programmed_layer.is_simulated(was.own["chip"])
+        ):
+            raise ValueError(
+                f"{named(path)} holds conductances that were measured or loaded, so its devices"
+                " cannot take new weights; call ja.models.reset first, and program it again after"
+            )
+        crossbar = crossbar.holding(chip=was.own["chip"]).mounted(memory=was.mounting.memory)
+        return crossbar.holding(chip=programmed_layer.rewritten(crossbar))
+
+    return {path: one(path, old[path], crossbar) for path, crossbar in new.items()}
+
+
+def check_programmed(crossbars: Crossbars, remedy: str) -> None:
+    """Refuse a crossbar that is not programmed, or whose weights have been set since."""
+    for path, crossbar in crossbars.items():
+        if "chip" not in crossbar.own:
+            raise ValueError(f"{named(path)} is not programmed; {remedy}")
+        memory, stored = crossbar.mounting.memory, crossbar.own["chip"]["memory"]
+        if memory is None or checks.is_anywhere(
+            stored != programmed_layer.fingerprint(memory).reshape(*[1] * len(crossbar.stack), 2)
+        ):
+            raise ValueError(
+                f"{named(path)} holds a programming that was loaded from another memory; load it"
+                " into a model that is programmed into the same one"
+            )
+        programmed_layer.check_current(named(path), crossbar)
+
+
+def drift(crossbars: Crossbars, seconds: Any, key: Array, memory: Memory | None) -> Crossbars:
+    """Bring each crossbar to a time after its programming, which a memory makes anew."""
+    if memory is not None:
+        check_seconds(check_memory("memory", memory), seconds)
+        crossbars = program(crossbars, memory, key)
+    check_programmed(crossbars, "call program first, or pass memory=ja.presets.pcm_memory")
+    seed = prng.seeds(key)
+
+    def one(path: str, crossbar: Crossbar) -> Crossbar:
+        memory: Any = crossbar.mounting.memory
+        if not memory._drifts_from_programming and checks.is_anywhere(
+            crossbar.own["chip"]["is_measured"]
+        ):
+            raise ValueError(
+                f"{named(path)} holds measured conductances, but {type(memory).__name__} draws each"
+                " time anew from the targets; drift first, and then bring that time's measurement"
+            )
+        time = check_seconds(memory, seconds)
+        return crossbar.holding(
+            chip=programmed_layer.drift(prng.fork(seed, "drift", path), crossbar, time)
+        )
+
+    return {path: one(path, crossbar) for path, crossbar in crossbars.items()}

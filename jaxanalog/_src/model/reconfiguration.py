@@ -1,0 +1,154 @@
+"""Changing the config of crossbars that exist."""
+
+import dataclasses
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxanalog._src.base import checks, overrides, prng
+from jaxanalog._src.model import adc_ranges
+from jaxanalog._src.model.array_placement import beside
+from jaxanalog._src.model.programming import Crossbars, named
+from jaxanalog._src.read.crossbar.layer_state import Crossbar
+from jaxanalog._src.read.crossbar.tile_config import TileConfig
+
+_RANGES = ("input_range", "range_count")
+_EXAMPLE = "a dict by dotted path, such as {'forward.out_noise': 0.1}"
+
+
+def layer_key(key: Array | None, path: str, purpose: str) -> Array:
+    """Return a key of one layer's own."""
+    if key is None:
+        raise ValueError(f"key is None, but {named(path)} now needs {purpose}; pass key=")
+    return jax.random.fold_in(checks.key("key", key), zlib.crc32(f"{path}:{purpose}".encode()))
+
+
+def _periphery(key: Array | None, path: str, crossbar: Crossbar) -> Array:
+    seeds = prng.seeds(layer_key(key, path, "fixed variations"), *crossbar.stack)
+    return prng.to_floats(seeds)
+
+
+def redraw(crossbars: Crossbars, key: Array) -> Crossbars:
+    """Give each crossbar the fixed variations of another periphery."""
+    return {
+        path: c.holding(periphery=_periphery(key, path, c)) if "periphery" in c.own else c
+        for path, c in crossbars.items()
+    }
+
+
+def override(crossbars: Crossbars, values: Mapping[str, Any]) -> Crossbars:
+    """Override continuous fields, in each crossbar that has their effects. Return those."""
+    checks.instance("values", values, kind=Mapping, example=_EXAMPLE)
+    changed: Crossbars = {}
+    for name, value in values.items():
+        errors = []
+        for path, crossbar in crossbars.items():
+            try:
+                number = overrides.checked(crossbar.mounting.tile, name, value)
+            except ValueError as error:
+                errors.append(error)
+            else:
+                check_unbound(path, crossbar, name)
+                changed[path] = changed.get(path, crossbar).with_values({name: number})
+        if len(errors) == len(crossbars):
+            raise errors[0]
+    return changed
+
+
+def check_unbound(path: str, crossbar: Crossbar, name: str) -> None:
+    """Refuse to change a field that a programming has built in."""
+    if name.startswith("wires.") and "chip" in crossbar.own:
+        raise ValueError(
+            f"{name} cannot change in {named(path)}, which is programmed; change it in the model"
+            " that was passed to program"
+        )
+
+
+def configure(
+    crossbars: Crossbars, changes: Mapping[str, Any] | TileConfig, key: Array | None
+) -> Crossbars:
+    """Change each crossbar's config, and fit what it keeps to the new one."""
+    if not isinstance(changes, TileConfig):
+        checks.instance("changes", changes, kind=Mapping, example=f"a TileConfig, or {_EXAMPLE}")
+
+    def one(path: str, old: Crossbar) -> Crossbar:
+        if isinstance(changes, TileConfig):
+            return _refitted(path, old, changes, (), key)
+        return _refitted(path, old, old.mounting.tile.replace(changes), tuple(changes), key)
+
+    return {path: one(path, crossbar) for path, crossbar in crossbars.items()}
+
+
+def _refitted(
+    path: str, old: Crossbar, tile: TileConfig, given: tuple[str, ...], key: Array | None
+) -> Crossbar:
+    was, new = old.mounting.tile, old.mounted(tile=tile).holding(values=None)
+    if tile.analog_bias != was.analog_bias:
+        raise ValueError(
+            f"analog_bias is {tile.analog_bias}, which changes what kind of parameter the bias is;"
+            " build or convert the model with it"
+        )
+    is_moved = new.mounting.layout != old.mounting.layout
+    is_rescaled = is_moved or tile.weight_scaling != was.weight_scaling
+    is_rescaled |= any(name.startswith("weight_scaling") for name in given)
+    is_folded = "out_scale" in old.own and not new.mounting.has_out_scales_of(old.mounting)
+    is_rewired = any(name.startswith("wires.") for name in old.own.get("values", ()))
+    is_void = is_rescaled or is_folded or is_rewired or new.mounting.binding != old.mounting.binding
+    if "chip" in old.own and is_void:
+        raise ValueError(
+            f"{named(path)} is programmed, and this change moves its weights to other devices or"
+            " wires; configure the model before it is programmed"
+        )
+    if is_folded:
+        kernel, bias = old.over_stack(Crossbar.folded)
+        new = dataclasses.replace(new, kernel=kernel, bias=bias)
+
+    void = {"weight_scale": is_rescaled, "out_scale": is_folded, "adc_range": True}
+    void |= dict.fromkeys(_RANGES, True)
+    kept = {k: v for k, v in old.own.items() if k in new.mounting.starts and not void.get(k)}
+    has_new_inputs = not {"input_range", "input_range.initial"}.isdisjoint(given)
+    kept |= {} if has_new_inputs else ranges_for(new, old)
+    new = completed(path, dataclasses.replace(new, own=kept), key)
+    if "input_range.initial" in given and tile.input_range and tile.input_range.warm_up:
+        count = jnp.full_like(new.own["range_count"], tile.input_range.warm_up)
+        new = new.holding(range_count=count)  # A range that is asked for by name is set.
+    return adc_ranges.carried(path, old, new, has_new_inputs).holding(chip=old.own.get("chip"))
+
+
+def completed(path: str, crossbar: Crossbar, key: Array | None) -> Crossbar:
+    """Return a crossbar with the first value of each array that it lacks for its config."""
+    new = {
+        name: jnp.full(
+            (*crossbar.stack, *shape),
+            _periphery(key, path, crossbar) if name == "periphery" else value,
+            jnp.float32,
+        )
+        for name, (shape, value) in crossbar.mounting.starts.items()
+        if name not in crossbar.own
+    }
+    return crossbar.holding(**beside(crossbar.kernel, new))
+
+
+def ranges_for(new: Crossbar, old: Crossbar) -> dict[str, Array]:
+    """Return what has been learned about a layer's inputs, for other tiles."""
+    kept = {name: old.own[name] for name in _RANGES if name in old.own.keys() & new.mounting.starts}
+    was, now = old.mounting.tile.input_range, new.mounting.tile.input_range
+    if was and now:
+        is_untouched = kept["input_range"] == was.initial
+        kept["input_range"] = jnp.where(is_untouched, now.initial, kept["input_range"])
+    if new.mounting.layout.inputs == old.mounting.layout.inputs:
+        return kept
+    return {name: _resplit(values, old, new) for name, values in kept.items()}
+
+
+def _resplit(values: Array, old: Crossbar, new: Crossbar) -> Array:
+    """Give each new input tile the largest value among the old ones that it overlaps."""
+    values = values.reshape(*old.stack, old.mounting.groups, -1)
+    lines = old.mounting.kernel_layout.inputs.repeat(jnp.abs(values), -1)
+    if new.mounting.has_bias:
+        lines = jnp.concatenate([lines, lines[..., -1:]], -1)
+    return new.mounting.layout.inputs.apply(lines, lines.ndim - 1).max(-1).reshape(*old.stack, -1)

@@ -1,0 +1,1 @@
+"""What a tile answers to an input, in the forward and the backward pass."""

@@ -1,0 +1,58 @@
+"""From tiled device weights to the conductances of a memory, and back."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxanalog._src.base import prng
+from jaxanalog._src.base.layout import Layout
+from jaxanalog._src.hardware.memories.memory import Memory, Written
+from jaxanalog._src.read.crossbar.weight_scales import peaks
+
+
+class Span(NamedTuple):
+    """The weights that each tile's mapping covers: `centre - half` to `centre + half`."""
+
+    centre: Array
+    half: Array
+    used: Array
+
+    @classmethod
+    def of(cls, memory: Memory, w: Array, layout: Layout, is_scaled: bool) -> "Span":
+        """Return the span for these weights. `Memory` has the rule."""
+        used = layout.used
+        centre = jnp.zeros_like(peaks(w))
+        if is_scaled and not memory.fill_range:
+            return cls(centre, jnp.maximum(peaks(w), 1), used)
+        if memory.mapping.is_centred:
+            low, high = (
+                jnp.where(used, s * w, jnp.inf).min((1, 4), keepdims=True) for s in (1, -1)
+            )
+            centre = (low - high) / 2
+        return cls(centre, peaks(jnp.where(used, w - centre, 0)), used)
+
+    def targets(self, memory: Memory, w: Array) -> Array:
+        """Return the conductances that stand for the weights, `[devices, *tiles]`."""
+        unit = jnp.clip((w - self.centre) / jnp.where(self.half == 0, 1, self.half), -1, 1)
+        return memory.mapping._encode(unit, memory.g_min, memory.g_max)
+
+    def weights(self, memory: Memory, g: Array) -> Array:
+        """Return the weights that conductances stand for."""
+        unit = memory.mapping._decode(g, memory.g_min, memory.g_max)
+        return jnp.where(self.used, self.centre + self.half * unit, 0)
+
+
+def programmed(chip: Array, memory: Memory, targets: Array) -> Array:
+    """Return the conductances that programming reaches on the chip with this seed."""
+    g = memory._program(prng.as_key(prng.fork(chip, "program")), targets)
+    return memory._with_stuck(prng.fork(chip, "stuck"), g)
+
+
+def drifted(
+    seed: Array, chip: Array, memory: Memory, targets: Array, start: Array, seconds: Array
+) -> Array:
+    """Return what conductances that were programmed to `start` are read as later."""
+    written = Written(start, targets, prng.as_key(prng.fork(chip, "devices")))
+    g = memory._drift(prng.as_key(prng.fork(seed, "drift")), written, seconds)
+    return jnp.where(jnp.isnan(seconds), jnp.nan, memory._with_stuck(prng.fork(chip, "stuck"), g))

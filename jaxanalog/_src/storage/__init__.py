@@ -1,0 +1,1 @@
+"""How states and configs are written down, and read back."""

@@ -1,0 +1,1 @@
+"""The configs of aihwkit 1.2, translated."""

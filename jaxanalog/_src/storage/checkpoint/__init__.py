@@ -1,0 +1,1 @@
+"""Checkpoints: arrays stored by Orbax, beside the hardware's config as JSON."""

@@ -1,0 +1,154 @@
+"""The values of a user's function, or of an object of a user's class, at fixed inputs.
+
+Checkpoints store them, so the inputs and their order are part of the format.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxanalog._src.hardware.devices.device import Device
+from jaxanalog._src.hardware.memories.conductance_mappings import Mapping
+from jaxanalog._src.hardware.memories.memory import Memory, Written
+
+Values = list[str]
+"""A line of numbers for each result."""
+_Probe = Callable[[Any], Iterator[Any]]
+
+_TOLERANCE = 2e-5
+"""The share of a result's largest magnitude by which versions and back ends may differ."""
+_SCALES = (0.05, 1.0, 12.0, 300.0)
+_SECONDS = (1.0, 3600.0, 3e7)
+_MOST_DEVICES = 16
+
+
+def _spread(low: float, high: float, shape: tuple[int, ...] = (4, 8), start: int = 0) -> Array:
+    """Return numbers that cover a range evenly, and that lie on no converter's grid."""
+    shares = (start + 1 + np.arange(np.prod(shape))) * (np.sqrt(5) - 1) / 2 % 1
+    return jnp.asarray(np.float32(low + (high - low) * shares.reshape(shape)))
+
+
+def _key(number: int = 0) -> Array:
+    return jax.random.key(number, impl="threefry2x32")
+
+
+def _converter(function: Any, columns: int) -> Iterator[Any]:
+    for scale in _SCALES:
+        yield function(_key(), _spread(-scale, scale, (1, 1, 4, 1, columns)))
+
+
+def _compensation(function: Any, columns: int) -> Iterator[Any]:
+    for scale in _SCALES:
+        before = _spread(-scale, scale, (4, columns))
+        yield function(before, before * _spread(0.3, 1.1, before.shape, start=50))
+
+
+def _curve(function: Any) -> Iterator[Any]:
+    return (function(_spread(-volts, volts)) for volts in (0.05, 0.3, 2.0))
+
+
+def _program(function: Any, ranges: tuple = ((0, 1), (1, 25), (25, 300))) -> Iterator[Any]:
+    return (function(_key(), _spread(*ends)) for ends in ranges)
+
+
+def _drift(function: Any, ranges: tuple = ((0, 1), (1, 25), (25, 300))) -> Iterator[Any]:
+    for low, high in ranges:
+        target = _spread(low, high, (2, 8))
+        written = Written(target * _spread(0.9, 1.1, target.shape, start=50), target, _key(1))
+        yield from (function(_key(), written, jnp.float32(time)) for time in _SECONDS)
+
+
+def _to_conductances(function: Any) -> Iterator[Any]:
+    yield function(_spread(-1, 1))
+
+
+def _to_weights(function: Any, devices: int) -> Iterator[Any]:
+    yield function(_spread(0, 25, (devices, 4, 8)))
+
+
+def _in_turn(probe: Callable[..., Iterator[Any]], name: str, sizes: Any) -> list[_Probe]:
+    return [functools.partial(probe, **{name: size}) for size in sizes]
+
+
+# The first probe that runs counts. One column broadcasts against a function's own arrays.
+FIELDS: dict[str, list[_Probe]] = {
+    "dac_function": _in_turn(_converter, "columns", (8, 1)),
+    "adc_function": _in_turn(_converter, "columns", (8, 1)),
+    "compensation": _in_turn(_compensation, "columns", (8, 1)),
+    "curve": [_curve],
+    "program": [_program],
+    "drift": [_drift],
+    "to_conductances": [_to_conductances],
+    "to_weights": _in_turn(_to_weights, "devices", range(_MOST_DEVICES, 0, -1)),
+}
+"""The probes of each field that takes a function."""
+
+
+def _device(device: Device) -> Iterator[Any]:
+    w = _spread(device.w_min, device.w_max)
+    nominal = {"step_up": device.step, "step_down": device.step}
+    nominal |= {"w_min": device.w_min, "w_max": device.w_max}
+    own = {
+        name: value * _spread(1, 1.2, start=50 * number)
+        for number, (name, value) in enumerate(nominal.items(), 1)
+    }
+    drawn, hidden = device.parameters(_key(), w.shape), device.hidden_states()
+    yield device.nominal_step
+    yield from (drawn[name] for name in sorted(drawn))
+    is_up = _spread(-1, 1, start=7) > 0
+    for age in (0, 1, 1e3, 1e6) if hidden else (0,):
+        now = own | drawn | {k: v + _spread(0, age, start=20) for k, v in hidden.items()}
+        up, down = device.response(w, now)
+        after = device.advance(w, now, is_up)
+        yield from (up, down, device.noise(w, now, jnp.where(is_up, up, down), is_up))
+        yield from (after[name] for name in sorted(after))
+
+
+def _object(config: Any) -> Iterator[Any]:
+    if isinstance(config, Device):
+        yield from _device(config)
+    elif isinstance(config, Memory):
+        whole = ((config.g_min, config.g_max),)
+        yield from (*_program(config._program, whole), *_drift(config._drift, whole))
+    elif isinstance(config, Mapping):
+        g = config._encode(_spread(-1, 1), 1.0, 25.0)
+        yield from (g, config._decode(g * _spread(0.9, 1.1, g.shape, start=50), 1.0, 25.0))
+    else:
+        yield from (config.nominal_step, [gain for _, gain in config.members.values()])
+
+
+def values(code: Any, field: str) -> Values | None:
+    """Return the values of a field's function, or of a config if the field is "kind".
+
+    They are None if the code fails at the probes.
+    """
+    with (
+        jax.default_matmul_precision("highest"),
+        jax.numpy_rank_promotion("allow"),
+        jax.debug_nans(False),
+    ):
+        for probe in [_object] if field == "kind" else FIELDS[field]:
+            try:
+                results = [np.asarray(result, np.float64).ravel() for result in probe(code)]
+            except Exception:  # A user's code can raise anything.
+                continue
+            return [" ".join(f"{number:.7g}" for number in result) for result in results]
+    return None
+
+
+def agree(first: Values | None, second: Values | None) -> bool:
+    """Return whether two sets of values exist, and differ by no more than rounding."""
+
+    def is_close(*lines: str) -> bool:
+        a, b = (np.array(line.split(), float) for line in lines)
+        largest = np.abs(a[np.isfinite(a)]).max(initial=0)
+        return a.shape == b.shape and np.allclose(a, b, 0, _TOLERANCE * largest, equal_nan=True)
+
+    if first is None or second is None:
+        return False
+    return len(first) == len(second) and all(map(is_close, first, second))

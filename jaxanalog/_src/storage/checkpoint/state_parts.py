@@ -1,0 +1,104 @@
+"""The forms in which users hold a model and an optimizer, as the parts of a checkpoint."""
+
+import dataclasses
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+
+from jaxanalog._src.frontends.adapters import is_nnx
+from jaxanalog._src.storage.checkpoint.leaf_names import is_graph, nodes
+from jaxanalog._src.tile.tile_state import TileState
+
+MODEL, OPTIMIZER, EXTRA = PARTS = ("model", "optimizer", "extra")
+_TRAINING = ("step", "opt_state")
+
+
+def is_train_state(model: Any) -> bool:
+    """Return whether a model is Flax's `TrainState`, or like it."""
+    return dataclasses.is_dataclass(model) and all(
+        hasattr(model, k) for k in ("params", "tx", *_TRAINING)
+    )
+
+
+def split(model: Any, optimizer: Any, extra: Any) -> dict[str, Any]:
+    """Return the parts that are given. An optax transformation stays as it is."""
+    if not is_graph(model) and not jax.tree.leaves(model):
+        raise ValueError("model holds no arrays; pass an NNX module, or in Linen the variables")
+    if is_train_state(model):
+        if optimizer is not None:
+            raise ValueError("optimizer is given, but a TrainState has its own; leave it out")
+        fields = [f.name for f in dataclasses.fields(model) if f.metadata.get("pytree_node", True)]
+        optimizer = {name: getattr(model, name) for name in _TRAINING}
+        model = {name: getattr(model, name) for name in fields if name not in _TRAINING}
+    elif optimizer is not None and not is_transformation(optimizer):
+        is_object = any(map(is_graph, jax.tree.leaves(optimizer, is_leaf=is_graph)))
+        optimizer = optimizer if is_object else {"opt_state": optimizer}
+    parts = zip(PARTS, (model, optimizer, extra), strict=True)
+    return {name: part for name, part in parts if part is not None}
+
+
+def joined(model: Any, parts: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+    """Undo `split`."""
+    new, optimizer, extra = map(parts.get, PARTS)
+    if is_train_state(model):
+        fields: dict[str, Any] = {
+            f.name: {} for f in dataclasses.fields(model) if f.name == "analog"
+        }
+        if "analog" in parts[MODEL] and not fields:
+            raise ValueError(
+                "the saved tiles keep arrays in the collection 'analog', which the TrainState"
+                " lacks; give it a field of that name"
+            )
+        return dataclasses.replace(model, **fields | parts[MODEL] | parts[OPTIMIZER]), None, extra
+    is_wrapped = isinstance(optimizer, dict) and optimizer.keys() == {"opt_state"}
+    return new, parts[OPTIMIZER]["opt_state"] if is_wrapped else optimizer, extra
+
+
+def is_transformation(optimizer: Any) -> bool:
+    """Return whether an optimizer is optax's pair of functions, and not a state."""
+    return all(callable(getattr(optimizer, name, None)) for name in ("init", "update"))
+
+
+def started(given: Any, model: Any, optimizer: Any) -> Any:
+    """Return the optimizer's part at its start, for a model that has been loaded."""
+    tx = given.tx if is_train_state(given) else getattr(optimizer, "tx", optimizer)
+    if not is_transformation(tx):
+        raise ValueError(
+            "optimizer is a state that was made for the model's own tiles; with hardware='saved',"
+            " pass the optax transformation itself, and get its state back"
+        )
+    if not is_nnx(model):
+        params = model.get("params", model) if isinstance(model, Mapping) else model
+        return ({} if optimizer is tx else optimizer) | {"opt_state": tx.init(params)}
+    nnx = sys.modules["flax.nnx"]
+    fresh = nnx.Optimizer(model, tx, wrt=getattr(optimizer, "wrt", nnx.Param))
+    if optimizer is tx:
+        return fresh
+    optimizer = nnx.clone(optimizer)
+    optimizer.opt_state = nnx.data(fresh.opt_state)
+    return optimizer
+
+
+def for_adapter(model: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """Return a model as the adapters take it, and the way back."""
+    if is_nnx(model) or nodes(MODEL, model, TileState) or not isinstance(model, Mapping):
+        return model, lambda new: new
+    if "params" in model:
+        is_nested = "params" in model["params"]
+        return (
+            (model["params"], lambda new: {**model, "params": new})
+            if is_nested
+            else (model, lambda new: new)
+        )
+
+    def bare(variables: Any) -> Any:
+        if "analog" in variables:
+            raise ValueError(
+                "the saved tiles keep arrays in the collection 'analog'; pass the variables, as"
+                " {'params': params}"
+            )
+        return type(model)(variables["params"])  # type: ignore[call-arg]
+
+    return {"params": model}, bare

@@ -1,0 +1,269 @@
+"""Configs from and to nested tables of plain values."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from jaxanalog import cells, devices, memories
+from jaxanalog._src.base import checks, code_names
+from jaxanalog._src.base.aihwkit_names import among, anywhere
+from jaxanalog._src.base.frozen_config import Config, remedy
+from jaxanalog._src.hardware.memories import conductance_mappings
+from jaxanalog._src.read.converters.io_config import IO
+from jaxanalog._src.read.crossbar.input_ranges import InputRange
+from jaxanalog._src.read.crossbar.slicing import Slicing
+from jaxanalog._src.read.crossbar.tile_config import TileConfig
+from jaxanalog._src.read.crossbar.weight_noise import WeightNoise
+from jaxanalog._src.read.crossbar.weight_scales import WeightScaling
+from jaxanalog._src.read.crossbar.wires import Wires
+from jaxanalog._src.tile import presets
+from jaxanalog._src.write.optim.algorithms.by_name import RULES, name_of
+from jaxanalog._src.write.optim.algorithms.rule import Rule
+
+NONE = "none"
+Resolve = Callable[[str, str], Any]
+"""`resolve(field, "module:name")` returns a class or a function of the user's."""
+
+_PLAIN = re.compile(r"\b(bool|int|float|str|Literal)\b")
+_NUMBER = re.compile(r"(<class ')?(int|float)('>| \| None)?$")
+_HOLDERS = (devices.Device, cells.Cell)
+_ONE_DEVICE, _DEVICE_LISTS = ("device", "fast_device", "reference"), ("devices", "middle_devices")
+_PARTS = {
+    "drift": devices.Drift,
+    "drift_table": memories.DriftTable,
+    "input_range": InputRange,
+    "remap": WeightScaling,
+    "slicing": Slicing,
+    "weight_noise": WeightNoise,
+    "weight_scaling": WeightScaling,
+    "wires": Wires,
+}
+"""Fields that can hold a config, though they need not."""
+
+
+def _presets(kind: Any) -> dict[str, Any]:
+    named = {name: getattr(presets, name) for name in presets.__all__}
+    return {name: value for name, value in named.items() if isinstance(value, kind)}
+
+
+class _Family(NamedTuple):
+    """Classes among which a table's "kind" chooses."""
+
+    noun: str
+    bases: tuple[type, ...]
+    modules: tuple[Any, ...]
+
+    @property
+    def kinds(self) -> dict[str, type]:
+        named = {name: getattr(module, name) for module in self.modules for name in module.__all__}
+        return {k: v for k, v in named.items() if issubclass(v, self.bases) and v not in self.bases}
+
+
+_TILES = {"ideal": TileConfig(), **_presets(TileConfig)}
+FAMILIES = {
+    "device": _Family("device", _HOLDERS, (devices, cells)),
+    "memory": _Family("memory", (memories.Memory,), (memories,)),
+    "mapping": _Family("mapping", (conductance_mappings.Mapping,), (memories,)),
+}
+
+
+def _family(value: Any) -> _Family | None:
+    if isinstance(value, _Family):
+        return value
+    return next((f for f in FAMILIES.values() if isinstance(value, f.bases)), None)
+
+
+def flat(tables: Mapping[str, Any]) -> dict[str, Any]:
+    """Return nested tables' values by dotted name."""
+
+    def walk(tables: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+        for name, value in tables.items():
+            if isinstance(value, dict) and value:
+                yield from walk(value, f"{prefix}{name}.")
+            else:
+                yield prefix + name, value
+
+    return dict(walk(tables, ""))
+
+
+def with_estimator(stored: Mapping[str, Any], memory: Any) -> dict[str, Any]:
+    """Return stored tables with this memory's `compensation_reads`, which format 1 leaves open."""
+    table = stored.get("memory")
+    if not table or not isinstance(table, dict) or memory is None or "compensation_reads" in table:
+        return dict(stored)
+    return {**stored, "memory": table | {"compensation_reads": memory.compensation_reads}}
+
+
+def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Undo `flat`. Where a name is both a value and a table, the later one counts."""
+    tables: dict[str, Any] = {}
+    for name, value in settings.items():
+        table, (*outer, last) = tables, name.split(".")
+        for step in outer:
+            if not isinstance(table.get(step), dict):
+                table[step] = {}
+            table = table[step]
+        table[last] = value
+    return tables
+
+
+def dump(value: Any, none: Any = NONE) -> Any:
+    """Return a table that gives every field of a config, with `none` in place of None."""
+    if isinstance(value, tuple):
+        return [dump(item, none) for item in value]
+    if value is None or (callable(value) and not isinstance(value, Config)):
+        return none if value is None else code_names.name_of(value)
+    if not isinstance(value, Config):  # A user's device can have fields of any type.
+        value = value.item() if isinstance(value, np.generic) else value
+        return value if isinstance(value, int | float | str | dict) else repr(value)
+    start, kind = {}, type(value)
+    if isinstance(value, TileConfig):
+        start = {"preset": "ideal"}
+    elif isinstance(value, Rule):
+        start = {"name": name_of(value)}
+    elif _family(value):
+        start = {"kind": code_names.name_of(kind) if is_users_kind(value) else kind.__name__}
+    return start | {name: dump(field, none) for name, field in _fields(value).items()}
+
+
+def changed(config: Config) -> dict[str, Any]:
+    """Return `dump`'s table without the fields that have their defaults."""
+    usual = _fields(config).keys() - config._changed().keys()
+    # A family's table starts from its class's defaults, and a tile's from the ideal one.
+    inner = {k: changed(v) for k, v in _fields(config).items() if _family(v) or isinstance(v, IO)}
+    inner = (
+        inner if isinstance(config, TileConfig) else {k: v for k, v in inner.items() if "kind" in v}
+    )
+    return {k: inner.get(k, value) for k, value in dump(config).items() if k not in usual}
+
+
+def is_users_kind(config: Config) -> bool:
+    """Return whether a config is a device, a memory or a mapping of a class of the user's."""
+    family = _family(config)
+    return family is not None and type(config) not in family.kinds.values()
+
+
+def _fields(config: Config) -> dict[str, Any]:
+    return {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+
+
+def build(path: str, start: Any, table: Any, resolve: Resolve, **given: Any) -> Any:
+    """Return `start` as a table changes it. `path` is the table's name, with a dot after it.
+
+    `start` is a config, a class whose defaults count, or a family from which the table chooses.
+    """
+    if not isinstance(table, dict):
+        known = flat(dump(start)) if isinstance(start, Config) else {}
+        example = next(iter(known or getattr(start, "__dataclass_fields__", ["preset"])))
+        example = "preset" if example == "kind" and path != "memory.mapping." else example
+        raise ValueError(
+            f"{path[:-1]} is a table, but got {table!r}; set a field, such as {path}{example}"
+        )
+    table = dict(table)
+    kind, values = _start(path, start, table, resolve)
+    values |= given
+    fields = {field.name: field for field in dataclasses.fields(kind)}
+    defaults = {name: field.default for name, field in fields.items()}
+    for name in sorted(table, key=lambda name: name != "device"):
+        if name not in fields or name in given:
+            _refuse(path, name, table[name], defaults | values)
+        values[name] = _value(path + name, fields[name], table[name], values, resolve)
+    try:
+        return kind(**values)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"{path}{error}") from None
+
+
+def _start(
+    path: str, start: Any, table: dict[str, Any], resolve: Resolve
+) -> tuple[Any, dict[str, Any]]:
+    """Take the key that chooses a start out of a table. Return the class, and the first values."""
+
+    def chosen(key: str, options: Mapping[str, Any]) -> Any:
+        name = str(table[key])
+        if name not in options and (hint := among(name, options) or anywhere(name)):
+            raise ValueError(f"{path}{key} is {name!r}; {hint}")
+        return options[checks.choice(path + key, table.pop(key), options=list(options))]
+
+    if isinstance(start, Rule) and "name" in table:
+        return chosen("name", RULES), {}
+    if isinstance(start, TileConfig) and "preset" in table:
+        start = chosen("preset", _TILES)
+    if family := _family(start):
+        if "preset" in table and "kind" in table:
+            raise ValueError(f"{path}preset and {path}kind are both given; keep one")
+        if code_names.is_name(table.get("kind")):
+            return _own_kind(path, family, table.pop("kind"), resolve), {}
+        if "kind" in table:
+            return chosen("kind", family.kinds), {}
+        if "preset" in table and _presets(family.bases):
+            start = chosen("preset", _presets(family.bases))
+        if start is family:
+            raise ValueError(f"{path[:-1]} names no {family.noun}; set {path}preset or {path}kind")
+    return (start, {}) if isinstance(start, type) else (type(start), _fields(start))
+
+
+def _own_kind(path: str, family: _Family, name: str, resolve: Resolve) -> type:
+    kind = resolve(f"{path}kind", name)
+    if not isinstance(kind, type) or not issubclass(kind, family.bases):
+        base = f"{family.modules[0].__name__.replace('jaxanalog', 'ja')}.{family.bases[0].__name__}"
+        raise ValueError(f"{path}kind is {name!r}; name a subclass of {base}")
+    return kind
+
+
+def _takes_function(field: dataclasses.Field) -> bool:
+    """A field of a user's class may take one, unless it is declared as numbers or text."""
+    is_open = "check" not in field.metadata and not isinstance(field.default, Config)
+    return "Callable" in str(field.type) or (is_open and not _PLAIN.search(str(field.type)))
+
+
+def _value(
+    path: str, field: dataclasses.Field, new: Any, others: dict[str, Any], resolve: Resolve
+) -> Any:
+    name, default = field.name, field.default
+    old = others.get(name, default)
+    # Some choices, and a folder, can be called "none".
+    is_text = (isinstance(default, str) and name != "compensation") or name == "folder"
+    is_optional = default is None or not isinstance(old, Config)
+    if new is None or (str(new).lower() == NONE and is_optional and not is_text):
+        return None
+    if name in _DEVICE_LISTS and isinstance(new, list):
+        tables = [{"preset": item} if isinstance(item, str) else item for item in new]
+        return tuple(
+            build(f"{path}[{i}].", FAMILIES["device"], table, resolve)
+            for i, table in enumerate(tables)
+        )
+    if name in _ONE_DEVICE:
+        starts = [start for start in (old, others.get("device")) if isinstance(start, _HOLDERS)]
+        return build(f"{path}.", starts[0] if starts else FAMILIES["device"], new, resolve)
+    if isinstance(old, Config) and not (name == "remap" and isinstance(new, bool)):
+        return build(f"{path}.", old, new, resolve)
+    if name in FAMILIES or (name in _PARTS and not (name == "remap" and isinstance(new, bool))):
+        return build(f"{path}.", (FAMILIES | _PARTS)[name], new, resolve)
+    if isinstance(new, str) and "check" not in field.metadata and _NUMBER.match(str(field.type)):
+        checks.number(path, new)
+    return _plain_or_code(path, new, resolve if _takes_function(field) else None)
+
+
+def _plain_or_code(path: str, value: Any, resolve: Resolve | None) -> Any:
+    if isinstance(value, list):
+        return tuple(_plain_or_code(f"{path}[{i}]", v, resolve) for i, v in enumerate(value))
+    return resolve(path, value) if resolve and code_names.is_name(value) else value
+
+
+def _refuse(path: str, name: str, value: Any, fields: dict[str, Any]) -> NoReturn:
+    """Raise for a name that is not among a table's fields, with the nearest one that is."""
+    wrong, *_ = flat({path + name: value})
+    known = flat({path + field: dump(old) for field, old in fields.items()})
+    # The algorithm's device and pulses are set in tables of their own.
+    names = [re.sub(r"^algorithm\.(?=device\.|pulses\.)", "", field) for field in known]
+    names += {"algorithm.": ["algorithm.name"], "": ["aihwkit"]}.get(path, [])
+    misplaced = [field for field in names if field.endswith("." + wrong.rpartition(".")[2])]
+    # A name that both libraries have, such as out_scale, is aihwkit's only beside its counterpart.
+    hint = among(name, fields) if misplaced else remedy(wrong.removeprefix(path), fields)
+    raise ValueError(
+        f"{wrong} is not a setting; {hint or checks.suggest(wrong, misplaced or names)}"
+    )

@@ -1,0 +1,1 @@
+"""Looking inside trained devices, and working on them by hand."""

@@ -1,0 +1,1 @@
+"""How the rows of a gradient get from the backward pass to the optimizer."""

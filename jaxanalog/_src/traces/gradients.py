@@ -1,0 +1,202 @@
+"""`jax.grad` and `jax.value_and_grad`, with traces for the analog parameters."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from jaxanalog._src.base import checks
+from jaxanalog._src.base.arrays import is_float, is_key
+from jaxanalog._src.base.jax import meshes, replicas
+from jaxanalog._src.base.layout import Layout
+from jaxanalog._src.traces.analog_weight import AnalogWeight, is_analog
+from jaxanalog._src.traces.collect import collect
+from jaxanalog._src.traces.paths import content, is_variable, map_parameters
+from jaxanalog._src.traces.recomputation import Saving, following
+from jaxanalog._src.traces.row_flow import Flow
+from jaxanalog._src.traces.trace import make_trace, no_rows
+
+Indirect = Literal["error", "digital"]
+
+
+def value_and_grad(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    axis_name: replicas.AxisName = None,
+    indirect: Indirect = "error",
+    saving: Saving = Saving(),
+    traces: bool = True,
+) -> Callable[..., tuple[Any, Any]]:
+    """Like `jax.value_and_grad`, but each analog parameter's gradient is a `Trace`.
+
+    Integer, boolean and key leaves are not differentiated, and come back as they are.
+
+    Args:
+        fun: A function that returns a real scalar, or with `has_aux` a pair that starts with one.
+        argnums: The positional arguments to differentiate.
+        has_aux: Whether `fun` returns such a pair.
+        axis_name: Under `jax.pmap` or `jax.shard_map`, the axis or axes along which the replicas
+            simulate one chip, or `()` if each is its own. The value is then the mean over the
+            replicas, and each gets that mean's gradients, with the rows of all. The arguments
+            that are differentiated count as copies of one value. `aux` is each replica's own.
+        indirect: What to do with gradient that reaches an analog parameter other than through
+            its tiles, as from a weight penalty or a tied embedding. Pulses cannot carry it.
+            "error" refuses it. With "digital", optimizers add it to the weights exactly.
+        saving: What is kept in the device's memory, recomputed, or offloaded.
+        traces: With False, the gradients are ordinary ones, as for hardware-aware training.
+    """
+    checks.instance("fun", fun, kind=Callable, example="a function")  # type: ignore[arg-type]
+    checks.choice("indirect", indirect, options=("error", "digital"))
+    checks.instance("saving", saving, kind=Saving, example="ja.Saving(recompute=True)")
+    if not checks.flag("traces", traces) and (saving.offload_errors or indirect != "error"):
+        name = "saving.offload_errors" if saving.offload_errors else "indirect"
+        raise ValueError(f"{name} is set, which needs traces=True; set that, or leave it out")
+
+    @functools.wraps(fun)
+    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        chosen, axes = positions(argnums, len(args)), replicas.named(axis_name)
+        for position in chosen:
+            map_parameters(_refuse_stream, args[position])
+        leaves, structure = jax.tree.flatten([args[position] for position in chosen])
+
+        def of_floats(floats: list[Any]) -> tuple[Any, Any]:
+            supply = iter(floats)
+            trees = jax.tree.unflatten(
+                structure, [next(supply) if is_float(x) else x for x in leaves]
+            )
+            given = dict(zip(chosen, trees, strict=True))
+            result = fun(*(given.get(i, arg) for i, arg in enumerate(args)), **kwargs)
+            value, aux = split_result(result, has_aux)
+            return replicas.spread(value, axes), aux
+
+        floats = list(filter(is_float, leaves))
+        shared = replicas.declared.value if axis_name is None else axes
+        if shared == ():  # Or `shard_map` would sum over equal parameters.
+            floats = replicas.spread(floats, jax.sharding.get_abstract_mesh().manual_axes)
+        with replicas.declared(shared):
+            value, pullback, aux = jax.vjp(following(saving, of_floats), floats, has_aux=True)
+        # Errors have the size that they would have in one batch, since the tiles are not linear.
+        share = jnp.full_like(value, 1 / replicas.size(axes))
+        left = [_unsummed(leaf, axes) for leaf in floats]
+        if traces:
+            flows = collect(lambda cotangent: pullback(cotangent)[0], share, saving, left)
+            gradient = functools.partial(_gradient, iter(flows), indirect)
+        else:
+            gradient = functools.partial(_ordinary, map(replicas.total, pullback(share)[0], left))
+        grads = tuple(map_parameters(gradient, args[position]) for position in chosen)
+        value = replicas.mean(value, axes)
+        result = (value, aux) if has_aux else value
+        return result, grads if isinstance(argnums, Sequence) else grads[0]
+
+    return wrapped
+
+
+def grad(
+    fun: Callable[..., Any],
+    argnums: int | Sequence[int] = 0,
+    has_aux: bool = False,
+    *,
+    axis_name: replicas.AxisName = None,
+    indirect: Indirect = "error",
+    saving: Saving = Saving(),
+    traces: bool = True,
+) -> Callable[..., Any]:
+    """Like `jax.grad`, but each analog parameter's gradient is a `Trace`. See `value_and_grad`."""
+    options: dict[str, Any] = {"indirect": indirect, "saving": saving, "traces": traces}
+    both = value_and_grad(fun, argnums, has_aux, axis_name=axis_name, **options)
+    return drop_value(both, has_aux)
+
+
+def drop_value(both: Callable[..., tuple[Any, Any]], has_aux: bool) -> Callable[..., Any]:
+    """Turn a `value_and_grad` function into a `grad` function."""
+
+    @functools.wraps(both)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        value, grads = both(*args, **kwargs)
+        return (grads, value[1]) if has_aux else grads
+
+    return wrapped
+
+
+def positions(argnums: int | Sequence[int], n_args: int) -> list[int]:
+    """Return `argnums` as distinct positions from the front."""
+    asked = [*map(operator.index, argnums if isinstance(argnums, Sequence) else [argnums])]
+    chosen = [position % n_args for position in asked if -n_args <= position < n_args]
+    if len(set(chosen)) != len(asked):
+        raise TypeError(
+            f"argnums is {argnums}, and there are {n_args} positional arguments;"
+            " name each at most once, and pass it by position"
+        )
+    return chosen
+
+
+def split_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
+    """Return a function's scalar value and its auxiliary data."""
+    if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
+        raise TypeError(f"fun returned {checks.describe(result)}; has_aux needs (loss, aux)")
+    value, aux = result if has_aux else (result, None)
+    if not is_float(value) or jnp.ndim(value) or jnp.iscomplexobj(value):
+        raise TypeError(
+            f"fun returned {checks.describe(value)}; return a real scalar,"
+            " and anything else beside it with has_aux=True"
+        )
+    return value, aux
+
+
+def _unsummed(leaf: Any, axes: replicas.Axes) -> replicas.Axes:
+    """Leave out the axes over which `shard_map` knows a leaf to be the same, and sums itself."""
+    return tuple(a for a in axes if a in replicas.varying(leaf) or not replicas.is_tracked(a))
+
+
+def _refuse_stream(path: str, parameter: Any) -> None:
+    if is_variable(parameter) and is_key(content(parameter)):
+        raise TypeError(
+            f"{path} is an NNX random stream, which would give the same noise at every step;"
+            " use ja.nnx.value_and_grad, or differentiate the nnx.Param state alone"
+        )
+
+
+def _ordinary(gradients: Iterator[Any], path: str, parameter: Any) -> Any:
+    return jax.tree.map(lambda leaf: next(gradients) if is_float(leaf) else leaf, parameter)
+
+
+def _gradient(flows: Iterator[Flow], indirect: Indirect, path: str, parameter: Any) -> Any:
+    """Return one parameter's gradient, taking a flow for each of its float leaves."""
+    name = path or "the argument"
+    box = jax.tree.structure(parameter) if isinstance(parameter, AnalogWeight) else None
+
+    def convert(leaf: Any) -> Any:
+        if not is_float(leaf):
+            return leaf
+        flow = next(flows)
+        # Rows that arrive at an unmarked array also give a trace. An optimizer can then refuse it,
+        # rather than train a tile digitally.
+        if flow.rows is None and not is_analog(parameter):
+            return flow.value
+        if flow.lost:
+            raise ValueError(
+                f"{name} goes through {flow.lost!r} in the backward pass, so pulses cannot follow"
+                " its gradient; hand it to its layer unchanged, or use plain jax.grad"
+            )
+        if flow.rest is not None and indirect == "error":
+            raise ValueError(
+                f"{name} also gets gradient from outside its tiles, as from a penalty or a tied"
+                " use; remove that, or pass indirect='digital' to apply it without pulses"
+            )
+        rows = no_rows(Layout.of(leaf.shape)) if flow.rows is None else flow.rows
+        return make_trace(rows, flow.rest, box, meshes.spec_of(leaf))
+
+    if box is None:
+        return jax.tree.map(convert, parameter)
+    leaf, *more = jax.tree.leaves(parameter)
+    if more:
+        raise ValueError(
+            f"{name} is programmed or overridden; differentiate the plain variables, and call"
+            " override inside the loss"
+        )
+    return convert(leaf) if is_float(leaf) else parameter

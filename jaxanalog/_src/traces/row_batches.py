@@ -1,0 +1,144 @@
+"""The inputs and errors that a kernel has seen, row by row."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxanalog._src.base.jax import replicas
+from jaxanalog._src.base.layout import Layout
+from jaxanalog._src.traces.layer_inputs import Inputs, to_device
+
+
+def dense(
+    x: Array, d: Array, mask: Array | None, layout: Layout, precision: lax.PrecisionLike
+) -> Array:
+    """Return the weight gradient `x.T @ d`, in the kernel's shape."""
+    if x.ndim == 3 and layout.groups == 1:  # `einsum` would make the transpose, and copy it.
+        gradient = lax.dot_general(x[:, 0], d, (((0,), (0,)), ((), ())), precision)
+    else:
+        gradient = jnp.einsum("...rgi,...rgo->...igo", x, layout.by_group(d), precision=precision)
+        gradient = lax.collapse(gradient, gradient.ndim - 2)
+    gradient = layout.from_matrix(gradient)
+    return gradient if mask is None else gradient * mask
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Rows in the order in which the backward pass met them.
+
+    Every array starts with the axes `stack`, over layers that are stacked by scan or vmap. The
+    inputs and the errors may lie in the host's memory: each method fetches them.
+
+    Attributes:
+        inputs: What gives `x`.
+        d: Errors, `[*stack, rows, n_out]`.
+        real: False for rows of zeros that stand in for a branch not taken, `[*stack, rows]`.
+        mask: A factor on the gradient, `[*stack, *kernel]`, or None.
+        layout: How one kernel lies on tiles.
+    """
+
+    inputs: Inputs
+    d: Array
+    real: Array
+    mask: Array | None
+    layout: Layout = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, x: Inputs | Array, d: Array, mask: Array | None, layout: Layout) -> "Rows":
+        """Return rows that are all real."""
+        inputs = x if isinstance(x, Inputs) else Inputs(x)
+        return cls(inputs, d, jnp.ones(d.shape[:-1], bool), mask, layout)
+
+    @property
+    def x(self) -> Array:
+        """The inputs, `[*stack, rows, groups, n_in]`."""
+        return to_device(self.inputs).rows(self.layout, len(self.stack))
+
+    @property
+    def stack(self) -> tuple[int, ...]:
+        """The leading axes."""
+        return self.real.shape[:-1]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the gradient."""
+        return (*self.stack, *self.layout.shape)
+
+    @property
+    def count(self) -> int:
+        """The number of rows for each kernel."""
+        return self.real.shape[-1]
+
+    def restack(self, change: Callable[[Array, tuple[int, ...]], Array]) -> "Rows":
+        """Apply `change(array, shape after the stack)` to every array."""
+        return jax.tree.map(lambda a: change(a, a.shape[len(self.stack) :]), to_device(self))
+
+    def join(self, other: "Rows") -> "Rows":
+        """Append the rows of another use of the same kernel."""
+        if self.shape != other.shape:
+            raise ValueError(
+                f"the traces have shapes {self.shape} and {other.shape}; join those of one kernel"
+            )
+        if not self.count or not other.count:
+            return self if self.count else other
+        if self.layout != other.layout:
+            raise ValueError(
+                f"a kernel of shape {self.shape} is used with two ways of splitting it over tiles;"
+                " give the layers that share it the same tile size, bias and groups"
+            )
+        axis, parts = len(self.stack), to_device((self, other))
+        is_alike = self.inputs.is_like(other.inputs, axis)
+        x, d, real = jax.tree.map(
+            lambda *arrays: jnp.concatenate(arrays, axis),
+            *((p.inputs if is_alike else Inputs(p.x), p.d, p.real) for p in parts),
+        )
+        mask = None
+        if self.mask is not None or other.mask is not None:
+            masks = [jnp.ones(p.shape, d.dtype) if p.mask is None else p.mask for p in parts]
+            mask = _common_mask(jnp.stack(masks), jnp.stack([p.real.any(-1) for p in parts]))
+        return Rows(x, d, real, mask, self.layout)
+
+    def merge(self, axis: int) -> "Rows":
+        """Join the entries of one stack axis, which all belong to the same kernel."""
+        last = len(self.stack) - 1
+        x, d, real = jax.tree.map(
+            lambda a: lax.collapse(jnp.moveaxis(a, axis, last), last, last + 2),
+            to_device((self.inputs, self.d, self.real)),
+        )
+        mask = None
+        if self.mask is not None and real.size:
+            used = self.real.any(-1)
+            mask = _common_mask(jnp.moveaxis(self.mask, axis, 0), jnp.moveaxis(used, axis, 0))
+        return Rows(x, d, real, mask, self.layout)
+
+    def gathered(self, axes: replicas.Axes) -> "Rows":
+        """Join the rows of all replicas, the first one's first."""
+        for axis in reversed(axes):
+            self = jax.tree.map(functools.partial(replicas.gathered, axis=axis), to_device(self))
+            self = self.merge(0)
+        return self
+
+    def select(self, keep: Array) -> "Rows":
+        """Return the rows of `where(keep, gradient, 0)`."""
+        keep = jnp.broadcast_to(keep, self.shape)
+        is_used = keep.reshape(*self.stack, -1).any(-1)
+        x, d, real = jax.tree.map(
+            lambda a: jnp.where(
+                lax.expand_dims(is_used, range(is_used.ndim, a.ndim)), a, jnp.zeros((), a.dtype)
+            ),
+            to_device((self.inputs, self.d, self.real)),
+        )
+        mask = jnp.where(keep, 1 if self.mask is None else self.mask, 0).astype(d.dtype)
+        return Rows(x, d, real, mask, self.layout)
+
+
+def _common_mask(masks: Array, used: Array) -> Array:
+    """Return the mask that all real uses share, with NaN wherever they differ."""
+    used = lax.expand_dims(used, range(used.ndim, masks.ndim))
+    low, high = jnp.where(used, masks, jnp.inf).min(0), jnp.where(used, masks, -jnp.inf).max(0)
+    return jnp.where(low == high, low, jnp.where(used.any(0), jnp.nan, 0))

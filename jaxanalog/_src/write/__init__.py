@@ -1,0 +1,1 @@
+"""How the rows of a gradient become pulses, and pulses become weights."""

@@ -1,0 +1,1 @@
+"""Cells, which hold one weight on several devices."""

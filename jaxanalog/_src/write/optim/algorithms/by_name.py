@@ -1,0 +1,56 @@
+"""The algorithms by name, for configs that are data."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from jaxanalog._src.base.frozen_config import Config
+from jaxanalog._src.write.optim.algorithms.agad import Agad, agad
+from jaxanalog._src.write.optim.algorithms.buffered_transfer import (
+    BufferedTransfer,
+    buffered_transfer,
+)
+from jaxanalog._src.write.optim.algorithms.chopped_ttv2 import ChoppedTTv2, chopped_ttv2
+from jaxanalog._src.write.optim.algorithms.mixed_precision import MixedPrecision, mixed_precision
+from jaxanalog._src.write.optim.algorithms.rule import Rule, check_rate
+from jaxanalog._src.write.optim.algorithms.sgd import Sgd, sgd
+from jaxanalog._src.write.optim.algorithms.tiki_taka import TikiTaka, tiki_taka
+from jaxanalog._src.write.optim.algorithms.ttv2 import TTv2, ttv2
+from jaxanalog._src.write.optim.transformation import Transformation
+
+_FUNCTIONS: dict[type[Rule], Callable[..., Transformation]] = {
+    Sgd: sgd,
+    TikiTaka: tiki_taka,
+    BufferedTransfer: buffered_transfer,
+    TTv2: ttv2,
+    ChoppedTTv2: chopped_ttv2,
+    Agad: agad,
+    MixedPrecision: mixed_precision,
+}
+RULES: dict[str, Callable[..., Rule]] = {
+    function.__name__: kind for kind, function in _FUNCTIONS.items()
+}
+
+
+def name_of(rule: Rule) -> str:
+    """Return the name of a rule's function."""
+    return _FUNCTIONS[type(rule)].__name__
+
+
+def settings_of(rule: Config) -> dict[str, Any]:
+    """Return the settings of a rule that differ from its function's defaults."""
+    return {
+        field.name: getattr(rule, field.name)
+        for field in dataclasses.fields(rule)
+        if field.name != "device" and getattr(rule, field.name) != field.default
+    }
+
+
+def optimizer(rule: Rule, learning_rate: optax.ScalarOrSchedule, **options: Any) -> Transformation:
+    """Return a rule's transformation. Mixed precision is around plain SGD."""
+    first: Any = learning_rate
+    if isinstance(rule, MixedPrecision):
+        first = optax.sgd(first if callable(first) else check_rate("learning_rate", first))
+    return _FUNCTIONS[type(rule)](first, rule.device, **settings_of(rule) | options)

@@ -1,0 +1,61 @@
+"""What optax's own transformations need in order to work beside traces."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from jaxanalog._src.base import checks
+from jaxanalog._src.base.arrays import is_float
+from jaxanalog._src.traces import gradient_trees
+from jaxanalog._src.traces.analog_weight import is_analog
+from jaxanalog._src.traces.applied_change import refuse_changes
+from jaxanalog._src.traces.paths import content, map_parameters
+from jaxanalog._src.traces.trace import is_trace
+
+
+def labels(tree: Any, label: Callable[[str], str] | None = None) -> Any:
+    """Return one label for each parameter, for `optax.partition`, without entering traces.
+
+    By default a label is "analog" or "digital", so `optax.partition({...}, ja.optim.labels)` works.
+    A weight scale goes with its kernel.
+
+    Args:
+        tree: Parameters or gradients.
+        label: A function from a path, such as "encoder/0/kernel", to its label.
+    """
+
+    def name(path: str, parameter: Any) -> str:
+        if label is not None:
+            return label(path)
+        is_marked = is_analog(parameter) or is_trace(content(parameter))
+        return "analog" if is_marked or path.split("/")[-1] == "weight_scale" else "digital"
+
+    return map_parameters(name, tree)
+
+
+def to_dense() -> optax.GradientTransformation:
+    """Turn traces into ordinary gradients, for any optimizer that follows in a chain.
+
+    That optimizer sets the weights exactly: no pulses or devices take part. Integer leaves,
+    which `ja.grad` passes through, become zeros, so that it does not take them for gradients.
+    """
+
+    def update(grads: Any, params: Any) -> Any:
+        refuse_changes(grads)
+        return jax.tree.map(
+            lambda g: g if is_float(g) else jnp.zeros_like(g), gradient_trees.dense(grads)
+        )
+
+    return optax.stateless(update)
+
+
+def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
+    """Like `optax.clip_by_global_norm`, for gradients that hold traces."""
+    if not checks.is_traced(max_norm):
+        checks.bound("max_norm", max_norm)
+    return optax.stateless(
+        lambda grads, params: gradient_trees.clip_by_global_norm(grads, max_norm)
+    )

@@ -1,0 +1,162 @@
+"""Hardware-aware training: any digital optimizer, with the weights kept fit for their devices."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from jaxanalog._src.base import checks
+from jaxanalog._src.base.frozen_config import Config, setting
+from jaxanalog._src.base.layout import Layout
+from jaxanalog._src.read.crossbar import weight_scales
+from jaxanalog._src.read.crossbar.layer_state import Crossbar
+from jaxanalog._src.read.crossbar.weight_scales import WeightScaling
+from jaxanalog._src.traces import gradient_trees
+from jaxanalog._src.traces.paths import content, parameters
+from jaxanalog._src.write.optim.analog_parameters import Mount, mounts
+from jaxanalog._src.write.optim.leaves import all_updates, float_part
+from jaxanalog._src.write.optim.transformation import Transformation, check_optimizer
+
+_AXES = {"layer": (0, 1, 2, 3, 4), "tile": (1, 4), "column": (0, 1)}
+
+
+def hardware_aware(inner: optax.GradientTransformation, **settings: Any) -> Transformation:
+    """After each step of `inner`, clip the analog weights, and remap them onto their devices.
+
+    Limits are in device units: the kernel's, over the weight scale that the step began with. The
+    smallest one counts. `inner` trains every other parameter too, but for the weight scales, and
+    its weight decay spares the ranges and scales. It takes plain gradients, and `update` needs
+    `params`. Source: Rasch et al., Nat. Commun. 14, 5282 (2023), in aihwkit 1.2's form.
+
+    Keyword Args:
+        max_weight: A fixed limit; None.
+        sigmas: A limit of so many standard deviations of the weights; None.
+        mean_column_max: A limit of the mean over the columns of their largest magnitudes; False.
+        per: Whether those two are taken over each "layer", or each "tile" or "column"; "layer".
+        remap: With True, the default, weight scales follow the weights. With False the first step's
+            are kept. With a `ja.WeightScaling`, that one's are stored after each step.
+
+    >>> import jaxanalog as ja
+    >>> params = ja.tile.init(None, jnp.zeros((1, 2)))
+    >>> tx = ja.optim.hardware_aware(optax.sgd(1.0), max_weight=0.5)
+    >>> grads = jax.grad(lambda p: p.weights[0] @ jnp.array([2.0, -0.25]))(params)
+    >>> optax.apply_updates(params, tx.update(grads, tx.init(params), params)[0]).weights
+    Array([[-0.5 ,  0.25]], dtype=float32)
+    """
+    return constrained(inner, Constraints(**settings.pop("settings", {}), **settings))
+
+
+def _remap(name: str, value: Any) -> bool | WeightScaling:
+    example = "True, False or ja.WeightScaling(...)"
+    return checks.instance(name, value, kind=bool | WeightScaling, example=example)  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Constraints(Config):
+    """The settings of `hardware_aware`."""
+
+    max_weight: float | None = setting(None, checks.number, above=0)
+    sigmas: float | None = setting(None, checks.number, above=0)
+    mean_column_max: bool = setting(False, checks.flag)
+    per: Literal["layer", "tile", "column"] = setting("layer", checks.choice, options=tuple(_AXES))
+    remap: bool | WeightScaling = setting(True, _remap)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._refuse_idle(
+            "per", "sigmas or mean_column_max", bool(self.sigmas or self.mean_column_max)
+        )
+        self._refuse_idle("mean_column_max", "per='layer' or 'tile'", self.per != "column")
+        if isinstance(self.remap, WeightScaling) and self.remap.initial:
+            raise ValueError(f"remap.initial is {self.remap.initial}; set it in the tile's scaling")
+
+    def _limit(self, w: Array, layout: Layout) -> Array:
+        """Return the largest magnitude that tiled device weights may have."""
+        limit = jnp.asarray(self.max_weight or jnp.inf, w.dtype)
+        axes, used = _AXES[self.per], jnp.broadcast_to(layout.used, w.shape)
+        if self.sigmas:  # Weights with no spread, such as a lone one, are not wiped out.
+            spread = jnp.std(w, axes, ddof=1, keepdims=True, where=used)
+            limit = jnp.minimum(limit, jnp.where(spread > 0, self.sigmas * spread, jnp.inf))
+        if self.mean_column_max:
+            peaks = weight_scales.peaks(w, "column")
+            peaks = peaks.max(0, keepdims=True) if self.per == "layer" else peaks
+            where = used[: len(peaks), :1]
+            limit = jnp.minimum(limit, jnp.mean(peaks, axes, keepdims=True, where=where))
+        return limit
+
+    def applied(self, old: Crossbar, new: Crossbar) -> Crossbar:
+        """Return one layer after a step that took it from `old` to `new`."""
+        layout, scale, tile = old.mounting.layout, old.scale, old.mounting.tile
+        if self.max_weight or self.sigmas or self.mean_column_max:
+            w, unit = layout.to_tiles(new.matrix), 1 if scale is None else layout.spread(scale)
+            limit = self._limit(w / unit, layout) * unit
+            new = new.with_matrix(layout.from_tiles(jnp.clip(w, -limit, limit)))
+        scaling = tile.weight_scaling if self.remap is True else self.remap
+        if not scaling or scale is None:
+            return new.holding(weight_scale=scale)
+        if self.remap is True:
+            return new.holding(weight_scale=jnp.zeros_like(scale))
+        return new.holding(weight_scale=weight_scales.fitted(scaling, new.matrix, layout))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class HardwareAwareState:
+    """The state of `hardware_aware`.
+
+    Attributes:
+        inner: That of the inner optimizer.
+        mounts: The analog layers. Static.
+    """
+
+    inner: optax.OptState
+    mounts: tuple[Mount, ...] = dataclasses.field(metadata={"static": True})
+
+
+def constrained(inner: optax.GradientTransformation, constraints: Constraints) -> Transformation:
+    """Return the transformation of `hardware_aware`."""
+    tx = check_optimizer("inner", inner)
+
+    def trained(tree: Any) -> Any:
+        return float_part(tree, lambda path: True)
+
+    def init(params: Any) -> HardwareAwareState:
+        layers = mounts(params)
+        if not layers:
+            raise ValueError(
+                "params holds no analog parameter, so nothing would be clipped; use analog layers,"
+                " and keep their kernels' marks (AnalogWeight in Linen, AnalogParam in NNX)"
+            )
+        if constraints.remap is not True and not any(
+            m.mounting.tile.weight_scaling for m in layers
+        ):
+            raise ValueError(
+                f"remap is {constraints.remap}, but no layer has a scale; set tile.weight_scaling"
+            )
+        return HardwareAwareState(tx.init(trained(params)), layers)
+
+    def update(grads: Any, state: HardwareAwareState, params: Any = None, **extra: Any) -> tuple:
+        if params is None:
+            raise ValueError("params is None, but clipping depends on the weights; pass it")
+        part = trained(params)
+        kernels, grads = (
+            [mount.kernel for mount in state.mounts],
+            trained(gradient_trees.dense(grads)),
+        )
+        updates, inner_state = tx.update(kernels, grads, state.inner, part, **extra)
+        before = parameters(params)
+        after, changes = before | parameters(optax.apply_updates(part, updates)), {}
+        for mount in state.mounts:
+            old, new = (mount.crossbar(stored) for stored in (before, after))
+            new = old.over_stack(constraints.applied, new)  # It drops any change to a scale.
+            arrays = {mount.beside(k): a for k, a in (new.own | {"bias": new.bias}).items()}
+            for path, value in (arrays | {mount.kernel: new.kernel}).items():
+                if value is not None:
+                    start = content(before[path])
+                    changes[path] = value.astype(start.dtype) - start
+        return all_updates(params, changes, updates), HardwareAwareState(inner_state, state.mounts)
+
+    return Transformation(init, update)

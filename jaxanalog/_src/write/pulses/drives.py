@@ -1,0 +1,174 @@
+"""What is sent to an array: a batch of rows, or values written to one line at a time."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple, Self
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxanalog._src.base import prng
+from jaxanalog._src.base.arrays import abs_max
+from jaxanalog._src.base.layout import Layout
+from jaxanalog._src.read.line_selection import INPUTS
+from jaxanalog._src.write.pulses.pulse_config import Pulses
+
+
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """Rows that each move the weights by about `-rate x_i d_j`, one after another.
+
+    Arrays start with the axes `[input tiles, groups, output tiles]`, or 1 where tiles share them.
+
+    Attributes:
+        seed: The source of the trains. The same seed gives the same trains.
+        pulses: Their settings.
+        x: Inputs, `[*tiles, rows, inputs]`.
+        d: Errors, `[*tiles, rows, outputs]`.
+        x_max: Each row's largest input, before any lines were masked, `[*tiles, rows]`.
+        d_max: The same for the errors.
+        rate: Each row's rate, `[*tiles, rows]`.
+        turn: The number of writes to the array before each row's, in this optimizer step, `[rows]`.
+        slots: A guess at the slots of a row, which sets the size of the engine's blocks.
+        is_part: Whether other lines get the same trains in another call.
+    """
+
+    seed: Array
+    pulses: Pulses
+    x: Array
+    d: Array
+    x_max: Array
+    d_max: Array
+    rate: Array
+    turn: Array
+    slots: int
+    is_part: bool = False
+
+    @classmethod
+    def of(
+        cls,
+        seed: Array,
+        x: Array,
+        d: Array,
+        real: Array,
+        layout: Layout,
+        pulses: Pulses,
+        scale: Array | None = None,
+    ) -> "Batch":
+        """Lay `x[rows, groups, n_in]` and `d[rows, n_out]` on tiles. Real rows get a rate of 1.
+
+        Errors are divided by the weight scales, `[input tiles, n_out]`, if there are any.
+        """
+        x = layout.inputs.apply(x, 2).transpose(2, 1, 0, 3)[:, :, None]
+        d = layout.outputs.apply(layout.by_group(d), 2).transpose(1, 2, 0, 3)[None]
+        if scale is not None:
+            d /= layout.spread(scale).transpose(0, 2, 3, 1, 4)
+        rate, turn = jnp.float32(real)[None, None, None], jnp.cumsum(real, dtype=jnp.int32) - real
+        slots = 1 if pulses.length_management else pulses.max_length  # Most managed rows need one.
+        x_max, d_max = (jnp.float32(abs_max(a, -1)) for a in (x, d))
+        return cls(seed, pulses, x, d, x_max, d_max, rate, turn, slots)
+
+    @property
+    def rows(self) -> int:
+        """The number of rows."""
+        return len(self.turn)
+
+    @property
+    def counted(self) -> Array:
+        """Which rows have a rate, and so advance the clocks."""
+        return (self.rate > 0).any((0, 1, 2))
+
+    @property
+    def tiles(self) -> tuple[int, ...]:
+        """The full shape of the leading axes."""
+        return jnp.broadcast_shapes(self.x.shape[:3], self.d.shape[:3])
+
+    @property
+    def turns(self) -> tuple[Array, Array]:
+        """The tile and the turn of each write, in the shape that `times` takes."""
+        return prng.counters((*self.tiles, 1)), self.turn[None, None, None]
+
+    def times(self, factor: Array | float) -> Self:
+        """Multiply the rows' rates."""
+        factor = lax.broadcast_to_rank(jnp.asarray(factor), 4)
+        return dataclasses.replace(self, rate=self.rate * factor)
+
+    def lines_times(self, axis: int, factor: Array) -> Self:
+        """Multiply one side by signs or a mask, `[*tiles, rows, lines]`, keeping its management."""
+        if axis == INPUTS:
+            return dataclasses.replace(self, x=self.x * factor)
+        return dataclasses.replace(self, d=self.d * factor)
+
+    def padded(self, rows: int) -> Self:
+        """Append rows that send nothing."""
+        return self._map_rows(lambda a, axis: _pad(a, axis, rows))
+
+    def window(self, start: Array, rows: int) -> Self:
+        """Return some consecutive rows, with trains of their own."""
+        part = self._map_rows(lambda a, axis: lax.dynamic_slice_in_dim(a, start, rows, axis))
+        return dataclasses.replace(part, seed=prng.fork(self.seed, start))
+
+    def _map_rows(self, change: Callable[[Array, int], Array]) -> Self:
+        arrays = {k: change(getattr(self, k), 3) for k in ("x", "d", "x_max", "d_max", "rate")}
+        return dataclasses.replace(self, turn=change(self.turn, 0), **arrays)  # type: ignore[arg-type]
+
+
+def _pad(a: Array, axis: int, size: int) -> Array:
+    return jnp.pad(a, [(0, size * (i == axis)) for i in range(a.ndim)])
+
+
+@dataclasses.dataclass(frozen=True)
+class LineWrite:
+    """Lines that each move by about `rate * values`, by a train with a 1 on that line alone.
+
+    Attributes:
+        seed: The source of the trains.
+        pulses: Their settings.
+        axis: The kind of line.
+        values: In the shape of the weights.
+        rate: A number, or an array that broadcasts against them.
+        turn: The number of writes to the array before each line's, broadcasting likewise.
+    """
+
+    seed: Array
+    pulses: Pulses
+    axis: int
+    values: Array
+    rate: Array | float
+    turn: Array
+
+    @property
+    def turns(self) -> tuple[Array, Array]:
+        """The tile and the turn of each write, in the shape that `times` takes."""
+        in_tiles, _, groups, out_tiles, _ = self.values.shape
+        return prng.counters((in_tiles, 1, groups, out_tiles, 1)), self.turn
+
+    def times(self, factor: Array) -> Self:
+        """Multiply the lines' values."""
+        return dataclasses.replace(self, values=self.values * factor)
+
+
+Drive = Batch | LineWrite
+
+
+class Gate(NamedTuple):
+    """Lets the pulses of one direction through, and sends them on in a direction of its own."""
+
+    passes_up: Array
+    sends_up: Array
+
+
+def route(gate: Gate | None, up: Array, down: Array) -> tuple[Array, Array]:
+    """Return what arrives of up and down pulses, given as masks or as amounts."""
+    if gate is None:
+        return up, down
+    passed = jnp.where(gate.passes_up, up, down)
+    return jnp.where(gate.sends_up, passed, 0), jnp.where(gate.sends_up, 0, passed)
+
+
+def route_signed(gate: Gate | None, amount: Array) -> Array:
+    """Return what arrives of a signed amount."""
+    if gate is None:
+        return amount
+    up, down = route(gate, jnp.maximum(amount, 0), jnp.maximum(-amount, 0))
+    return up - down

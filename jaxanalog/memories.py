@@ -1,0 +1,36 @@
+"""Memories that are programmed once and then drift, and how weights lie on them.
+
+Conductances are in microsiemens, and times in seconds since programming.
+"""
+
+from jaxanalog._src.hardware.memories.cmo import CMOReRAM
+from jaxanalog._src.hardware.memories.conductance_mappings import (
+    CustomMapping,
+    Pairs,
+    SingleDevice,
+    Table,
+)
+from jaxanalog._src.hardware.memories.custom import CustomMemory
+from jaxanalog._src.hardware.memories.hermes import Hermes
+from jaxanalog._src.hardware.memories.measured import Measured
+from jaxanalog._src.hardware.memories.memory import Memory, Written
+from jaxanalog._src.hardware.memories.pcm import PCM, DriftTable
+from jaxanalog._src.hardware.memories.state_independent import StateIndependent
+from jaxanalog._src.hardware.memories.wan import WanReRAM
+
+__all__ = [
+    "PCM",
+    "CMOReRAM",
+    "CustomMapping",
+    "CustomMemory",
+    "DriftTable",
+    "Hermes",
+    "Measured",
+    "Memory",
+    "Pairs",
+    "SingleDevice",
+    "StateIndependent",
+    "Table",
+    "WanReRAM",
+    "Written",
+]

@@ -1,0 +1,28 @@
+"""Optax transformations that train analog parameters in memory or for it, and their helpers."""
+
+from jaxanalog._src.write.optim.algorithms.agad import agad
+from jaxanalog._src.write.optim.algorithms.buffered_transfer import buffered_transfer
+from jaxanalog._src.write.optim.algorithms.chopped_ttv2 import chopped_ttv2
+from jaxanalog._src.write.optim.algorithms.mixed_precision import mixed_precision
+from jaxanalog._src.write.optim.algorithms.sgd import sgd
+from jaxanalog._src.write.optim.algorithms.tiki_taka import tiki_taka
+from jaxanalog._src.write.optim.algorithms.ttv2 import ttv2
+from jaxanalog._src.write.optim.compose import clip_by_global_norm, labels, to_dense
+from jaxanalog._src.write.optim.hardware_aware import hardware_aware
+from jaxanalog._src.write.optim.pulsed_state import PulsedState, settle
+
+__all__ = [
+    "PulsedState",
+    "agad",
+    "buffered_transfer",
+    "chopped_ttv2",
+    "clip_by_global_norm",
+    "hardware_aware",
+    "labels",
+    "mixed_precision",
+    "settle",
+    "sgd",
+    "tiki_taka",
+    "to_dense",
+    "ttv2",
+]
