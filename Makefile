@@ -5,6 +5,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 CHECK = $(BIN)/python tests/reference/check.py tests/reference/adapter.py
 CHECK_LARGE = $(BIN)/python tests/reference/check.py tests/reference/adapter_as_if_large.py
+VALIDATE = PYTHONPATH=tests/helpers $(BIN)/python benchmarks/validation
 
 # For the benchmarks. aihwkit's wheel needs Python 3.12.
 DATA ?= /usr/share/datasets/fashion-mnist
@@ -43,16 +44,16 @@ validate: $(VENV)/installed-test
 	$(CHECK) --cases tests/reference/more_cases.jsonl
 	for group in device update compound; do $(CHECK_LARGE) --group $$group || exit; done
 	$(CHECK_LARGE) --cases tests/reference/more_cases.jsonl
-	$(BIN)/python tests/contracts.py
-	$(BIN)/python tests/contracts.py --as-if-large
-	$(BIN)/python tests/conversions.py
-	$(BIN)/python tests/engine_agreement.py
+	$(VALIDATE)/contracts.py
+	$(VALIDATE)/contracts.py --as-if-large
+	$(VALIDATE)/conversions.py
+	$(VALIDATE)/engine_agreement.py
 
 validate-scaling: $(VENV)/installed-test
-	for check in data_parallel reloads resumes scaling; do $(BIN)/python tests/$$check.py || exit; done
+	for check in data_parallel reloads resumes scaling; do $(VALIDATE)/$$check.py || exit; done
 
 validate-fits: $(VENV)/installed-test
-	$(BIN)/python tests/fit_coverage.py
+	$(VALIDATE)/fit_coverage.py
 
 weight-programming: $(VENV)/installed
 	$(BIN)/python examples/weight_programming.py

@@ -1,6 +1,6 @@
 """The formulas of docs/scaling.md, against the compiler's figures on 8 simulated devices.
 
-python tests/scaling.py
+PYTHONPATH=tests/helpers python benchmarks/validation/scaling.py
 """
 
 import functools

@@ -1,6 +1,6 @@
 """The command goes on to the same bits after SIGKILL, and after SIGTERM in two processes.
 
-    python tests/resumes.py
+    PYTHONPATH=tests/helpers python benchmarks/validation/resumes.py
 
 It starts itself again as each new process.
 """

@@ -64,7 +64,9 @@ def main() -> None:
         errors = np.array([np.mean((product(case) - x @ w) ** 2) for _ in range(CHIPS)])
         noisy += [case | {"mean_square": errors.mean(), "error": errors.std(ddof=1) / CHIPS**0.5}]
     found = {"weights": q.tolist(), "inputs": codes.tolist(), "rounded": rounded, "noisy": noisy}
-    Path(__file__).with_name("crosssim.json").write_text(json.dumps(found) + "\n")
+    (Path(__file__).parents[2] / "tests/reference/crosssim.json").write_text(
+        json.dumps(found) + "\n"
+    )
 
 
 if __name__ == "__main__":

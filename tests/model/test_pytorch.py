@@ -17,7 +17,9 @@ from support import KEY, assert_close, normal, refused
 
 import jaxanalog as ja
 
-STORED = safetensors.numpy.load_file(Path(__file__).parent / "reference" / "pytorch.safetensors")
+STORED = safetensors.numpy.load_file(
+    Path(__file__).parents[1] / "reference" / "pytorch.safetensors"
+)
 SPREAD = {"padding": [(1, 2), (0, 1)]}
 
 

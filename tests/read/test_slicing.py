@@ -13,7 +13,7 @@ from support import KEY, assert_close, keys, normal, refused
 
 import jaxanalog as ja
 
-CROSSSIM = json.loads((Path(__file__).parent / "reference/crosssim.json").read_text())
+CROSSSIM = json.loads((Path(__file__).parents[1] / "reference/crosssim.json").read_text())
 Q, CODES = np.array(CROSSSIM["weights"]), np.array(CROSSSIM["inputs"])
 W, X = np.float32(Q / 127), np.float32(CODES / 15)
 HALVES = ja.Slicing(bits=8, levels=(8, 16), full_scale=1)

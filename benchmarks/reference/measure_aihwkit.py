@@ -1,6 +1,6 @@
 """Measure on aihwkit the cases of `more_cases.jsonl` that have no `stats` yet.
 
-Run it in aihwkit's own environment.
+Run it in aihwkit's own environment, with `PYTHONPATH=tests/reference`.
 """
 
 import enum
@@ -14,7 +14,7 @@ from aihwkit.simulator.parameters import inference
 from aihwkit.simulator.tiles import AnalogTile
 from check import FLOOR, SEEDS, load_cases, measure, tolerance
 
-FILE = Path(__file__).with_name("more_cases.jsonl")
+FILE = Path(__file__).parents[2] / "tests/reference/more_cases.jsonl"
 
 
 def build(value):

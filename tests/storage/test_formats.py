@@ -19,7 +19,7 @@ from jaxanalog._src.cli import config_file
 from jaxanalog._src.cli.main import main
 from jaxanalog.checkpoint import load
 
-SAMPLES = Path(__file__).parent / "formats" / "1"
+SAMPLES = Path(__file__).parents[1] / "formats" / "1"
 EXPECTED = json.loads((SAMPLES / "expected_more.json").read_text())
 
 

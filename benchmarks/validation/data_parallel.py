@@ -1,6 +1,6 @@
 """Every method, in both APIs, under each way of mapping, on 2 and 8 simulated devices.
 
-    python tests/data_parallel.py [nnx | linen]
+    PYTHONPATH=tests/helpers python benchmarks/validation/data_parallel.py [nnx | linen]
 
 The replicas must stay identical to the bit, and learn as one device does with the same batches:
 the mean final loss over the seeds must agree within five standard errors. Without read noise

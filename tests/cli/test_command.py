@@ -14,7 +14,7 @@ from jaxanalog._src.cli import cluster, config_file, run_folder
 from jaxanalog._src.cli.main import main
 from jaxanalog._src.cli.network import Network, ResNet
 
-CONFIGS = Path(__file__).parents[1] / "configs"
+CONFIGS = Path(__file__).parents[2] / "configs"
 TINY = ["--set=model.hidden=[]", "--set=training.epochs=1", "--set=tile.preset=ideal"]
 
 

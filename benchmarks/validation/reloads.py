@@ -1,6 +1,6 @@
 """Every method trains to the same bits across a save, and a load in a new process.
 
-python tests/reloads.py
+PYTHONPATH=tests/helpers python benchmarks/validation/reloads.py
 """
 
 import subprocess

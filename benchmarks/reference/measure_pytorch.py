@@ -81,7 +81,7 @@ def main():
         y = model(x, x, x) if name == "attention" else model(x)
         entries = {"x": x, "y": y[0] if isinstance(y, tuple) else y, "state": model.state_dict()}
         stored |= flat(entries, f"{name}.")
-    save_file(stored, Path(__file__).with_name("pytorch.safetensors"))
+    save_file(stored, (Path(__file__).parents[2] / "tests/reference/pytorch.safetensors"))
 
 
 if __name__ == "__main__":

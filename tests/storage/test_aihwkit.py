@@ -14,7 +14,7 @@ from support import KEY, keys, refused
 import jaxanalog as ja
 from jaxanalog._src.storage.aihwkit.defaults import DEFAULTS
 
-REFERENCE = Path(__file__).with_name("reference")
+REFERENCE = Path(__file__).parents[1] / "reference"
 PRESETS, THEIR_DEFAULTS = (
     json.loads((REFERENCE / name).read_text()) for name in ("presets.json", "defaults.json")
 )

@@ -122,7 +122,7 @@ def values_of(name, gain):
 
 @pytest.mark.parametrize("name", SOURCES)
 def test_code_gives_its_stored_values_on_any_version_until_it_is_edited(name):
-    stored = json.loads((Path(__file__).parent / "formats/1/probes.json").read_text())[name]
+    stored = json.loads((Path(__file__).parents[1] / "formats/1/probes.json").read_text())[name]
     same, edited = values_of(name, 1), values_of(name, 2)
     assert all(function_probes.agree(stored[path], same[path]) for path in same)
     assert sum(not function_probes.agree(stored[path], edited[path]) for path in same) == 1

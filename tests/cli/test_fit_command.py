@@ -15,7 +15,7 @@ import jaxanalog as ja
 from jaxanalog._src.cli import cluster, config_file
 from jaxanalog._src.cli.main import main
 
-FORMATS = Path(__file__).parent / "formats"
+FORMATS = Path(__file__).parents[1] / "formats"
 SMALL = ["--set=model.hidden=[]", "--set=training.epochs=2", "--set=tile.preset=ideal"]
 
 
