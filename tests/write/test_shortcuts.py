@@ -117,7 +117,7 @@ def test_clipped_rows_are_read_again_alike_in_small_and_large_batches(management
 
 def test_a_huge_rate_needs_no_more_slots_than_full_trains():
     x, d, pulses = jnp.ones((16, 1, 3)), jnp.ones((16, 2)), ja.Pulses()
-    layout = crossbar_of(ja.tile.init(None, jnp.zeros((3, 2)))).mounting.layout
+    layout = crossbar_of(ja.tile.init(None, jnp.zeros((3, 2)))).placement.layout
     batch = Batch.of(prng.seeds(KEY), x, 1e30 * d, jnp.ones(16, bool), layout, pulses)
     for rate in (1, 1e30):
         assert make_trains(batch.times(rate), 0.001).ends.max() == 16 * pulses.max_length

@@ -77,15 +77,17 @@ def _replaced(record: Any, changes: dict[str, Any], options: list[str]) -> Any:
 def layers(model: Any) -> dict[str, Layer]:
     """Return the analog layers by path, such as "blocks/0/mlp". A shared one has its first."""
     crossbars, weights = adapter_of(model).crossbars(model), get_weights(model)
-    return {p: Layer(*weights[p], c.mounting.tile, c.mounting.memory) for p, c in crossbars.items()}
+    return {
+        p: Layer(*weights[p], c.placement.tile, c.placement.memory) for p, c in crossbars.items()
+    }
 
 
 def _matrix(crossbar: Crossbar) -> Array:
-    return Crossbar(*digital(crossbar), {}, crossbar.mounting).over_stack(lambda one: one.matrix)
+    return Crossbar(*digital(crossbar), {}, crossbar.placement).over_stack(lambda one: one.matrix)
 
 
 def _device_matrix(crossbar: Crossbar) -> Array:
-    return crossbar.mounting.wide_layout.from_tiles(crossbar.wide_weights)
+    return crossbar.placement.wide_layout.from_tiles(crossbar.wide_weights)
 
 
 def tiles(model: Any) -> dict[str, Tile]:
@@ -94,7 +96,7 @@ def tiles(model: Any) -> dict[str, Tile]:
     for path, crossbar in adapter_of(model).crossbars(model).items():
         weights, held = _matrix(crossbar), crossbar.over_stack(_device_matrix)
         parts = {name: held[place] for name, place in places(path, crossbar)}
-        config = crossbar.mounting.tile
+        config = crossbar.placement.tile
         for name, (_, rows, columns) in places(path, crossbar, by_slice=False):
             if config.slicing:
                 numbers = range(len(config.slicing.levels))

@@ -38,7 +38,7 @@ def get_weights(model: Any, *, programmed: bool = False) -> Weights:
 
 
 def _as_held(crossbar: Crossbar) -> Crossbar:
-    (w, factor), layout = programmed_layer.held(crossbar), crossbar.mounting.layout
+    (w, factor), layout = programmed_layer.held(crossbar), crossbar.placement.layout
     return crossbar.with_matrix(layout.from_tiles(w * layout.spread(factor)))  # type: ignore[arg-type]
 
 
@@ -121,10 +121,12 @@ def remap(model: M, omega: float | None = None) -> M:
             raise ValueError(
                 f"{named(path)} is programmed; remap the model before it is programmed"
             )
-        scaling = crossbar.mounting.tile.weight_scaling
+        scaling = crossbar.placement.tile.weight_scaling
         if omega and not scaling:
             scaling = WeightScaling(fraction=omega, per="tile")
-            crossbar = crossbar.mounted(tile=crossbar.mounting.tile.replace(weight_scaling=scaling))
+            crossbar = crossbar.with_placement(
+                tile=crossbar.placement.tile.replace(weight_scaling=scaling)
+            )
         if scaling:
             fitted = _fitted(scaling.replace(fraction=omega or scaling.fraction), crossbar)
             crossbar = crossbar.holding(weight_scale=beside(crossbar.kernel, fitted))
@@ -135,7 +137,7 @@ def remap(model: M, omega: float | None = None) -> M:
 
 
 def _fitted(scaling: WeightScaling, crossbar: Crossbar) -> Array:
-    layout = crossbar.mounting.layout
+    layout = crossbar.placement.layout
     return crossbar.over_stack(
         lambda one: weight_scales.fitted(scaling, one.matrix, layout)
     ).astype("f")
@@ -166,6 +168,6 @@ def reset(
 
 
 def _drawn(init: Callable[..., Array], key: Array, crossbar: Crossbar) -> Array:
-    layout, keys = crossbar.mounting.kernel_layout, jax.random.split(key, crossbar.stack)
+    layout, keys = crossbar.placement.kernel_layout, jax.random.split(key, crossbar.stack)
     matrices = jax.vmap(lambda key: init(key, (layout.n_in, layout.n_out)))(keys.ravel())
     return layout.from_matrix(matrices).reshape(crossbar.kernel.shape)

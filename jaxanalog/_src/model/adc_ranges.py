@@ -30,9 +30,11 @@ def carried(path: str, old: Crossbar, new: Crossbar, has_new_inputs: bool = Fals
     """
     if "adc_range" not in new.own or not is_calibrated(old):
         return new
-    tile, shares = new.mounting.tile, old.own["adc_range"]
-    as_before = new.mounted(tile=tile.replace(weight_scaling=old.mounting.tile.weight_scaling))
-    if as_before.mounting.has_adc_ranges_of(old.mounting) and not has_new_inputs:
+    tile, shares = new.placement.tile, old.own["adc_range"]
+    as_before = new.with_placement(
+        tile=tile.replace(weight_scaling=old.placement.tile.weight_scaling)
+    )
+    if as_before.placement.has_adc_ranges_of(old.placement) and not has_new_inputs:
         ratio = _scales(old) / _scales(new)
         if not checks.is_anywhere(ratio != 1) and not checks.is_traced(ratio):
             return new.holding(adc_range=shares)
@@ -48,7 +50,7 @@ def carried(path: str, old: Crossbar, new: Crossbar, has_new_inputs: bool = Fals
 
 def _scales(crossbar: Crossbar) -> Array:
     """Return the weight scales in force, `[*stack, input tiles, n_out]`."""
-    if crossbar.mounting.tile.weight_scaling:
+    if crossbar.placement.tile.weight_scaling:
         return crossbar.over_stack(lambda one: one.scale)
-    layout = crossbar.mounting.layout
+    layout = crossbar.placement.layout
     return jnp.ones((*crossbar.stack, len(layout.inputs.sizes), layout.n_out))

@@ -50,12 +50,12 @@ def call(model: Callable[..., Any], batch: tuple) -> Any:
 
 def _sets(name: str, crossbar: Crossbar) -> np.ndarray:
     """Return the number of the range that each observed line has."""
-    layout = crossbar.mounting.wide_layout
+    layout = crossbar.placement.wide_layout
     tiles = len(layout.inputs.sizes)
     if name == "input_range":
-        rows = np.repeat(np.arange(tiles), crossbar.mounting.kernel_layout.inputs.sizes)
+        rows = np.repeat(np.arange(tiles), crossbar.placement.kernel_layout.inputs.sizes)
         return (np.arange(layout.groups)[:, None] * tiles + rows).ravel()
-    if crossbar.mounting.tile.adc_range == "column":
+    if crossbar.placement.tile.adc_range == "column":
         return np.arange(tiles * layout.n_out)
     sizes = layout.outputs.sizes * (layout.groups * tiles)
     return np.repeat(np.arange(len(sizes)), sizes)
@@ -81,7 +81,7 @@ def _calibrated(crossbars: Crossbars, run: Run, name: str, **settings: Any) -> C
         hook: Callable[..., Array] = _ignore
         if name in crossbar.own:
             sets = _sets(name, crossbar)
-            size = crossbar.mounting.starts[name][0][0] if name == "input_range" else sets[-1] + 1
+            size = crossbar.placement.starts[name][0][0] if name == "input_range" else sets[-1] + 1
             found[path] = Magnitudes(math.prod(crossbar.stack), sets, int(size), **settings)
             hook = functools.partial(_observe, path, name)
         hooked[path] = observed(crossbar, hook)
@@ -132,7 +132,7 @@ def _ignore(*arguments: Any) -> Array:
 
 def with_ranges(name: str, crossbar: Crossbar, ranges: np.ndarray) -> Crossbar:
     """Store ranges. One that saw nothing but zeros stays as it is."""
-    old, tile = crossbar.own[name], crossbar.mounting.tile
+    old, tile = crossbar.own[name], crossbar.placement.tile
     if name == "adc_range":
         ranges = ranges[:, _sets(name, crossbar)] / tile.forward.adc_bound
     new = jnp.asarray(ranges.reshape(old.shape), old.dtype)

@@ -21,10 +21,10 @@ def _slices(split: Split, groups: int = 1) -> list[slice]:
 
 def places(path: str, crossbar: Crossbar, *, by_slice: bool = True) -> Iterator[tuple[str, tuple]]:
     """Yield each tile's name, and its place in the matrix of all slices, or else of the weights."""
-    mounting = crossbar.mounting
-    layout = mounting.wide_layout if by_slice else mounting.layout
+    placement = crossbar.placement
+    layout = placement.wide_layout if by_slice else placement.layout
     rows, columns = _slices(layout.inputs), _slices(layout.outputs, layout.groups)
-    sliced, each = by_slice and mounting.tile.slicing, len(mounting.layout.outputs.sizes)
+    sliced, each = by_slice and placement.tile.slicing, len(placement.layout.outputs.sizes)
     numbers = np.ndindex(layout.groups, len(layout.outputs.sizes) // each, each)
     endings = [f"{group * each + j}" + f"/slice_{k}" * bool(sliced) for group, k, j in numbers]
     for i, down in enumerate(rows):

@@ -22,11 +22,11 @@ def program(crossbars: Crossbars, memory: Memory, key: Array) -> Crossbars:
     memory, seed = check_memory("memory", memory), prng.seeds(key)
 
     def one(path: str, crossbar: Crossbar) -> Crossbar:
-        if (tile := crossbar.mounting.tile).slicing:
+        if (tile := crossbar.placement.tile).slicing:
             slicing.check_memory(tile.slicing, memory)
         if tile.wires:
             wires.check_memory(memory)
-        crossbar = crossbar.holding(chip=None).mounted(memory=memory)
+        crossbar = crossbar.holding(chip=None).with_placement(memory=memory)
         return crossbar.holding(
             chip=programmed_layer.program(prng.fork(seed, "program", path), crossbar)
         )
@@ -43,14 +43,16 @@ def rewritten(old: Crossbars, new: Crossbars) -> Crossbars:
     def one(path: str, was: Crossbar, crossbar: Crossbar) -> Crossbar:
         if "chip" not in was.own:
             return crossbar
-        if was.mounting.memory is None or checks.is_anywhere(
+        if was.placement.memory is None or checks.is_anywhere(
             ~programmed_layer.is_simulated(was.own["chip"])
         ):
             raise ValueError(
                 f"{named(path)} holds conductances that were measured or loaded, so its devices"
                 " cannot take new weights; call ja.models.reset first, and program it again after"
             )
-        crossbar = crossbar.holding(chip=was.own["chip"]).mounted(memory=was.mounting.memory)
+        crossbar = crossbar.holding(chip=was.own["chip"]).with_placement(
+            memory=was.placement.memory
+        )
         return crossbar.holding(chip=programmed_layer.rewritten(crossbar))
 
     return {path: one(path, old[path], crossbar) for path, crossbar in new.items()}
@@ -61,7 +63,7 @@ def check_programmed(crossbars: Crossbars, remedy: str) -> None:
     for path, crossbar in crossbars.items():
         if "chip" not in crossbar.own:
             raise ValueError(f"{named(path)} is not programmed; {remedy}")
-        memory, stored = crossbar.mounting.memory, crossbar.own["chip"]["memory"]
+        memory, stored = crossbar.placement.memory, crossbar.own["chip"]["memory"]
         if memory is None or checks.is_anywhere(
             stored != programmed_layer.fingerprint(memory).reshape(*[1] * len(crossbar.stack), 2)
         ):
@@ -81,7 +83,7 @@ def drift(crossbars: Crossbars, seconds: Any, key: Array, memory: Memory | None)
     seed = prng.seeds(key)
 
     def one(path: str, crossbar: Crossbar) -> Crossbar:
-        memory: Any = crossbar.mounting.memory
+        memory: Any = crossbar.placement.memory
         if not memory._drifts_from_programming and checks.is_anywhere(
             crossbar.own["chip"]["is_measured"]
         ):

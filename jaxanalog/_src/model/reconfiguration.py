@@ -48,7 +48,7 @@ def override(crossbars: Crossbars, values: Mapping[str, Any]) -> Crossbars:
         errors = []
         for path, crossbar in crossbars.items():
             try:
-                number = overrides.checked(crossbar.mounting.tile, name, value)
+                number = overrides.checked(crossbar.placement.tile, name, value)
             except ValueError as error:
                 errors.append(error)
             else:
@@ -78,7 +78,7 @@ def configure(
     def one(path: str, old: Crossbar) -> Crossbar:
         if isinstance(changes, TileConfig):
             return _refitted(path, old, changes, (), key)
-        return _refitted(path, old, old.mounting.tile.replace(changes), tuple(changes), key)
+        return _refitted(path, old, old.placement.tile.replace(changes), tuple(changes), key)
 
     return {path: one(path, crossbar) for path, crossbar in crossbars.items()}
 
@@ -86,18 +86,20 @@ def configure(
 def _refitted(
     path: str, old: Crossbar, tile: TileConfig, given: tuple[str, ...], key: Array | None
 ) -> Crossbar:
-    was, new = old.mounting.tile, old.mounted(tile=tile).holding(values=None)
+    was, new = old.placement.tile, old.with_placement(tile=tile).holding(values=None)
     if tile.analog_bias != was.analog_bias:
         raise ValueError(
             f"analog_bias is {tile.analog_bias}, which changes what kind of parameter the bias is;"
             " build or convert the model with it"
         )
-    is_moved = new.mounting.layout != old.mounting.layout
+    is_moved = new.placement.layout != old.placement.layout
     is_rescaled = is_moved or tile.weight_scaling != was.weight_scaling
     is_rescaled |= any(name.startswith("weight_scaling") for name in given)
-    is_folded = "out_scale" in old.own and not new.mounting.has_out_scales_of(old.mounting)
+    is_folded = "out_scale" in old.own and not new.placement.has_out_scales_of(old.placement)
     is_rewired = any(name.startswith("wires.") for name in old.own.get("values", ()))
-    is_void = is_rescaled or is_folded or is_rewired or new.mounting.binding != old.mounting.binding
+    is_void = (
+        is_rescaled or is_folded or is_rewired or new.placement.binding != old.placement.binding
+    )
     if "chip" in old.own and is_void:
         raise ValueError(
             f"{named(path)} is programmed, and this change moves its weights to other devices or"
@@ -109,7 +111,7 @@ def _refitted(
 
     void = {"weight_scale": is_rescaled, "out_scale": is_folded, "adc_range": True}
     void |= dict.fromkeys(_RANGES, True)
-    kept = {k: v for k, v in old.own.items() if k in new.mounting.starts and not void.get(k)}
+    kept = {k: v for k, v in old.own.items() if k in new.placement.starts and not void.get(k)}
     has_new_inputs = not {"input_range", "input_range.initial"}.isdisjoint(given)
     kept |= {} if has_new_inputs else ranges_for(new, old)
     new = completed(path, dataclasses.replace(new, own=kept), key)
@@ -127,7 +129,7 @@ def completed(path: str, crossbar: Crossbar, key: Array | None) -> Crossbar:
             _periphery(key, path, crossbar) if name == "periphery" else value,
             jnp.float32,
         )
-        for name, (shape, value) in crossbar.mounting.starts.items()
+        for name, (shape, value) in crossbar.placement.starts.items()
         if name not in crossbar.own
     }
     return crossbar.holding(**beside(crossbar.kernel, new))
@@ -135,20 +137,22 @@ def completed(path: str, crossbar: Crossbar, key: Array | None) -> Crossbar:
 
 def ranges_for(new: Crossbar, old: Crossbar) -> dict[str, Array]:
     """Return what has been learned about a layer's inputs, for other tiles."""
-    kept = {name: old.own[name] for name in _RANGES if name in old.own.keys() & new.mounting.starts}
-    was, now = old.mounting.tile.input_range, new.mounting.tile.input_range
+    kept = {
+        name: old.own[name] for name in _RANGES if name in old.own.keys() & new.placement.starts
+    }
+    was, now = old.placement.tile.input_range, new.placement.tile.input_range
     if was and now:
         is_untouched = kept["input_range"] == was.initial
         kept["input_range"] = jnp.where(is_untouched, now.initial, kept["input_range"])
-    if new.mounting.layout.inputs == old.mounting.layout.inputs:
+    if new.placement.layout.inputs == old.placement.layout.inputs:
         return kept
     return {name: _resplit(values, old, new) for name, values in kept.items()}
 
 
 def _resplit(values: Array, old: Crossbar, new: Crossbar) -> Array:
     """Give each new input tile the largest value among the old ones that it overlaps."""
-    values = values.reshape(*old.stack, old.mounting.groups, -1)
-    lines = old.mounting.kernel_layout.inputs.repeat(jnp.abs(values), -1)
-    if new.mounting.has_bias:
+    values = values.reshape(*old.stack, old.placement.groups, -1)
+    lines = old.placement.kernel_layout.inputs.repeat(jnp.abs(values), -1)
+    if new.placement.has_bias:
         lines = jnp.concatenate([lines, lines[..., -1:]], -1)
-    return new.mounting.layout.inputs.apply(lines, lines.ndim - 1).max(-1).reshape(*old.stack, -1)
+    return new.placement.layout.inputs.apply(lines, lines.ndim - 1).max(-1).reshape(*old.stack, -1)

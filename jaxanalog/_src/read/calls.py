@@ -68,8 +68,8 @@ def with_ranges(
     crossbar: Crossbar, x: Array, unfold: Unfold | None = None, caller: Caller | None = None
 ) -> Crossbar:
     """Return the crossbar with the input ranges for these inputs, and let the caller's warm up."""
-    config, layout = crossbar.mounting.tile.input_range, crossbar.mounting.kernel_layout
-    if not (config and config.warm_up and x.size) or crossbar.mounting.tile.bypass:
+    config, layout = crossbar.placement.tile.input_range, crossbar.placement.kernel_layout
+    if not (config and config.warm_up and x.size) or crossbar.placement.tile.bypass:
         return crossbar
     stored, count = crossbar.own["input_range"], crossbar.range_count
     store = caller.store if caller else None
@@ -127,7 +127,7 @@ def seeds(caller: Caller, crossbar: Crossbar, x: Array, is_noisy: bool) -> Seeds
 
 def for_errors(seeds: Seeds, crossbar: Crossbar, d: Array) -> Seeds:
     """Return the seeds with which the backward pass reads the errors `d`."""
-    tile = crossbar.mounting.tile
+    tile = crossbar.placement.tile
     if tile.bypass or not is_random(tile.backward):
         return seeds
     return seeds._replace(backward=fingerprints.forked(seeds.backward, _fingerprint(d)))

@@ -42,12 +42,12 @@ def prepared(
     """Return what is static about a call, and its operands in the working type."""
     if "chip" in crossbar.own:
         crossbar = programmed_layer.frozen(crossbar)
-    dtype, noise = working_dtype(rows, crossbar.kernel), crossbar.mounting.tile.weight_noise
+    dtype, noise = working_dtype(rows, crossbar.kernel), crossbar.placement.tile.weight_noise
     operands = jax.tree.map(lambda a: jnp.asarray(a, dtype), (crossbar.kernel, crossbar.bias, rows))
     draws = (samples if noise.per_sample else 1) if noise and is_noisy else 0
     call = Call(lax.Precision.HIGHEST if precision is None else precision, draws)
     own = {name: value for name, value in crossbar.own.items() if name != "observer"}
-    return call, Crossbar(operands[0], operands[1], own, crossbar.mounting), operands[2]
+    return call, Crossbar(operands[0], operands[1], own, crossbar.placement), operands[2]
 
 
 def product(
@@ -76,7 +76,7 @@ def product(
     """
     if tracing_modes.outlining.value:
         rows = (unfold(x) if unfold else x).astype(working_dtype(x, crossbar.kernel))
-        return checkpoint_name(rows[:, 0, :1].repeat(crossbar.mounting.layout.n_out, 1), OUTLINE)
+        return checkpoint_name(rows[:, 0, :1].repeat(crossbar.placement.layout.n_out, 1), OUTLINE)
     observer, tile = crossbar.own.get("observer"), crossbar.acting
     is_noisy = calls.draws_weight_noise(caller, crossbar)
     programmed_layer.check_current(caller.name, crossbar)
@@ -86,11 +86,11 @@ def product(
     mask = None if mask is None else jnp.asarray(mask, x.dtype)
     if observer is not None:
         x, unfold = observer(crossbar, mask, unfold(x) if unfold else x), None
-        crossbar = crossbar.mounted(tile=tile)
+        crossbar = crossbar.with_placement(tile=tile)
 
     def placing(shape: tuple[int, ...]) -> meshes.Spec:
         rows = meshes.spec_of(x)[0]
-        columns = crossbar.mounting.kernel_layout.lines_of(meshes.spec_of(crossbar.kernel))[1]
+        columns = crossbar.placement.kernel_layout.lines_of(meshes.spec_of(crossbar.kernel))[1]
         return rows, tuple(name for name in columns if name not in rows)
 
     scaled = functools.partial(_scaled_product, call, unfold)
@@ -123,7 +123,7 @@ def _with_analog_backward(
     crossbar: Crossbar,
     mask: Array | None,
 ) -> Array:
-    rest = Crossbar(None, None, crossbar.own, crossbar.mounting).holding(input_range=None)  # type: ignore[arg-type]
+    rest = Crossbar(None, None, crossbar.own, crossbar.placement).holding(input_range=None)  # type: ignore[arg-type]
     limit = crossbar.own.get("input_range")
     if limit is not None:
         call = dataclasses.replace(call, replicas=replicas.size(replicas.summing(limit, x)))
@@ -132,7 +132,7 @@ def _with_analog_backward(
 
 
 def _joined(rest: Crossbar, kernel: Array, bias: Array | None, limit: Array | None) -> Crossbar:
-    return Crossbar(kernel, bias, rest.own, rest.mounting).holding(input_range=limit)
+    return Crossbar(kernel, bias, rest.own, rest.placement).holding(input_range=limit)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -163,20 +163,20 @@ def _backward(call: Call, unfold: Unfold | None, residuals: tuple, d: Array) -> 
     if unfold:  # Or XLA would keep the forward pass's patches, and not make them again.
         x, d = lax.optimization_barrier((x, d))
     rows, fold = jax.vjp(getattr(unfold, "to_reverse", unfold or (lambda rows: rows)), x)
-    crossbar, mounting = _joined(rest, kernel, bias, stored), rest.mounting
+    crossbar, placement = _joined(rest, kernel, bias, stored), rest.placement
     seeds = calls.for_errors(seeds, crossbar, d)
     d_rows = passes.backward(call, seeds, crossbar, mask, d, clipped)
-    layout, limit = mounting.kernel_layout, passes.limits(crossbar)
+    layout, limit = placement.kernel_layout, passes.limits(crossbar)
     inputs, d_bias, d_range, d_mask = Inputs.of(x, limit, unfold, layout), None, None, None
-    if limit is not None and mounting.is_parameter("input_range"):
-        share = 0 if clipped is None else passes.clipped_share(clipped, mounting.wide_layout)
+    if limit is not None and placement.is_parameter("input_range"):
+        share = 0 if clipped is None else passes.clipped_share(clipped, placement.wide_layout)
         config: Any = crossbar.tile.input_range
         pull, push = input_ranges.gradient(config, limit, rows, d_rows, share, layout)
         d_range = pull + push / call.replicas
         d_range = jnp.where(stored < 0, -d_range, d_range).astype(stored.dtype)
     if bias is not None:
         ones = Inputs(jnp.ones((*rows.shape[:2], 1), rows.dtype))
-        d_bias = outer(ones, d, None, mounting.bias_layout, call.precision)
+        d_bias = outer(ones, d, None, placement.bias_layout, call.precision)
     if mask is not None:
         d_mask = kernel * dense(inputs.rows(layout, 0), d, None, layout, call.precision)
     d_kernel = outer(inputs, d, mask, layout, call.precision)

@@ -13,7 +13,7 @@ from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.read import calls, cost_events
 from jaxanalog._src.read.calls import Caller
 from jaxanalog._src.read.crossbar import passes, programmed_layer, wires
-from jaxanalog._src.read.crossbar.layer_state import Crossbar, Mounting
+from jaxanalog._src.read.crossbar.layer_state import Crossbar, Placement
 from jaxanalog._src.read.crossbar.tile_config import TileConfig, check_tile
 from jaxanalog._src.read.product import prepared, product, working_dtype
 from jaxanalog._src.tile.tile_state import (
@@ -55,10 +55,10 @@ def init(
         raise ValueError(f"weights is {checks.describe(weights)}; use an array [n_in, n_out]")
     w = jnp.asarray(weights)
     w = w.astype(working_dtype(w))
-    mounting = Mounting(config, w.shape)
-    own = {name: mounting.initial(name, lambda: _aside(key)) for name in mounting.starts}
+    placement = Placement(config, w.shape)
+    own = {name: placement.initial(name, lambda: _aside(key)) for name in placement.starts}
     state = holding(
-        TileState(AnalogWeight(w), None, config, device), Crossbar(w, None, own, mounting)
+        TileState(AnalogWeight(w), None, config, device), Crossbar(w, None, own, placement)
     )
     if device is None:
         return state
@@ -158,7 +158,7 @@ def update(
     x, d = meshes.merged(x, x.ndim - 1, 0, 1), meshes.merged(d, d.ndim - 1, 1)
     crossbar, hidden = calls.with_ranges(crossbar_of(state), x), state.hidden
     d = d if crossbar.out_scale is None else d * crossbar.out_scale[None]
-    layout, axes = crossbar.mounting.layout, replicas.named(axis_name)
+    layout, axes = crossbar.placement.layout, replicas.named(axis_name)
 
     def write(seed: Array, hidden: Hidden, w: Array, x: Array, d: Array, *more: Any) -> tuple:
         limit, rate, scale = more

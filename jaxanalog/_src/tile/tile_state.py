@@ -13,7 +13,7 @@ from jaxanalog._src.base.frozen_config import laid_out
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.model.programming import rewritten
-from jaxanalog._src.read.crossbar.layer_state import Crossbar, Mounting
+from jaxanalog._src.read.crossbar.layer_state import Crossbar, Placement
 from jaxanalog._src.read.crossbar.tile_config import TileConfig
 from jaxanalog._src.read.crossbar.weight_scales import by_weight
 from jaxanalog._src.traces.analog_weight import AnalogWeight
@@ -70,9 +70,9 @@ class TileState:
         w = jnp.asarray(weights, self.weights.dtype)
         if w.shape != self.weights.shape:
             raise ValueError(f"weights has shape {w.shape}; use the tile's, {self.weights.shape}")
-        crossbar = dataclasses.replace(crossbar_of(self), kernel=w).mounted(memory=None)
+        crossbar = dataclasses.replace(crossbar_of(self), kernel=w).with_placement(memory=None)
         if (stored := self.weight_scale) is not None:
-            start = crossbar.mounting.starts["weight_scale"][1]
+            start = crossbar.placement.starts["weight_scale"][1]
             crossbar = crossbar.holding(weight_scale=jnp.full_like(stored, start))
         state = holding(self, crossbar.holding(chip=None))
         if self.device is not None and self.hidden is not None:
@@ -90,19 +90,19 @@ def _adopt(rule: Sgd, hidden: Hidden, w: Array) -> tuple[Array, dict[str, Any]]:
 
 def crossbar_of(state: TileState) -> Crossbar:
     """Return what a tile reads."""
-    mounting = Mounting(state.config, state.weights.shape[-2:], memory=state.memory)
+    placement = Placement(state.config, state.weights.shape[-2:], memory=state.memory)
     named = {name: getattr(state, name) for name in _NAMED}
-    crossbar = Crossbar(state.weights, None, state._own, mounting).holding(**named)
+    crossbar = Crossbar(state.weights, None, state._own, placement).holding(**named)
     crossbar.check("make the state with ja.tile.init, and change it with ja.inference.configure")
     return crossbar
 
 
 def holding(state: TileState, crossbar: Crossbar) -> TileState:
     """Undo `crossbar_of`."""
-    mounting, own = crossbar.mounting, dict(crossbar.own)
+    placement, own = crossbar.placement, dict(crossbar.own)
     named = {name: own.pop(name, None) for name in _NAMED}
-    kernel = AnalogWeight(crossbar.kernel, _mounting=mounting)
-    facts = {"config": mounting.tile, "memory": mounting.memory}
+    kernel = AnalogWeight(crossbar.kernel, _placement=placement)
+    facts = {"config": placement.tile, "memory": placement.memory}
     return dataclasses.replace(state, kernel=kernel, _own=own, **facts, **named)  # type: ignore[arg-type]
 
 
@@ -117,5 +117,5 @@ def with_stored_scale(state: TileState) -> tuple[TileState, Array | int]:
     crossbar = crossbar_of(state)
     if (scale := crossbar.scale) is None:
         return state, 1
-    unit = by_weight(scale, crossbar.mounting.layout)
+    unit = by_weight(scale, crossbar.placement.layout)
     return dataclasses.replace(state, weight_scale=scale), unit

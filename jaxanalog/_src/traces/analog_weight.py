@@ -21,7 +21,7 @@ class AnalogWeight:
 
     value: Any
     _held: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
-    _mounting: Any = dataclasses.field(default=None, repr=False, metadata={"static": True})
+    _placement: Any = dataclasses.field(default=None, repr=False, metadata={"static": True})
     _first_tile: Any = dataclasses.field(default=None, repr=False, metadata={"static": True})
 
     is_analog = True
@@ -48,7 +48,7 @@ class AnalogWeight:
         return np.array(self._array, dtype, copy=copy)
 
     def __jax_array__(self) -> jax.Array:
-        if self._mounting is not None:  # Or a digital layer would read it, and skip the tiles.
+        if self._placement is not None:  # Or a digital layer would read it, and skip the tiles.
             raise TypeError(
                 "an analog weight is being used digitally; run it with its analog layer, or the"
                 " module that convert returned, and write weight[...] for its array"

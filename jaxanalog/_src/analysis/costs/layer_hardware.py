@@ -32,9 +32,9 @@ def crossbars(model: Any) -> Crossbars:
         return found if len(found) > 1 else {"": next(iter(found.values()))}
     params = model.get("params", model) if isinstance(model, Mapping) else model
     return {
-        path.rpartition("/")[0]: Crossbar(box[...], None, box._held or {}, box._mounting)
+        path.rpartition("/")[0]: Crossbar(box[...], None, box._held or {}, box._placement)
         for path, box in parameters(getattr(params, "params", params)).items()
-        if isinstance(box, AnalogWeight) and box._mounting and path.rpartition("/")[2] == "kernel"
+        if isinstance(box, AnalogWeight) and box._placement and path.rpartition("/")[2] == "kernel"
     }
 
 
@@ -65,7 +65,7 @@ def unlabelled(tree: Any) -> Any:
 
 def sizes(crossbar: Crossbar, arrays: tuple[int, ...]) -> dict[str, int]:
     """Return what a layer takes. `arrays` is that of an optimizer's report, or empty."""
-    tile, layout = crossbar.mounting.tile, crossbar.mounting.wide_layout
+    tile, layout = crossbar.placement.tile, crossbar.placement.wide_layout
     if tile.bypass:
         return {}
     layers, arrays = math.prod(crossbar.stack), arrays or (programmed_layer.devices_of(crossbar),)

@@ -41,7 +41,7 @@ def found(
 ) -> Values:
     """Return the values of the fields, or of the usual ones, in each layer that has them."""
     values: Values = {}
-    layers = {path: c for path, c in crossbars.items() if not c.mounting.tile.bypass}
+    layers = {path: c for path, c in crossbars.items() if not c.placement.tile.bypass}
     if not layers:
         raise ValueError("model has tile.bypass in every layer, so none is analog; switch it off")
     if fields is None:
@@ -75,7 +75,7 @@ def _of_field(name: str, layers: Crossbars, memory: Memory | None, seconds: floa
 
 
 def _value(name: str, crossbar: Crossbar, memory: Memory | None, seconds: float | None) -> float:
-    tile, is_programmed = crossbar.mounting.tile, memory is not None or "chip" in crossbar.own
+    tile, is_programmed = crossbar.placement.tile, memory is not None or "chip" in crossbar.own
     if name == SECONDS:
         if seconds is None:
             raise ValueError("seconds is None; pass the time at which to take its derivative")

@@ -112,7 +112,7 @@ def gradients(
     trials = Trials(model, memory, list(values), checks.key("key", key), chips, *options)
     vector = np.array(list(values.values()))
     losses, slopes = np.split(trials.compiled("loss", loss, True)(vector).T, [1])
-    if check and any(_jumps(crossbar.mounting.tile.forward) for crossbar in crossbars.values()):
+    if check and any(_jumps(crossbar.placement.tile.forward) for crossbar in crossbars.values()):
         slopes = _corrected(values, slopes, trials.compiled("loss", loss, False))
     rows = []
     for field in dict.fromkeys(field for field, _ in values):

@@ -168,7 +168,7 @@ def _switched_on(
 ) -> tuple[Any, Memory | None]:
     """Return the model and the memory with each field's effect on. Both ends are checked."""
     over = {name: pair for name, pair in ends.items() if name != design_fields.SECONDS}
-    tiles = {crossbar.mounting.tile for crossbar in adapter_of(model).crossbars(model).values()}
+    tiles = {crossbar.placement.tile for crossbar in adapter_of(model).crossbars(model).values()}
     for name in over:
         design_fields.check_continuous(name, next(iter(tiles)))
         Grid({name: over[name]}, tiles, memory, drifts)

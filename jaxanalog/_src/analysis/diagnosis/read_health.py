@@ -21,7 +21,10 @@ def _sums(seed: Array, crossbar: Crossbar, mask: Array | None, x: Array) -> Arra
     """Return the rows, their shares of clipped inputs and outputs, their signal and their error."""
     exact, y = (
         passes.forward(passes.Call(), passes.Seeds(seed, seed, seed), one, mask, x)[0]
-        for one in (crossbar.mounted(tile=crossbar.mounting.tile.replace(bypass=True)), crossbar)
+        for one in (
+            crossbar.with_placement(tile=crossbar.placement.tile.replace(bypass=True)),
+            crossbar,
+        )
     )
     powers = [(a**2).sum(1) for a in (exact, y - exact)]
     table = jnp.stack([jnp.ones(len(x)), *passes.clipping(seed, crossbar, mask, x), *powers])
@@ -31,7 +34,7 @@ def _sums(seed: Array, crossbar: Crossbar, mask: Array | None, x: Array) -> Arra
 def _observe(
     path: str, seed: Array, number: Array, crossbar: Crossbar, mask: Array | None, x: Array
 ) -> Array:
-    if not len(x) or crossbar.mounting.tile.bypass:
+    if not len(x) or crossbar.placement.tile.bypass:
         return x
     seed = prng.fork(seed, path, number.astype(jnp.int32))
     return x * taps.tap(path, number, meshes.automatic(_sums, seed, crossbar, mask, x))

@@ -30,8 +30,8 @@ Entries = Iterator[tuple[str, int, dict[str, Any]]]
 def scaled(crossbars: dict[str, Crossbar]) -> Entries:
     """Yield the share of weights that fill their scale, in the layers that have one."""
     for path, crossbar in crossbars.items():
-        if scaling := crossbar.mounting.tile.weight_scaling:
-            w = crossbar.over_stack(lambda c: c.mounting.layout.from_tiles(c.device_weights))
+        if scaling := crossbar.placement.tile.weight_scaling:
+            w = crossbar.over_stack(lambda c: c.placement.layout.from_tiles(c.device_weights))
             is_full = np.abs(w) >= (1 - _MARGIN) * scaling.fraction
             for number, share in enumerate(np.ravel(is_full.mean((-2, -1)))):
                 yield path, number, {"saturated_weights": share}

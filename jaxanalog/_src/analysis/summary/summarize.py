@@ -67,7 +67,7 @@ def summary(
             reads[path] += times * rows / size
         operations = counts.operations / size
         analog = sum(
-            reads[p] * _cells(c) for p, c in crossbars.items() if not c.mounting.tile.bypass
+            reads[p] * _cells(c) for p, c in crossbars.items() if not c.placement.tile.bypass
         )
     elif batch_size is not None or costs is not None:
         given = f"batch_size is {batch_size}" if costs is None else "costs is given"
@@ -94,16 +94,16 @@ def _batch_size(given: int | None, examples: Any) -> int:
 
 
 def _cells(crossbar: Crossbar) -> int:
-    return crossbar.mounting.layout.n_in * crossbar.mounting.layout.n_out
+    return crossbar.placement.layout.n_in * crossbar.placement.layout.n_out
 
 
 def _row(crossbar: Crossbar, reads: float | None) -> Row:
-    mounting, layers = crossbar.mounting, math.prod(crossbar.stack)
-    tile, layout = mounting.tile, mounting.layout
+    placement, layers = crossbar.placement, math.prod(crossbar.stack)
+    tile, layout = placement.tile, placement.layout
     if tile.bypass:
         return Row(crossbar.kernel.shape, jnp.size(crossbar.kernel))
     tiles = layout.tiles
     size = (tile.max_inputs or layout.n_in) * (tile.max_outputs or layout.outputs.shape[1])
     area, weights = _cells(crossbar) / (tiles * size), layers * _cells(crossbar)
-    tiles = layers * mounting.wide_layout.tiles
-    return Row(crossbar.kernel.shape, weights, tiles, area, reads, tile, mounting.memory)
+    tiles = layers * placement.wide_layout.tiles
+    return Row(crossbar.kernel.shape, weights, tiles, area, reads, tile, placement.memory)

@@ -56,13 +56,13 @@ def sensitivity(
     seconds = checks.optional(checks.number)("seconds", seconds, at_least=0)
     adapter = adapter_of(model)
     crossbars = adapter.crossbars(model)
-    layers = [path for path, crossbar in crossbars.items() if not crossbar.mounting.tile.bypass]
+    layers = [path for path, crossbar in crossbars.items() if not crossbar.placement.tile.bypass]
     if not layers:
         raise ValueError("model has tile.bypass in every layer, so none is analog; switch it off")
 
     def measured(analog: str | None) -> np.ndarray:
         others = {
-            path: crossbar.mounted(tile=crossbar.mounting.tile.replace(bypass=True))
+            path: crossbar.with_placement(tile=crossbar.placement.tile.replace(bypass=True))
             for path, crossbar in crossbars.items()
             if path != analog
         }

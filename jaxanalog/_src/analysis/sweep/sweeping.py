@@ -107,7 +107,7 @@ def sweep(
         checks.function("calibrate", calibrate, arguments=("model",))
         fresh = {path: adc_ranges.uncalibrated(crossbar) for path, crossbar in crossbars.items()}
         model = adapter.with_crossbars(model, crossbars := fresh)
-    tiles = {crossbar.mounting.tile for crossbar in crossbars.values()}
+    tiles = {crossbar.placement.tile for crossbar in crossbars.values()}
     has_ranges = calibrate is not None or any(map(adc_ranges.is_calibrated, crossbars.values()))
     grid = Grid(
         {} if over is None else over,

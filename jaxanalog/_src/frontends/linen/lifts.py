@@ -88,7 +88,7 @@ def carrying(module: Any, lifted: Mapping[str, bool], function: Callable[[Any], 
         for path, params in marked_layers(variables.get("params", {})):
             box, name = params["kernel"], "/".join(path)
             if name in lifted:
-                stack = box.shape[: len(box.shape) - len(box._mounting.shape)]
+                stack = box.shape[: len(box.shape) - len(box._placement.shape)]
                 carried = dict(at(state, path)) | {
                     stream: jax.random.split(layer_key(key, name, stream), stack)
                     for stream, key in keys.items()

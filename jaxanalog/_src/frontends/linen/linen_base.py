@@ -16,7 +16,7 @@ from jaxanalog._src.frontends.linen.lifts import CARRIED, key_from_outside
 from jaxanalog._src.frontends.linen.linen_crossbars import COLLECTION, REMEDY, UNMARKED
 from jaxanalog._src.read.calls import READS, WEIGHTS, Caller
 from jaxanalog._src.read.cost_events import Label
-from jaxanalog._src.read.crossbar.layer_state import Crossbar, Mounting
+from jaxanalog._src.read.crossbar.layer_state import Crossbar, Placement
 from jaxanalog._src.read.crossbar.tile_config import TileConfig, is_perturbed
 from jaxanalog._src.read.layers.dense import Weights
 from jaxanalog._src.traces.analog_weight import AnalogWeight, is_analog
@@ -36,20 +36,22 @@ def on_tiles(
             f"{_name(layer)} overrides param, but tiles read the stored kernel; remove that"
         )
     use = USES[twin](layer, *args, **kwargs)
-    mounting = use.geometry.on(tile)
+    placement = use.geometry.on(tile)
     if not layer.has_variable("params", "kernel"):
         bare_call(twin)(layer, *args, **kwargs)  # So the initial values are the twin's.
-        for name in ("kernel", "bias")[: 1 + mounting.has_bias]:
-            box = AnalogWeight(layer.get_variable("params", name), _mounting=mounting)
+        for name in ("kernel", "bias")[: 1 + placement.has_bias]:
+            box = AnalogWeight(layer.get_variable("params", name), _placement=placement)
             layer.put_variable("params", name, box)
 
     box, bias = meta.unbox(layer.get_variable("params", "kernel")), _bias(layer, use.geometry)
     held = dict(getattr(box, "_held", None) or {})
     carried = held.pop(CARRIED, {})
-    mounting = _in_force(layer, box, mounting, bool(held) or turn is not None)
-    own = held | _own(layer, mounting, carried, turn is not None)
+    placement = _in_force(layer, box, placement, bool(held) or turn is not None)
+    own = held | _own(layer, placement, carried, turn is not None)
     own |= {"label": Label("/".join(layer.path))} if tracing_modes.counting.value else {}
-    crossbar = Crossbar(jax.tree.leaves(box)[0], bias if mounting.has_bias else None, own, mounting)
+    crossbar = Crossbar(
+        jax.tree.leaves(box)[0], bias if placement.has_bias else None, own, placement
+    )
     crossbar.check(REMEDY)
 
     def promote_dtype(arrays: tuple, dtype: Any) -> Any:
@@ -62,7 +64,7 @@ def on_tiles(
         functools.partial(_key, layer, keys),
         training=WEIGHTS in keys,
         to_evaluate=f"leave out the stream {WEIGHTS!r}",
-        store=functools.partial(_store, layer, mounting) if is_storing else None,
+        store=functools.partial(_store, layer, placement) if is_storing else None,
     )
     options = layer.dtype, promote_dtype, layer.precision, caller, use.mask, use.out_dtype
     return use.product(use.inputs, Weights(crossbar, bias, *options))
@@ -72,8 +74,8 @@ def _name(layer: Any) -> str:
     return "/".join(layer.path) or type(layer).__name__
 
 
-def _collection(mounting: Mounting, name: str) -> str:
-    return "params" if mounting.is_parameter(name) else COLLECTION
+def _collection(placement: Placement, name: str) -> str:
+    return "params" if placement.is_parameter(name) else COLLECTION
 
 
 def _bias(layer: Any, geometry: Any) -> Array | None:
@@ -86,12 +88,12 @@ def _bias(layer: Any, geometry: Any) -> Array | None:
     return bias
 
 
-def _in_force(layer: Any, box: Any, asked: Mounting, is_binding: bool) -> Mounting:
-    """Return the layer's own mounting, or its kernel's if that has been changed since."""
+def _in_force(layer: Any, box: Any, asked: Placement, is_binding: bool) -> Placement:
+    """Return the layer's own placement, or its kernel's if that has been changed since."""
     if not isinstance(box, AnalogWeight):
         _refuse_if_others_are_programmed(layer)
         return asked
-    stored, first = box._mounting, box._first_tile
+    stored, first = box._placement, box._first_tile
     if stored is not None and stored.axes != asked.axes:
         raise ValueError(
             f"{_name(layer)} sums over other axes than its kernel lies on tiles for; keep one"
@@ -110,21 +112,21 @@ def _in_force(layer: Any, box: Any, asked: Mounting, is_binding: bool) -> Mounti
     return dataclasses.replace(stored, tile=stored.tile.replace(bypass=is_bypassed))
 
 
-def _own(layer: Any, mounting: Mounting, carried: dict, is_converted: bool) -> dict[str, Array]:
+def _own(layer: Any, placement: Placement, carried: dict, is_converted: bool) -> dict[str, Array]:
     """Return the arrays that the config asks for. `init` creates them."""
     own = {}
-    for name in mounting.starts:
-        collection = _collection(mounting, name)
+    for name in placement.starts:
+        collection = _collection(placement, name)
         is_mutable = layer.is_mutable_collection(collection)
         if layer.has_variable(collection, name):
             own[name] = content(layer.get_variable(collection, name))
         elif name in carried:
             own[name] = carried[name]
         elif layer.is_initializing() and is_mutable:
-            own[name] = mounting.initial(name, functools.partial(layer.make_rng, "params"))
+            own[name] = placement.initial(name, functools.partial(layer.make_rng, "params"))
             layer.put_variable(collection, name, own[name])
         elif layer.is_initializing() and is_converted:  # The model stores it, outside the lift.
-            own[name] = mounting.initial(name, lambda: jax.random.key(0))
+            own[name] = placement.initial(name, lambda: jax.random.key(0))
     return own
 
 
@@ -164,11 +166,11 @@ def _key(layer: Any, keys: dict[str, Callable[[], Array]], stream: str) -> Array
     )
 
 
-def _store(layer: Any, mounting: Mounting, arrays: Tree) -> None:
-    if not layer.is_mutable_collection(_collection(mounting, "input_range")):
+def _store(layer: Any, placement: Placement, arrays: Tree) -> None:
+    if not layer.is_mutable_collection(_collection(placement, "input_range")):
         raise ValueError(
             f"{_name(layer)} warms up a learned input range; pass mutable=['params',"
             f" {COLLECTION!r}], or neither, and use ja.inference.calibrate"
         )
     for name, value in arrays.items():
-        layer.put_variable(_collection(mounting, name), name, value)
+        layer.put_variable(_collection(placement, name), name, value)

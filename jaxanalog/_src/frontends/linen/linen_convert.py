@@ -63,11 +63,11 @@ def convert(
         weights = jax.tree.map(
             jax.numpy.asarray, (content(params["kernel"]), content(params.get("bias")))
         )
-        changed[path] = new = kernel_placement.mounted(
+        changed[path] = new = kernel_placement.with_placement(
             path, geometry, own_tile, weights, key, old.get(path)
         )
-        for name in ("kernel", "bias")[: 1 + new.mounting.has_bias]:
-            params[name] = AnalogWeight(params[name], _mounting=new.mounting)
+        for name in ("kernel", "bias")[: 1 + new.placement.has_bias]:
+            params[name] = AnalogWeight(params[name], _placement=new.placement)
     lifted = tuple(pair for pair in survey.lifted.items() if pair[0] in chosen)
     earlier = vars(type(model)).get("_plan")
     is_analog = earlier.has_analog_classes if earlier else bool(old) or survey.has_analog_classes

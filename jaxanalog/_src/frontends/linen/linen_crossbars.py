@@ -31,7 +31,7 @@ REMEDY = (
 
 def marked_layers(tree: Mapping, path: tuple = ()) -> Iterator[tuple[tuple, Any]]:
     """Yield the path and the parameters of each analog layer."""
-    if getattr(tree.get("kernel"), "_mounting", None) is not None:
+    if getattr(tree.get("kernel"), "_placement", None) is not None:
         yield path, tree
     elif "kernel" in tree and not tree.keys().isdisjoint(OWN):
         raise ValueError(f"{'/'.join((*path, 'kernel'))} {UNMARKED}")
@@ -68,11 +68,11 @@ def crossbars(
     found = {}
     for path, params in marked_layers(variables["params"]):
         box, held = params["kernel"], {**at(variables, (COLLECTION, *path)), **params}
-        own = {name: content(held[name]) for name in box._mounting.starts if name in held}
-        bias = content(params["bias"]) if box._mounting.has_bias else None
+        own = {name: content(held[name]) for name in box._placement.starts if name in held}
+        bias = content(params["bias"]) if box._placement.has_bias else None
         text, crossbar = (
             "/".join(path),
-            Crossbar(box[...], bias, own | (box._held or {}), box._mounting),
+            Crossbar(box[...], bias, own | (box._held or {}), box._placement),
         )
         found[text] = crossbar if key is None else completed(text, crossbar, key)
         found[text].check(REMEDY)
@@ -112,21 +112,21 @@ def with_biases(variables: Any, changed: Mapping[str, Array]) -> Any:
 
 
 def _hold(params: dict, others: dict, crossbar: Crossbar) -> None:
-    box, mounting = params["kernel"], crossbar.mounting
+    box, placement = params["kernel"], crossbar.placement
     params["kernel"] = AnalogWeight(
         with_content(box.value, crossbar.kernel),
         {name: crossbar.own[name] for name in TRANSIENT if name in crossbar.own} or None,
-        mounting,
-        box._first_tile or (None if mounting.tile == box._mounting.tile else box._mounting.tile),
+        placement,
+        box._first_tile or (None if placement.tile == box._placement.tile else box._placement.tile),
     )
-    if mounting.has_bias:
+    if placement.has_bias:
         bias = with_content(params["bias"], crossbar.bias)
-        params["bias"] = dataclasses.replace(bias, _mounting=mounting.unprogrammed)
+        params["bias"] = dataclasses.replace(bias, _placement=placement.unprogrammed)
     for name in OWN:
         params.pop(name, None)
         others.pop(name, None)
         if name in crossbar.own:
-            (params if mounting.is_parameter(name) else others)[name] = crossbar.own[name]
+            (params if placement.is_parameter(name) else others)[name] = crossbar.own[name]
 
 
 def with_weights(variables: Any, source: Mapping[str, Any]) -> Any:
@@ -136,7 +136,7 @@ def with_weights(variables: Any, source: Mapping[str, Any]) -> Any:
     `ja.models.set_weights`.
     """
     before = crossbars(variables)
-    plain = {path: c.holding(chip=None).mounted(memory=None) for path, c in before.items()}
+    plain = {path: c.holding(chip=None).with_placement(memory=None) for path, c in before.items()}
     checks.instance("source", source, kind=Mapping, example="variables, as init returns them")
     flat = traverse_util.flatten_dict(unfrozen(with_crossbars(variables, plain)))
     names = {"/".join(path): path for path in flat}

@@ -22,7 +22,7 @@ from jaxanalog._src.frontends.nnx.variables import (
 )
 from jaxanalog._src.read import calls
 from jaxanalog._src.read.crossbar import programmed_layer
-from jaxanalog._src.read.crossbar.layer_state import OWN, TRANSIENT, Crossbar, Mounting
+from jaxanalog._src.read.crossbar.layer_state import OWN, TRANSIENT, Crossbar, Placement
 from jaxanalog._src.read.crossbar.tile_config import TileConfig, check_tile, is_perturbed
 from jaxanalog._src.read.layers.dense import Weights
 from jaxanalog._src.read.layers.geometry import Geometry
@@ -83,17 +83,17 @@ class OnTiles(nnx.Module):
 
     def _put_on_tiles(self, tile: TileConfig, rngs: nnx.Rngs) -> None:
         self._adopt(tile, deterministic=False)
-        mounting = self._mounting()
+        placement = self._placement()
         stream = own_stream(rngs) if draws(tile) else None
-        for name in mounting.starts:
-            self._set(name, mounting.initial(name, stream))  # type: ignore[arg-type]
+        for name in placement.starts:
+            self._set(name, placement.initial(name, stream))  # type: ignore[arg-type]
         self.noise_rngs = nnx.data(stream if needs_stream(tile) else None)
 
     def _adopt(self, tile: TileConfig, deterministic: bool | None) -> None:
         self.tile, self.deterministic = check_tile("tile", tile), deterministic
         self._geometry = nnx.static(self._measure(self))
-        self._programmed: Mounting | None = None
-        self._mark(self._mounting())
+        self._programmed: Placement | None = None
+        self._mark(self._placement())
 
     def set_view(self, deterministic: bool | None = None) -> None:
         """The hook of `nnx.view`.
@@ -108,17 +108,17 @@ class OnTiles(nnx.Module):
         """Return the variables of the kernel and of the bias."""
         return getattr(self, self._KERNEL), getattr(self, "bias", None)
 
-    def _mounting(self) -> Mounting:
-        mounting = self._geometry.on(self.tile)
-        if mounting.has_bias and self._params()[1] is None:
+    def _placement(self) -> Placement:
+        placement = self._geometry.on(self.tile)
+        if placement.has_bias and self._params()[1] is None:
             return self._geometry._replace(bias_shape=None).on(self.tile)
-        return mounting
+        return placement
 
-    def _mark(self, mounting: Mounting) -> None:
-        for param in self._params()[: 1 + mounting.has_bias]:
+    def _mark(self, placement: Placement) -> None:
+        for param in self._params()[: 1 + placement.has_bias]:
             # The variable stays the same object, so that those who share it go on doing so.
             become(param, mixed(type(param), AnalogParam, nnx.Param))
-            param.set_metadata(mounting=mounting)
+            param.set_metadata(placement=placement)
             if IS_REWRITTEN in param.get_metadata():
                 param.del_metadata(IS_REWRITTEN)
 
@@ -131,7 +131,7 @@ class OnTiles(nnx.Module):
 
     def _set(self, name: str, value: Any) -> None:
         """Create, change or remove one of the variables of `OWN` and `TRANSIENT`."""
-        kind: type = nnx.Param if self._mounting().is_parameter(name) else TileVariable
+        kind: type = nnx.Param if self._placement().is_parameter(name) else TileVariable
         kind = WeightScale if name == "weight_scale" else kind
         if value is not None and type(getattr(self, name, None)) is kind:
             getattr(self, name).set_value(value)
@@ -141,31 +141,31 @@ class OnTiles(nnx.Module):
             delattr(self, name)
 
     def _crossbar(self) -> Crossbar:
-        mounting, held = self._mounting(), vars(self)
+        placement, held = self._placement(), vars(self)
         own = {
-            name: held[name].get_value() for name in (*mounting.starts, *TRANSIENT) if name in held
+            name: held[name].get_value() for name in (*placement.starts, *TRANSIENT) if name in held
         }
         own |= {"label": held["_label"]} if "_label" in held else {}
         if (was := self._programmed) is not None:
-            if was.binding != mounting.binding:
+            if was.binding != placement.binding:
                 raise ValueError(
                     "tile has changed since the layer was programmed; program it after"
                 )
-            mounting = dataclasses.replace(mounting, memory=was.memory)
+            placement = dataclasses.replace(placement, memory=was.memory)
         kernel, bias = self._params()
-        crossbar = Crossbar(kernel[...], bias[...] if mounting.has_bias else None, own, mounting)
+        crossbar = Crossbar(kernel[...], bias[...] if placement.has_bias else None, own, placement)
         crossbar.check(_REMEDY)
         return crossbar
 
     def _hold(self, crossbar: Crossbar) -> None:
         """Undo `_crossbar`."""
-        mounting = crossbar.mounting
-        self.tile, self._programmed = mounting.tile, mounting if mounting.memory else None
-        self._mark(mounting.unprogrammed)
+        placement = crossbar.placement
+        self.tile, self._programmed = placement.tile, placement if placement.memory else None
+        self._mark(placement.unprogrammed)
         for param, value in zip(self._params(), (crossbar.kernel, crossbar.bias), strict=True):
             if value is not None:
                 param.set_value(value)
-        self._mark(dataclasses.replace(mounting.unprogrammed, is_on_chip=bool(mounting.memory)))
+        self._mark(dataclasses.replace(placement.unprogrammed, is_on_chip=bool(placement.memory)))
         for name in (*OWN, *TRANSIENT):
             self._set(name, crossbar.own.get(name))
 

@@ -74,7 +74,7 @@ def convert(
     for path, own_tile in chosen.items():
         layer: Any = found[path]
         _mount(path, layer, own_tile, key, old.get(path), is_evaluating)
-        first = firsts.setdefault((id(layer._params()[0]), layer._mounting()), layer)
+        first = firsts.setdefault((id(layer._params()[0]), layer._placement()), layer)
         for name in vars(first).keys() & _SHARED:  # A kernel's scales belong to it.
             setattr(layer, name, getattr(first, name))
     for module in found.values():
@@ -158,7 +158,7 @@ def _mount(
     except (TypeError, ValueError) as error:
         raise type(error)(f"{named(path)}: {error}, or exclude the layer with a rule") from None
     weights = kernel.get_value(), None if bias is None else bias.get_value()
-    crossbar = kernel_placement.mounted(path, geometry, tile, weights, key, old)
+    crossbar = kernel_placement.with_placement(path, geometry, tile, weights, key, old)
     if hasattr(layer, "deterministic"):
         layer._had_mode = True
     layer._adopt(tile, getattr(layer, "deterministic", mode))

@@ -51,7 +51,7 @@ def with_crossbars(model: M, changed: Crossbars) -> M:
     """Return a copy of the model with other crossbars."""
     for path, layer in layers(model).items():
         is_scaled = path in changed and layer.tile.out_scale
-        if is_scaled and not changed[path].mounting.has_out_scales_of(layer._mounting()):
+        if is_scaled and not changed[path].placement.has_out_scales_of(layer._placement()):
             _refuse_shared(model, path)
     return copied(holding(model, changed))
 

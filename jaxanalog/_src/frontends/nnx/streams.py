@@ -5,7 +5,7 @@ from flax import nnx
 from jax import Array
 
 from jaxanalog._src.base import checks
-from jaxanalog._src.read.crossbar.layer_state import Mounting
+from jaxanalog._src.read.crossbar.layer_state import Placement
 from jaxanalog._src.read.crossbar.tile_config import TileConfig, is_perturbed, needs_key
 
 STREAM = "noise"
@@ -33,7 +33,7 @@ def needs_stream(tile: TileConfig) -> bool:
 
 def draws(tile: TileConfig) -> bool:
     """Return whether it draws noise, or fixed variations."""
-    return needs_stream(tile) or "periphery" in Mounting(tile, (1, 1)).starts
+    return needs_stream(tile) or "periphery" in Placement(tile, (1, 1)).starts
 
 
 def source(rngs: nnx.Rngs | None) -> nnx.RngStream:

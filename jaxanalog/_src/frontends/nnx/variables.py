@@ -10,7 +10,7 @@ from jaxanalog._src.base import call_stack, checks
 from jaxanalog._src.write.optim.hardware_aware import HardwareAwareState
 from jaxanalog._src.write.optim.pulsed_state import PulsedState
 
-MOUNTING, IS_REWRITTEN = "mounting", "is_rewritten"
+MOUNTING, IS_REWRITTEN = "placement", "is_rewritten"
 """The names of an analog parameter's metadata."""
 _OPTIMIZER_STEP = inspect.unwrap(nnx.Optimizer.update).__code__
 
@@ -22,11 +22,11 @@ class AnalogParam(nnx.Param):
 
     def update_from_state(self, variable_state: nnx.Variable) -> None:
         """Load another variable, and go on knowing these tiles."""
-        mounting, old = self.get_metadata().get(MOUNTING), self.get_raw_value()
+        placement, old = self.get_metadata().get(MOUNTING), self.get_raw_value()
         super().update_from_state(variable_state)
         loaded = self.get_metadata().get(MOUNTING)
-        if mounting is not None and loaded is not mounting:
-            self.set_metadata(mounting=mounting)
+        if placement is not None and loaded is not placement:
+            self.set_metadata(placement=placement)
             if loaded is None or not loaded.is_on_chip:
                 self._note_change(old)
 
@@ -38,9 +38,9 @@ class AnalogParam(nnx.Param):
 
     def _note_change(self, old: Any) -> None:
         """Mark new weights on a chip, so that its reads can refuse them even under jit."""
-        mounting, new = self.get_metadata().get(MOUNTING), self.get_raw_value()
+        placement, new = self.get_metadata().get(MOUNTING), self.get_raw_value()
         is_comparable = isinstance(old, jax.Array) and old.shape == getattr(new, "shape", None)
-        if mounting and mounting.is_on_chip and is_comparable and checks.is_anywhere(old != new):
+        if placement and placement.is_on_chip and is_comparable and checks.is_anywhere(old != new):
             self.set_metadata(is_rewritten=True)
 
 

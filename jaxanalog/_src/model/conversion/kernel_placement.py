@@ -32,7 +32,7 @@ def mounted(
     kernel, bias = weights
     _check_stack(path, geometry, kernel)
     try:
-        mounting = geometry.on(tile)
+        placement = geometry.on(tile)
     except ValueError as error:
         raise ValueError(f"{named(path)}: {error}") from None
     if kernel.dtype.kind in "biuc" or not kernel.size:
@@ -40,14 +40,14 @@ def mounted(
             f"{named(path)} has a {kernel.dtype} kernel of shape {kernel.shape}, but tiles hold"
             " real floats, one or more; exclude it with a rule"
         )
-    new = Crossbar(kernel, bias if mounting.has_bias else None, {}, mounting)
+    new = Crossbar(kernel, bias if placement.has_bias else None, {}, placement)
     return completed(path, new if old is None else new.holding(**ranges_for(new, old)), key)
 
 
 def restarted(path: str, crossbar: Crossbar, *more: str) -> Crossbar:
     """Return a crossbar for new weights: unprogrammed, with its scales and `more` as at first."""
     void = dict.fromkeys(("chip", "weight_scale", "out_scale", *more))
-    return completed(path, crossbar.holding(**void).mounted(memory=None), None)
+    return completed(path, crossbar.holding(**void).with_placement(memory=None), None)
 
 
 def has_learned_scales(crossbar: Crossbar) -> bool:

@@ -30,7 +30,7 @@ _AVERAGED_OUT = (
 
 def gain(seeds: tuple[Array, Array], crossbar: Crossbar, start: Array, now: Array) -> Array:
     """Return `[input tiles, n_out]`, from the tiled device weights to compare with, and now."""
-    method, layout = crossbar.memory.compensation, crossbar.mounting.wide_layout
+    method, layout = crossbar.memory.compensation, crossbar.placement.wide_layout
     if method is None:
         return jnp.ones((len(layout.inputs.sizes), layout.n_out), now.dtype)
     is_averaged = crossbar.memory.compensation_reads == "averaged"

@@ -30,13 +30,13 @@ def mask_matrix(crossbar: Crossbar, mask: Array) -> Array:
 
 def noisy(seed: Array, crossbar: Crossbar, w: Array) -> Array:
     """Return tiled weights with one draw of weight noise."""
-    mounting, noise = crossbar.mounting, crossbar.tile.weight_noise
+    placement, noise = crossbar.placement, crossbar.tile.weight_noise
     assert noise is not None
     if noise.memory:
-        memory = slicing.memory_of(mounting.tile.slicing, noise.memory, mounting.wide_layout)
+        memory = slicing.memory_of(placement.tile.slicing, noise.memory, placement.wide_layout)
         noise = overridden(noise, {"memory": memory})
-    spares = noise.spare_bias and mounting.has_bias
-    return perturbed(seed, noise, w, mounting.wide_layout, crossbar.is_scaled, spares)
+    spares = noise.spare_bias and placement.has_bias
+    return perturbed(seed, noise, w, placement.wide_layout, crossbar.is_scaled, spares)
 
 
 def met(
@@ -47,7 +47,7 @@ def met(
     precision: lax.PrecisionLike = lax.Precision.HIGHEST,
 ) -> tuple[Array, Wiring]:
     """Return the weights and the wiring as `read_tiles` takes them, from tiled weights."""
-    tile, layout = crossbar.mounting.tile, crossbar.mounting.wide_layout
+    tile, layout = crossbar.placement.tile, crossbar.placement.wide_layout
     sliced, worth = tile.slicing, None
     w, circuit = _wired(crossbar, _masked(crossbar, mask, w), is_forward)
     if sliced:  # Outputs come in digits.
@@ -68,13 +68,13 @@ def met(
 def _masked(crossbar: Crossbar, mask: Array | None, w: Array) -> Array:
     if mask is None:
         return w
-    tile = crossbar.mounting.tile
+    tile = crossbar.placement.tile
     if tile.wires:
         raise ValueError(
             "mask is given, but the wires couple all of a tile's devices; multiply the kernel by"
             " the mask and leave that out, or set wires=None"
         )
-    factor = crossbar.mounting.layout.to_tiles(mask_matrix(crossbar, mask))
+    factor = crossbar.placement.layout.to_tiles(mask_matrix(crossbar, mask))
     return slicing.masked(tile.slicing, w, factor) if tile.slicing else w * factor
 
 
@@ -82,7 +82,7 @@ def _wired(
     crossbar: Crossbar, w: Array, is_forward: bool
 ) -> tuple[Array, Callable[[Array], Array] | None]:
     """Return the weights behind linear wires, or else the function that solves for each input."""
-    tile, layout = crossbar.tile, crossbar.mounting.wide_layout
+    tile, layout = crossbar.tile, crossbar.placement.wide_layout
     if tile.wires is None or ("chip" in crossbar.own and wires.is_linear(tile.wires)):
         return w, None
     if "chip" in crossbar.own:

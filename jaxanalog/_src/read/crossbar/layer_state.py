@@ -31,7 +31,7 @@ BEFORE_THE_ADC = (
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Mounting:
+class Placement:
     """The static facts of a kernel on tiles.
 
     Attributes:
@@ -56,10 +56,10 @@ class Mounting:
     is_on_chip: bool = dataclasses.field(default=False, compare=False)
 
     def __repr__(self) -> str:
-        return f"Mounting({self.shape}{', programmed' if self.memory else ''})"
+        return f"Placement({self.shape}{', programmed' if self.memory else ''})"
 
     @property
-    def unprogrammed(self) -> "Mounting":
+    def unprogrammed(self) -> "Placement":
         """The same facts, without the memory."""
         return dataclasses.replace(self, memory=None)
 
@@ -119,19 +119,19 @@ class Mounting:
             return prng.to_floats(prng.seeds(key()))
         return jnp.full(*self.starts[name], jnp.float32)
 
-    def has_out_scales_of(self, other: "Mounting") -> bool:
+    def has_out_scales_of(self, other: "Placement") -> bool:
         """Return whether the same outputs share each learned scale in both."""
         is_alike = self.tile.out_scale == "column" or self.layout.outputs == other.layout.outputs
         return is_alike and self.tile.out_scale == other.tile.out_scale
 
-    def has_adc_ranges_of(self, other: "Mounting") -> bool:
+    def has_adc_ranges_of(self, other: "Placement") -> bool:
         """Return whether each calibrated ADC sees signals of the same size in both."""
 
-        def facts(mounting: Mounting) -> tuple:
-            tile = mounting.tile
+        def facts(placement: Placement) -> tuple:
+            tile = placement.tile
             io = [getattr(tile.forward, name) for name in BEFORE_THE_ADC]
             scaling = tile.weight_scaling and tile.weight_scaling.replace(initial=None)
-            return mounting.layout, tile.slicing, tile.adc_range, scaling, not tile.input_range, io
+            return placement.layout, tile.slicing, tile.adc_range, scaling, not tile.input_range, io
 
         return facts(self) == facts(other)
 
@@ -150,27 +150,27 @@ class Crossbar:
         kernel: The weights.
         bias: An analog bias, or None.
         own: The entries of `OWN` and `TRANSIENT` that there are.
-        mounting: Static.
+        placement: Static.
     """
 
     kernel: Array
     bias: Array | None
     own: Tree
-    mounting: Mounting = dataclasses.field(metadata={"static": True})
+    placement: Placement = dataclasses.field(metadata={"static": True})
 
     @property
     def stack(self) -> tuple[int, ...]:
         """The axes of stacked layers."""
-        return self.kernel.shape[: self.kernel.ndim - len(self.mounting.shape)]
+        return self.kernel.shape[: self.kernel.ndim - len(self.placement.shape)]
 
     def holding(self, **own: Any) -> "Crossbar":
         """Return it with entries set, or removed where they are None."""
         kept = {name: value for name, value in (self.own | own).items() if value is not None}
         return dataclasses.replace(self, own=kept)
 
-    def mounted(self, **facts: Any) -> "Crossbar":
+    def with_placement(self, **facts: Any) -> "Crossbar":
         """Return it with other static facts."""
-        return dataclasses.replace(self, mounting=dataclasses.replace(self.mounting, **facts))
+        return dataclasses.replace(self, placement=dataclasses.replace(self.placement, **facts))
 
     def with_values(self, values: Mapping[str, Array]) -> "Crossbar":
         """Return it with more overrides of continuous fields."""
@@ -185,7 +185,7 @@ class Crossbar:
     @property
     def acting(self) -> TileConfig:
         """The config that a call follows. A calibration looks at the digital network."""
-        tile, observer = self.mounting.tile, self.own.get("observer")
+        tile, observer = self.placement.tile, self.own.get("observer")
         return tile.replace(bypass=True) if observer and observer.func.is_digital else tile
 
     def over_stack(self, function: Callable[..., Any], *more: Any) -> Any:
@@ -197,7 +197,7 @@ class Crossbar:
     def placing(self, shape: tuple[int, ...]) -> meshes.Spec:
         """Return how an array that goes with the kernel is split over `Explicit` mesh axes."""
         spec = meshes.spec_of(self.kernel)
-        return meshes.beside(self.kernel.shape, spec, self.mounting.kernel_layout)(shape)
+        return meshes.beside(self.kernel.shape, spec, self.placement.kernel_layout)(shape)
 
     def each(self, function: Callable[..., Any], seed: Array, *more: Any) -> Any:
         """Likewise `function(seed, crossbar, *more)`, with a seed for each layer."""
@@ -211,29 +211,29 @@ class Crossbar:
     @property
     def tile(self) -> TileConfig:
         """The config with its overrides, which may be traced."""
-        return overridden(self.mounting.tile, self.own.get("values", {}))
+        return overridden(self.placement.tile, self.own.get("values", {}))
 
     @property
     def memory(self) -> Memory:
         """Likewise."""
-        assert self.mounting.memory is not None
-        memory = overridden(self.mounting.memory, self.own.get("values", {}), "memory.")
-        return slicing.memory_of(self.mounting.tile.slicing, memory, self.mounting.wide_layout)
+        assert self.placement.memory is not None
+        memory = overridden(self.placement.memory, self.own.get("values", {}), "memory.")
+        return slicing.memory_of(self.placement.tile.slicing, memory, self.placement.wide_layout)
 
     @property
     def matrix(self) -> Array:
         """The kernel as a matrix of at least float32, with the bias as its last row."""
-        w = self.mounting.kernel_layout.axes.to_matrix(self.kernel)
+        w = self.placement.kernel_layout.axes.to_matrix(self.kernel)
         if self.bias is not None:
             w = jnp.concatenate([w, self.bias.reshape(1, -1).astype(w.dtype)])
         return w.astype(jnp.promote_types(w.dtype, jnp.float32))
 
     def with_matrix(self, w: Array) -> "Crossbar":
         """Undo `matrix`."""
-        layout, bias = self.mounting.kernel_layout, self.bias
+        layout, bias = self.placement.kernel_layout, self.bias
         kernel = layout.from_matrix(w[: layout.n_in]).astype(self.kernel.dtype)
         bias = None if bias is None else w[-1].reshape(bias.shape).astype(bias.dtype)
-        return Crossbar(kernel, bias, self.own, self.mounting)
+        return Crossbar(kernel, bias, self.own, self.placement)
 
     def folded(self) -> tuple[Array, Array | None]:
         """Return the kernel and the bias times the learned output scales."""
@@ -246,39 +246,39 @@ class Crossbar:
         if not (scaling := self.tile.weight_scaling):
             return None
         stored, w = lax.stop_gradient((self.own["weight_scale"], self.matrix))
-        return weight_scales.current(scaling, stored, w, self.mounting.layout)
+        return weight_scales.current(scaling, stored, w, self.placement.layout)
 
     @property
     def device_weights(self) -> Array:
         """The weights that the devices are meant to hold, by tile."""
-        layout, scale = self.mounting.layout, self.scale
+        layout, scale = self.placement.layout, self.scale
         w = layout.to_tiles(self.matrix)
         return w if scale is None else w / layout.spread(scale)
 
     @property
     def is_scaled(self) -> bool:
         """Whether a weight of 1 on `wide_weights` is meant for the top of the conductance range."""
-        return "weight_scale" in self.own or self.mounting.tile.slicing is not None
+        return "weight_scale" in self.own or self.placement.tile.slicing is not None
 
     @property
     def slice_step(self) -> Array:
         """The device weight of a sliced weight's unit, by tile."""
-        assert self.mounting.tile.slicing is not None
+        assert self.placement.tile.slicing is not None
         is_scaled = "weight_scale" in self.own
-        return slicing.step(self.mounting.tile.slicing, self.device_weights, is_scaled)
+        return slicing.step(self.placement.tile.slicing, self.device_weights, is_scaled)
 
     @property
     def wide_weights(self) -> Array:
         """`device_weights` on the tiles of `wide_layout`."""
-        if not (sliced := self.mounting.tile.slicing):
+        if not (sliced := self.placement.tile.slicing):
             return self.device_weights
-        return slicing.cut(sliced, self.device_weights, self.slice_step, self.mounting.wide_layout)
+        return slicing.cut(sliced, self.device_weights, self.slice_step, self.placement.wide_layout)
 
     @property
     def out_scale(self) -> Array | None:
         """The learned factor on each output, `[n_out]`."""
-        values, layout = self.own.get("out_scale"), self.mounting.layout
-        if values is None or self.mounting.tile.out_scale == "column":
+        values, layout = self.own.get("out_scale"), self.placement.layout
+        if values is None or self.placement.tile.out_scale == "column":
             return values
         return layout.gather(values.reshape(1, 1, layout.groups, -1, 1))[0]
 
@@ -290,7 +290,7 @@ class Crossbar:
     @property
     def adc_range(self) -> Any:
         """The forward ADCs' shares of their bound, as `Wiring` takes them."""
-        layout, sliced = self.mounting.wide_layout, self.mounting.tile.slicing
+        layout, sliced = self.placement.wide_layout, self.placement.tile.slicing
         if "adc_range" in self.own:
             return layout.spread(self.own["adc_range"]).transpose(2, 0, 3, 1, 4)
         return (
@@ -299,9 +299,9 @@ class Crossbar:
 
     def check(self, remedy: str) -> None:
         """Refuse arrays that are missing, or were made for other tiles."""
-        if self.kernel.shape[len(self.stack) :] != self.mounting.shape:
+        if self.kernel.shape[len(self.stack) :] != self.placement.shape:
             raise ValueError(
-                f"kernel has shape {self.kernel.shape}, for a layer of {self.mounting.shape}; stack"
+                f"kernel has shape {self.kernel.shape}, for a layer of {self.placement.shape}; stack"
                 " layers along the first axes"
             )
         types = [self.own["chip"][k].dtype for k in ("checksum", "witness") if "chip" in self.own]
@@ -310,7 +310,7 @@ class Crossbar:
                 "a programmed layer has been cast to another type, which would spoil its"
                 " programming; cast the model first, or narrow the activations with dtype="
             )
-        for name, (shape, _) in self.mounting.starts.items():
+        for name, (shape, _) in self.placement.starts.items():
             found = getattr(self.own.get(name), "shape", None)
             if found != (*self.stack, *shape) and (found is not None or name != "range_count"):
                 state = "is missing" if found is None else f"has shape {found}, not {shape}"

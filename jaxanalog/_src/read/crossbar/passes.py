@@ -54,14 +54,14 @@ class Seeds(NamedTuple):
 
 
 def _is_digital(call: Call, crossbar: Crossbar, io: IO) -> bool:
-    tile = crossbar.mounting.tile
+    tile = crossbar.placement.tile
     is_plain = not (call.draws or tile.input_range or tile.block_clipped_errors)
     is_plain &= not (tile.slicing or tile.wires)
     return tile.bypass or (io == IO() and is_plain and "chip" not in crossbar.own)
 
 
 def _digital(equation: str, call: Call, crossbar: Crossbar, mask: Array | None, a: Array) -> Array:
-    layout, w = crossbar.mounting.layout, crossbar.matrix
+    layout, w = crossbar.placement.layout, crossbar.matrix
     w = w if mask is None else w * effective_weights.mask_matrix(crossbar, mask)
     return jnp.einsum(equation, a, layout.by_group(w), precision=call.precision)
 
@@ -81,15 +81,15 @@ def _summed(y: Array, split: Split) -> Array:
 
 def limits(crossbar: Crossbar) -> Array | None:
     """Return the input ranges in force, `[groups, input tiles]`."""
-    mounting = crossbar.mounting
-    if not mounting.tile.input_range or mounting.tile.bypass:
+    placement = crossbar.placement
+    if not placement.tile.input_range or placement.tile.bypass:
         return None
-    return input_ranges.in_force(crossbar.own["input_range"], mounting.layout, mounting.has_bias)
+    return input_ranges.in_force(crossbar.own["input_range"], placement.layout, placement.has_bias)
 
 
 def _input_lines(crossbar: Crossbar, x: Array) -> Array:
-    x = jnp.pad(x, ((0, 0), (0, 0), (0, crossbar.mounting.has_bias)), constant_values=1)
-    return _on_tiles(x, crossbar.mounting.layout.inputs)
+    x = jnp.pad(x, ((0, 0), (0, 0), (0, crossbar.placement.has_bias)), constant_values=1)
+    return _on_tiles(x, crossbar.placement.layout.inputs)
 
 
 def _inputs(crossbar: Crossbar, x: Array) -> tuple[Array, Array | int]:
@@ -136,7 +136,7 @@ def _watches_clipping(tile: TileConfig) -> bool:
 
 def _at_bound(crossbar: Crossbar, reading: Reading) -> Array | None:
     io, shares = crossbar.tile.forward, crossbar.adc_range
-    if io.bit_serial == "digital" or crossbar.mounting.tile.slicing:  # Outputs do not show it.
+    if io.bit_serial == "digital" or crossbar.placement.tile.slicing:  # Outputs do not show it.
         return reading.clipped
     bound = 0.999 * io.adc_bound * (1 if io.out_gain is None else abs(io.out_gain))  # type: ignore[operator]
     return jnp.abs(reading.y) >= bound * (1 if shares is None else shares)
@@ -145,7 +145,7 @@ def _at_bound(crossbar: Crossbar, reading: Reading) -> Array | None:
 def _slice_unit(crossbar: Crossbar) -> Array:
     """Return the weight of a sliced one's unit, broadcasting against the tiles' outputs."""
     step, scale = crossbar.slice_step, crossbar.scale
-    unit = step if scale is None else step * crossbar.mounting.layout.spread(scale)
+    unit = step if scale is None else step * crossbar.placement.layout.spread(scale)
     return unit.transpose(FORWARD)
 
 
@@ -153,8 +153,8 @@ def _counted(crossbar: Crossbar, is_forward: bool, result: Array, repeats: Array
     """Return a pass's result, and report its events if the layer is being counted."""
     if (path := cost_events.path_of(crossbar.own)) is None or not len(result):
         return result
-    tile, wide, rows = crossbar.mounting.tile, crossbar.mounting.wide_layout, len(result)
-    layout = crossbar.mounting.layout
+    tile, wide, rows = crossbar.placement.tile, crossbar.placement.wide_layout, len(result)
+    layout = crossbar.placement.layout
     if tile.bypass:
         products = float(rows * layout.n_in * layout.n_out)
         return cost_events.reported(path, {"multiply_adds": products}, result)
@@ -177,18 +177,18 @@ def forward(
 ) -> tuple[Array, Array | None]:
     """Return `[rows, n_out]` for `x[rows, groups, n_in]`, and if asked for which tiles' outputs
     are at their ADC's bound."""
-    mounting, wide = crossbar.mounting, crossbar.mounting.wide_layout
-    if _is_digital(call, crossbar, mounting.tile.forward) or not len(x):
-        x = jnp.pad(x, ((0, 0), (0, 0), (0, mounting.has_bias)), constant_values=1)
+    placement, wide = crossbar.placement, crossbar.placement.wide_layout
+    if _is_digital(call, crossbar, placement.tile.forward) or not len(x):
+        x = jnp.pad(x, ((0, 0), (0, 0), (0, placement.has_bias)), constant_values=1)
         y = lax.collapse(_digital("rgi,igo->rgo", call, crossbar, mask, x), 1)
         return _counted(crossbar, True, y, None), None
     (w, factor), (x, limit) = programmed_layer.held(crossbar), _inputs(crossbar, x)
     reading = _through(True, seeds, call, crossbar, mask, w, x)
-    clipped = _at_bound(crossbar, reading) if _watches_clipping(mounting.tile) else None
+    clipped = _at_bound(crossbar, reading) if _watches_clipping(placement.tile) else None
     y = reading.y * (limit if factor is None else limit * wide.spread(factor).transpose(FORWARD))
-    if mounting.tile.slicing:
-        y = slicing.summed(mounting.tile.slicing, y) * _slice_unit(crossbar)
-    y = lax.collapse(_summed(y, mounting.layout.outputs), 1)
+    if placement.tile.slicing:
+        y = slicing.summed(placement.tile.slicing, y) * _slice_unit(crossbar)
+    y = lax.collapse(_summed(y, placement.layout.outputs), 1)
     return _counted(crossbar, True, y, reading.repeats), clipped
 
 
@@ -203,13 +203,13 @@ def backward(
     clipped: Array | None,
 ) -> Array:
     """Return `[rows, groups, n_in]` for `d[rows, n_out]`."""
-    mounting, layout, wide = (
-        crossbar.mounting,
-        crossbar.mounting.layout,
-        crossbar.mounting.wide_layout,
+    placement, layout, wide = (
+        crossbar.placement,
+        crossbar.placement.layout,
+        crossbar.placement.wide_layout,
     )
-    d, n_in, sliced = layout.by_group(d), layout.n_in - mounting.has_bias, mounting.tile.slicing
-    if _is_digital(call, crossbar, mounting.tile.backward) or not len(d):
+    d, n_in, sliced = layout.by_group(d), layout.n_in - placement.has_bias, placement.tile.slicing
+    if _is_digital(call, crossbar, placement.tile.backward) or not len(d):
         z = _digital("rgo,igo->rgi", call, crossbar, mask, d)[..., :n_in]
         return _counted(crossbar, False, z, None)
     (w, factor), d = programmed_layer.held(crossbar), _on_tiles(d, layout.outputs)
@@ -219,7 +219,7 @@ def backward(
         d = slicing.spread(sliced, d)
     if factor is not None:
         d *= wide.spread(factor).transpose(FORWARD).swapaxes(1, 2)
-    if clipped is not None and mounting.tile.block_clipped_errors:
+    if clipped is not None and placement.tile.block_clipped_errors:
         d = jnp.where(clipped.swapaxes(1, 2), 0, d)
     z, _, repeats = _through(False, seeds, call, crossbar, mask, w, d)
     if sliced:
@@ -235,7 +235,7 @@ def clipped_share(clipped: Array, layout: Layout) -> Array:
 
 def clipping(seed: Array, crossbar: Crossbar, mask: Array | None, x: Array) -> tuple[Array, Array]:
     """Return each row's share of inputs that clip, and of outputs that still do when kept."""
-    layout, io = crossbar.mounting.wide_layout, crossbar.tile.forward
+    layout, io = crossbar.placement.wide_layout, crossbar.tile.forward
     w, wiring = effective_weights.met(crossbar, mask, programmed_layer.held(crossbar)[0], True)
     (v, limit), x = _inputs(crossbar, x), _input_lines(crossbar, x)
     is_large = jnp.abs(x) > (jnp.inf if limits(crossbar) is None else limit)
@@ -255,7 +255,7 @@ def adc_inputs(crossbar: Crossbar, mask: Array | None, x: Array) -> Array:
 
     The rows are repeated for each of their conversions.
     """
-    layout, io = crossbar.mounting.wide_layout, crossbar.tile.forward
+    layout, io = crossbar.placement.wide_layout, crossbar.tile.forward
     w, wiring = effective_weights.met(crossbar, mask, programmed_layer.held(crossbar)[0], True)
     read = Read(jnp.zeros(2, jnp.uint32), 0, io, wiring)
     x, _ = _inputs(crossbar, x)

@@ -51,7 +51,7 @@ _frozen.defjvp(_refuse_tangent, symbolic_zeros=True)
 def frozen(crossbar: Crossbar) -> Crossbar:
     """Return a programmed crossbar, whose weights refuse to be differentiated."""
     kernel, bias = jax.tree.map(_frozen, (crossbar.kernel, crossbar.bias))
-    return Crossbar(kernel, bias, crossbar.own, crossbar.mounting)
+    return Crossbar(kernel, bias, crossbar.own, crossbar.placement)
 
 
 def _checksum(crossbar: Crossbar) -> Array:
@@ -101,12 +101,12 @@ def held(crossbar: Crossbar) -> tuple[Array, Array | None]:
 
     The factor of slices leaves out the weight scale, which applies to their sum.
     """
-    w, scale = crossbar.wide_weights, None if crossbar.mounting.tile.slicing else crossbar.scale
+    w, scale = crossbar.wide_weights, None if crossbar.placement.tile.slicing else crossbar.scale
     if "chip" not in crossbar.own:
         return w, scale
     chip = crossbar.own["chip"]
     gain = jnp.where(is_current(crossbar), chip["gain"], jnp.nan)
-    stored = crossbar.mounting.wide_layout.to_tiles(chip["weights"]).astype(w.dtype)
+    stored = crossbar.placement.wide_layout.to_tiles(chip["weights"]).astype(w.dtype)
     return stored, gain if scale is None else gain * scale
 
 
@@ -114,41 +114,41 @@ def devices_of(crossbar: Crossbar) -> int:
     """Return the devices of a weight, or of a digit. Before programming they are a pair."""
     if "chip" in crossbar.own:
         return crossbar.own["chip"]["conductances"].shape[-3]
-    sliced = crossbar.mounting.tile.slicing
+    sliced = crossbar.placement.tile.slicing
     return 1 if sliced and sliced.offset_column else 2
 
 
 def span_of(crossbar: Crossbar) -> tuple[weight_encoding.Span, Array]:
     """Return what the mapping covers, and the target conductances."""
-    mounting, w = crossbar.mounting, lax.stop_gradient(crossbar.wide_weights)
-    span = weight_encoding.Span.of(crossbar.memory, w, mounting.wide_layout, crossbar.is_scaled)
+    placement, w = crossbar.placement, lax.stop_gradient(crossbar.wide_weights)
+    span = weight_encoding.Span.of(crossbar.memory, w, placement.wide_layout, crossbar.is_scaled)
     return span, span.targets(crossbar.memory, w)
 
 
 def _weights(crossbar: Crossbar, span: weight_encoding.Span, g: Array) -> Array:
     if wires.is_linear(own := crossbar.tile.wires):
-        g = wires.effective(own, g, crossbar.mounting.wide_layout)
+        g = wires.effective(own, g, crossbar.placement.wide_layout)
     return span.weights(crossbar.memory, g)
 
 
 def _now(crossbar: Crossbar, g: Array, weights: Array) -> Tree:
-    from_tiles = crossbar.mounting.wide_layout.from_tiles
+    from_tiles = crossbar.placement.wide_layout.from_tiles
     return {"conductances": jax.vmap(from_tiles)(g), "weights": from_tiles(weights)}
 
 
 def _fresh(crossbar: Crossbar, span: weight_encoding.Span, g: Array) -> Tree:
-    now, layout = _now(crossbar, g, _weights(crossbar, span, g)), crossbar.mounting.wide_layout
+    now, layout = _now(crossbar, g, _weights(crossbar, span, g)), crossbar.placement.wide_layout
     gain = jnp.ones((len(layout.inputs.sizes), layout.n_out), g.dtype)
     return now | {"programmed": jnp.copy(now["conductances"]), "gain": gain}
 
 
 def _later(crossbar: Crossbar, span: weight_encoding.Span, g: Array, readout: Array) -> Tree:
     chip, memory = crossbar.own["chip"], crossbar.memory
-    first = jax.vmap(crossbar.mounting.wide_layout.to_tiles)(chip["programmed"])
+    first = jax.vmap(crossbar.placement.wide_layout.to_tiles)(chip["programmed"])
     weights = functools.partial(_weights, crossbar, span)
     if memory.compensation in (None, "exact_reference"):
         start, now = span.weights(memory, span_of(crossbar)[1]), weights(g)
-    elif wires.is_linear(crossbar.mounting.tile.wires):  # The solver is compiled once.
+    elif wires.is_linear(crossbar.placement.tile.wires):  # The solver is compiled once.
         start, now = lax.map(weights, jnp.stack([first, g]))
     else:
         start, now = weights(first), weights(g)
@@ -166,7 +166,7 @@ def _program(seed: Array, crossbar: Crossbar) -> Tree:
         "is_measured": jnp.float32(0),
         "checksum": _checksum(crossbar),
         "witness": jnp.zeros((), crossbar.kernel.dtype),
-        "memory": fingerprint(crossbar.mounting.memory),
+        "memory": fingerprint(crossbar.placement.memory),
     }
 
 
@@ -179,7 +179,7 @@ def program(seed: Array, crossbar: Crossbar) -> Tree:
 
 def _drift(seed: Array, crossbar: Crossbar, seconds: Array) -> Tree:
     chip, (span, targets) = crossbar.own["chip"], span_of(crossbar)
-    start = jax.vmap(crossbar.mounting.wide_layout.to_tiles)(chip["programmed"])
+    start = jax.vmap(crossbar.placement.wide_layout.to_tiles)(chip["programmed"])
     own = prng.from_floats(chip["seed"])
     g = weight_encoding.drifted(seed, own, crossbar.memory, targets, start, seconds)
     later = _later(crossbar, span, g, prng.fork(seed, "readout"))
@@ -221,7 +221,7 @@ def measured(crossbar: Crossbar, conductances: Array) -> Tree:
 
     def one(crossbar: Crossbar, g: Array) -> Tree:
         chip, (span, _) = crossbar.own["chip"], span_of(crossbar)
-        g = jax.vmap(crossbar.mounting.wide_layout.to_tiles)(g)
+        g = jax.vmap(crossbar.placement.wide_layout.to_tiles)(g)
         later = chip | _later(crossbar, span, g, prng.from_floats(chip["readout"]))
         later["has_drifted"] = jnp.float32(1)
         fresh = chip | _fresh(crossbar, span, g) | {"is_measured": jnp.float32(1)}

@@ -50,7 +50,7 @@ class Weights(NamedTuple):
             unfold=unfold,
         )
         y = y.astype(self.out_dtype or jnp.result_type(x, kernel))
-        return y if bias is None or crossbar.mounting.has_bias else y + bias.reshape(1, -1)
+        return y if bias is None or crossbar.placement.has_bias else y + bias.reshape(1, -1)
 
 
 def check_features(shape: tuple[int, ...], features: int | None, spatial_axes: int = 0) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxanalog._src.base.layout import Axes
-from jaxanalog._src.read.crossbar.layer_state import Mounting
+from jaxanalog._src.read.crossbar.layer_state import Placement
 from jaxanalog._src.read.crossbar.tile_config import TileConfig, check_tile
 from jaxanalog._src.read.layers.einsum import Equation
 from jaxanalog._src.read.layers.window import Window
@@ -48,8 +48,8 @@ class Geometry(NamedTuple):
             tuple(shape), bias, equation.groups(shape), equation.axes, equation.has_bias_in_order
         )
 
-    def on(self, tile: TileConfig) -> Mounting:
-        """Return the kernel's mounting on such tiles."""
+    def on(self, tile: TileConfig) -> Placement:
+        """Return the kernel's placement on such tiles."""
         has_bias = check_tile("tile", tile).analog_bias and self.bias_shape is not None
         if has_bias and not self.has_bias_in_order:
             raise ValueError(
@@ -58,4 +58,4 @@ class Geometry(NamedTuple):
             )
         axes = None if self.axes == Axes.usual(len(self.shape)) else self.axes
         bias_shape = self.bias_shape if has_bias and len(self.bias_shape or ()) != 1 else None
-        return Mounting(tile, self.shape, self.groups, has_bias, None, axes, bias_shape)
+        return Placement(tile, self.shape, self.groups, has_bias, None, axes, bias_shape)

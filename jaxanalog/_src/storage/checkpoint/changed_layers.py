@@ -12,7 +12,7 @@ from jaxanalog._src.base.jax import meshes
 from jaxanalog._src.frontends.adapters import adapter_of, is_nnx
 from jaxanalog._src.model import reconfiguration
 from jaxanalog._src.model.conversion import kernel_placement as mount
-from jaxanalog._src.read.crossbar.layer_state import OWN, TRANSIENT, Crossbar, Mounting
+from jaxanalog._src.read.crossbar.layer_state import OWN, TRANSIENT, Crossbar, Placement
 from jaxanalog._src.storage.checkpoint import array_store, hardware_record, leaf_names, state_parts
 from jaxanalog._src.storage.checkpoint.filling import Filler
 from jaxanalog._src.storage.checkpoint.hardware_record import SavedHardware
@@ -43,7 +43,7 @@ class Layers:
     def has_other_tiles(self) -> bool:
         """Whether any of them differs in more than its programming and its overrides."""
         return any(
-            self._mounting(name, True).tile != self._own[name].mounting.tile
+            self._placement(name, True).tile != self._own[name].placement.tile
             for name in self.changed
         )
 
@@ -51,7 +51,7 @@ class Layers:
         if name not in self._own or name not in self._saved:
             here, there = ("analog", "digital") if name in self._own else ("digital", "analog")
             return [f"{name} is {there} in the checkpoint and {here} here"]
-        saved, own = self._saved[name], hardware_record.geometry_of(self._own[name].mounting)
+        saved, own = self._saved[name], hardware_record.geometry_of(self._own[name].placement)
         for key in (key for key in own if saved[key] != own[key]):
             raise ValueError(
                 f"{name} has {key} {saved[key]} in the checkpoint and {own[key]} here; load it into"
@@ -67,14 +67,14 @@ class Layers:
             return self._tree
         for name in self.changed if choice == "saved" else ():
             self._check_adoptable(name)
-        mountings = {name: self._mounting(name, choice == "saved") for name in self.changed}
+        placements = {name: self._placement(name, choice == "saved") for name in self.changed}
         weights = {k: self._leaves[k] for name in self.changed for k in self._weights(name)}
-        arrays = array_store.read(self._filler.saved, weights | self._tile_arrays(mountings))
+        arrays = array_store.read(self._filler.saved, weights | self._tile_arrays(placements))
         exceptions.given |= {k: arrays[k] for k in weights}
         model, back = state_parts.for_adapter(self._rebuild(self._leaves | exceptions.given))
         crossbars = adapter_of(model).crossbars(model) if self._own else {}
-        for name, mounting in mountings.items():
-            old, path = self._crossbar(name, mounting, arrays), name.partition("/")[2]
+        for name, placement in placements.items():
+            old, path = self._crossbar(name, placement, arrays), name.partition("/")[2]
             if name not in self._own:
                 new = self._folded(name, old)
             elif self._part != state_parts.MODEL or path not in crossbars:
@@ -120,29 +120,29 @@ class Layers:
             )
         return names
 
-    def _tile_arrays(self, mountings: dict[str, Mounting]) -> dict[str, Any]:
+    def _tile_arrays(self, placements: dict[str, Placement]) -> dict[str, Any]:
         """Return what the arrays that the saved tiles keep are to be like."""
         return {
-            k: _beside(self._leaves[self._names(name)[0]], mounting, entry)
-            for name, mounting in mountings.items()
+            k: _beside(self._leaves[self._names(name)[0]], placement, entry)
+            for name, placement in placements.items()
             for prefixes in [[f"{name}/{array}" for array in _ARRAYS if name in self._saved]]
             for k, entry in self._entries.items()
             if leaf_names.is_within(k, prefixes)
         }
 
-    def _crossbar(self, name: str, mounting: Mounting, arrays: dict[str, Any]) -> Crossbar:
-        """Return a saved layer. A digital one has the model's mounting, and only weights."""
+    def _crossbar(self, name: str, placement: Placement, arrays: dict[str, Any]) -> Crossbar:
+        """Return a saved layer. A digital one has the model's placement, and only weights."""
         kernel, *bias = (arrays[k] for k in self._names(name))
         own = {k: arrays[f"{name}/{k}"] for k in OWN if f"{name}/{k}" in arrays}
         own |= {k: held for k in TRANSIENT if (held := _under(f"{name}/{k}/", arrays))}
-        return Crossbar(kernel, bias[0] if bias else None, own, mounting)
+        return Crossbar(kernel, bias[0] if bias else None, own, placement)
 
-    def _mounting(self, name: str, is_read: bool) -> Mounting:
+    def _placement(self, name: str, is_read: bool) -> Placement:
         if name not in self._saved:
-            return self._own[name].mounting.unprogrammed
+            return self._own[name].placement.unprogrammed
         kernel, *bias = (array_store.shape_of(self._entries[k]) for k in self._names(name))
         depth = len(kernel) - len(self._saved[name]["shape"])
-        return self._hardware.mounting(name, bias[0][depth:] if bias else None, is_read)
+        return self._hardware.placement(name, bias[0][depth:] if bias else None, is_read)
 
     def _folded(self, name: str, old: Crossbar) -> Crossbar:
         """Return a saved layer with its learned output scales in its weights."""
@@ -151,11 +151,11 @@ class Layers:
                 f"out_scale of {name} would move into a weight that another layer shares; load it"
                 " into a model with the same out_scale"
             )
-        return Crossbar(*mount.digital(old), {}, old.mounting)
+        return Crossbar(*mount.digital(old), {}, old.placement)
 
     def _refitted(self, name: str, old: Crossbar, own: Crossbar) -> Crossbar:
         """Return the model's own tiles, with the saved weights and all else that applies."""
-        was, now, is_saved = old.mounting, own.mounting, name in self._saved
+        was, now, is_saved = old.placement, own.placement, name in self._saved
         is_placed = is_saved and was.layout == now.layout
         keeps = {
             "weight_scale": is_placed and was.tile.weight_scaling == now.tile.weight_scaling,
@@ -179,28 +179,30 @@ class Layers:
         new = mount.restarted(name, dataclasses.replace(own, kernel=source.kernel, bias=bias))
         kept = {k: a for k, a in old.own.items() if keeps.get(k) and k in own.own}
         ranges = reconfiguration.ranges_for(new, old) if is_saved else {}
-        return new.holding(**kept, **ranges).mounted(memory=now.memory)
+        return new.holding(**kept, **ranges).with_placement(memory=now.memory)
 
 
 def _has_same_scales(old: Crossbar, own: Crossbar) -> bool:
-    was, now = old.mounting, own.mounting
+    was, now = old.placement, own.placement
     return was.has_bias == now.has_bias and now.has_out_scales_of(was)
 
 
 def _adopted(old: Crossbar, own: Crossbar) -> Crossbar:
-    mounting = dataclasses.replace(own.mounting, tile=old.mounting.tile, memory=old.mounting.memory)
-    return dataclasses.replace(old, mounting=mounting)
+    placement = dataclasses.replace(
+        own.placement, tile=old.placement.tile, memory=old.placement.memory
+    )
+    return dataclasses.replace(old, placement=placement)
 
 
 def _under(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
     return {k.removeprefix(prefix): a for k, a in arrays.items() if k.startswith(prefix)}
 
 
-def _beside(kernel: Any, mounting: Mounting, entry: array_store.Entry) -> jax.ShapeDtypeStruct:
+def _beside(kernel: Any, placement: Placement, entry: array_store.Entry) -> jax.ShapeDtypeStruct:
     """Return what a saved array of a layer's tiles is to be like: on its kernel's devices."""
     shape, sharding = array_store.shape_of(entry), array_store.sharding_of(kernel)
     if isinstance(sharding, NamedSharding):
-        spec = meshes.beside(kernel.shape, tuple(sharding.spec), mounting.kernel_layout)(shape)
+        spec = meshes.beside(kernel.shape, tuple(sharding.spec), placement.kernel_layout)(shape)
         sharding = sharding.update(spec=meshes.partition(spec))
     return jax.ShapeDtypeStruct(shape, jnp.dtype(entry["dtype"]), sharding=sharding)
 
@@ -213,6 +215,6 @@ def _holding(model: Any, changed: dict[str, Crossbar]) -> Any:
     model = adapter.with_streams(
         adapter.holding(model, changed), jax.random.key(0), only_missing=True
     )
-    if any(crossbar.mounting.memory for crossbar in changed.values()):
+    if any(crossbar.placement.memory for crossbar in changed.values()):
         adapter.evaluate(model)
     return model

@@ -15,7 +15,7 @@ from jaxanalog._src.base.layout import Axes
 from jaxanalog._src.frontends.adapters import adapter_of, is_nnx
 from jaxanalog._src.hardware.devices.ideal import Ideal
 from jaxanalog._src.model.conversion.tile_rules import joined
-from jaxanalog._src.read.crossbar.layer_state import Mounting
+from jaxanalog._src.read.crossbar.layer_state import Placement
 from jaxanalog._src.read.crossbar.tile_config import TileConfig
 from jaxanalog._src.storage import config_tables
 from jaxanalog._src.storage.checkpoint import leaf_names, own_code, unprobed
@@ -44,12 +44,12 @@ class Layer(NamedTuple):
     """An analog layer.
 
     Attributes:
-        mounting: Its static facts.
+        placement: Its static facts.
         weights: The names of its kernel, and of its analog bias if it has one.
         is_tied: Whether a layer with other output scales shares those.
     """
 
-    mounting: Mounting
+    placement: Placement
     weights: list[str]
     is_tied: bool = False
 
@@ -59,9 +59,9 @@ def layers(part: str, tree: Any, leaves: Mapping[str, Any]) -> dict[str, Layer]:
     found = {}
     for name, box in leaf_names.nodes(part, tree, AnalogWeight).items():
         layer, _, last = name.rpartition("/")
-        if last == "kernel" and box._mounting is not None:
+        if last == "kernel" and box._placement is not None:
             found[layer] = Layer(
-                box._mounting, [name, f"{layer}/bias"][: 1 + box._mounting.has_bias]
+                box._placement, [name, f"{layer}/bias"][: 1 + box._placement.has_bias]
             )
     if is_nnx(tree):
         return found | dict(_nnx_layers(part, tree, leaves))
@@ -84,14 +84,14 @@ def _nnx_layers(part: str, model: Any, leaves: Mapping[str, Any]) -> Iterator[tu
         for path, layer in found.items()
     }
     for name, layer in zip(scales, found.values(), strict=True):
-        mounting = dataclasses.replace(
-            layer._mounting(), memory=layer._programmed and layer._programmed.memory
+        placement = dataclasses.replace(
+            layer._placement(), memory=layer._programmed and layer._programmed.memory
         )
-        own = [f"{name}/{layer._KERNEL}", f"{name}/bias"][: 1 + mounting.has_bias]
+        own = [f"{name}/{layer._KERNEL}", f"{name}/bias"][: 1 + placement.has_bias]
         places = [next((names for names in shared if one in names), [one]) for one in own]
         owners = {id(scales.get(place.rpartition("/")[0])) for names in places for place in names}
         weights = [next((n for n in names if n in leaves), names[0]) for names in places]
-        yield name, Layer(mounting, weights, len(owners) > 1)
+        yield name, Layer(placement, weights, len(owners) > 1)
 
 
 def rule_of(holder: Any) -> Rule | None:
@@ -113,17 +113,17 @@ def config_of(name: str, layer: Layer, leaves: Mapping[str, Any]) -> dict[str, A
     overrides = {
         k.removeprefix(prefix): value(a) for k, a in leaves.items() if k.startswith(prefix)
     }
-    return {"tile": layer.mounting.tile, "memory": layer.mounting.memory, "overrides": overrides}
+    return {"tile": layer.placement.tile, "memory": layer.placement.memory, "overrides": overrides}
 
 
-def geometry_of(mounting: Mounting) -> Table:
+def geometry_of(placement: Placement) -> Table:
     """Return which of a kernel's entries are which rows and columns."""
-    rows, columns = mounting.axes or Axes.usual(len(mounting.shape))
+    rows, columns = placement.axes or Axes.usual(len(placement.shape))
     return {
-        "shape": list(mounting.shape),
+        "shape": list(placement.shape),
         "rows": list(rows),
         "columns": list(columns),
-        "groups": mounting.groups,
+        "groups": placement.groups,
     }
 
 
@@ -149,7 +149,7 @@ def described(
         config = config_of(name, layer, leaves)
         if (group := next((group for group in groups if group[0] == config), None)) is None:
             groups.append(group := (config, {}))
-        group[1][name] = geometry_of(layer.mounting) | {
+        group[1][name] = geometry_of(layer.placement) | {
             "weights": layer.weights,
             "is_tied": layer.is_tied,
         }
@@ -220,13 +220,13 @@ class SavedHardware:
             raise own_code.refusal(*changed[0], probes, is_at_hand=True)
         return configs
 
-    def mounting(self, name: str, bias_shape: tuple[int, ...] | None, is_read: bool) -> Mounting:
+    def placement(self, name: str, bias_shape: tuple[int, ...] | None, is_read: bool) -> Placement:
         """Return the static facts of a saved layer. One that is not read needs no user's code."""
         entry, saved = self.layers[name], self.configs[name]
         configs = self.built(saved, name) if is_read else self._without_unknown(saved, name)
         axes = Axes(tuple(entry["rows"]), tuple(entry["columns"]))
         facts = entry["groups"], len(entry["weights"]) > 1, configs["memory"], axes, bias_shape
-        return Mounting(configs["tile"], tuple(entry["shape"]), *facts)
+        return Placement(configs["tile"], tuple(entry["shape"]), *facts)
 
     def _without_unknown(self, saved: Table, name: str) -> dict[str, Any]:
         """Return a layer's tile and memory, less the code that is not at hand."""

@@ -15,7 +15,7 @@ from jaxanalog._src.base.jax import loops
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.read.converters.io_config import IO, is_varied
 from jaxanalog._src.read.converters.line_reads import read_lines
-from jaxanalog._src.read.crossbar.layer_state import Mounting
+from jaxanalog._src.read.crossbar.layer_state import Placement
 from jaxanalog._src.read.crossbar.programmed_layer import held
 from jaxanalog._src.read.crossbar.tile_config import TileConfig, check_tile
 from jaxanalog._src.read.crossbar.weight_scales import by_weight
@@ -24,7 +24,7 @@ from jaxanalog._src.tile.probe.kernel_access import Chip, beside, kernel_at, sha
 from jaxanalog._src.tile.tile_state import TileState, crossbar_of
 from jaxanalog._src.traces.paths import content, parameters
 from jaxanalog._src.write.optim.algorithms.rule import Rule, on_tiles
-from jaxanalog._src.write.optim.analog_parameters import mounting_of
+from jaxanalog._src.write.optim.analog_parameters import placement_of
 from jaxanalog._src.write.pulses.drives import LineWrite
 from jaxanalog._src.write.pulses.pulse_config import Pulses
 
@@ -53,7 +53,7 @@ def read_weights(
     if isinstance(chip, TileState) and path is None:
         path, crossbar = "kernel", crossbar_of(chip)
         _check_plain(path, chip.config)
-        (w, factor), layout = held(crossbar), crossbar.mounting.layout
+        (w, factor), layout = held(crossbar), crossbar.placement.layout
         w, unit = layout.from_tiles(w), 1 if factor is None else by_weight(factor, layout)
     else:
         path, _, _, w, unit, _ = kernel_at(chip, path)
@@ -82,8 +82,8 @@ def _periphery(
     """Return how a kernel is read, and the seed of the fixed variations if it needs one."""
     params = chip if isinstance(chip, TileState) else chip[0]
     stored = parameters(params)
-    mounting = mounting_of(stored[path]) or Mounting(tile, w.shape)  # type: ignore[arg-type]
-    tile = check_tile("tile", mounting.tile if tile is None else tile)
+    placement = placement_of(stored[path]) or Placement(tile, w.shape)  # type: ignore[arg-type]
+    tile = check_tile("tile", placement.tile if tile is None else tile)
     _check_plain(path, tile)
     io, periphery = IO() if tile.bypass else tile.forward, None
     if is_varied(io):
@@ -95,7 +95,7 @@ def _periphery(
                 " the NNX model itself, or a tile= without them"
             )
         periphery = prng.fork(prng.from_floats(seed), "forward")
-    return io, _layout(mounting, tile, path), periphery
+    return io, _layout(placement, tile, path), periphery
 
 
 def _check_plain(path: str, tile: TileConfig) -> None:
@@ -107,10 +107,10 @@ def _check_plain(path: str, tile: TileConfig) -> None:
             )
 
 
-def _layout(mounting: Mounting, tile: TileConfig, path: str) -> Layout:
-    mounting = dataclasses.replace(mounting, tile=tile)
-    is_bias = mounting.has_bias and path.split("/")[-1] == "bias"
-    return mounting.bias_layout if is_bias else mounting.kernel_layout
+def _layout(placement: Placement, tile: TileConfig, path: str) -> Layout:
+    placement = dataclasses.replace(placement, tile=tile)
+    is_bias = placement.has_bias and path.split("/")[-1] == "bias"
+    return placement.bias_layout if is_bias else placement.kernel_layout
 
 
 class _Loop(NamedTuple):

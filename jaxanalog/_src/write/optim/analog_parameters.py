@@ -7,7 +7,7 @@ from typing import Any
 from jax import Array
 
 from jaxanalog._src.base.jax import meshes
-from jaxanalog._src.read.crossbar.layer_state import Crossbar, Mounting
+from jaxanalog._src.read.crossbar.layer_state import Crossbar, Placement
 from jaxanalog._src.read.crossbar.tile_config import TileConfig
 from jaxanalog._src.read.crossbar.weight_scales import by_weight
 from jaxanalog._src.traces.analog_weight import is_analog
@@ -19,7 +19,7 @@ class Mount:
     """The path of a kernel, and its tiles. An optimizer keeps this: NNX shows it only to `init`."""
 
     kernel: str
-    mounting: Mounting
+    placement: Placement
 
     def beside(self, name: str) -> str:
         """Return the path of another of the layer's parameters."""
@@ -36,29 +36,29 @@ class Mount:
                 )
             return found
 
-        own = {name: array(name) for name in ["weight_scale"] if name in self.mounting.starts}
-        bias = array("bias") if self.mounting.has_bias else None
-        return Crossbar(content(stored[self.kernel]), bias, own, self.mounting)
+        own = {name: array(name) for name in ["weight_scale"] if name in self.placement.starts}
+        bias = array("bias") if self.placement.has_bias else None
+        return Crossbar(content(stored[self.kernel]), bias, own, self.placement)
 
 
-def mounting_of(parameter: Any) -> Mounting | None:
+def placement_of(parameter: Any) -> Placement | None:
     """Return what a marked parameter knows about its tiles."""
     if is_variable(parameter):
-        return parameter.get_metadata().get("mounting")
-    return getattr(parameter, "_mounting", None)
+        return parameter.get_metadata().get("placement")
+    return getattr(parameter, "_placement", None)
 
 
 def mounts(params: Any) -> tuple[Mount, ...]:
     """Return the analog layers that have a parameter in a tree."""
     stored, found = parameters(params), {}
     for path, parameter in stored.items():
-        mounting = mounting_of(parameter) if is_analog(parameter) else None
-        if mounting and mounting.memory:
+        placement = placement_of(parameter) if is_analog(parameter) else None
+        if placement and placement.memory:
             raise ValueError(f"{path} is programmed; train the model that was passed to program")
         if is_analog(parameter) and (w := content(parameter)) is not None:
-            mount = Mount(path, mounting or Mounting(TileConfig(), w.shape))
-            if mounting and mounting.has_bias and path == mount.beside("bias"):
-                mount = Mount(mount.beside("kernel"), mounting)
+            mount = Mount(path, placement or Placement(TileConfig(), w.shape))
+            if placement and placement.has_bias and path == mount.beside("bias"):
+                mount = Mount(mount.beside("kernel"), placement)
             found[mount.kernel] = mount
     return tuple(found.values())
 
@@ -83,15 +83,15 @@ class Scales:
             scale = crossbar.over_stack(lambda c: c.scale)
             self.stored[mount.beside("weight_scale")] = self.columns[mount.kernel] = scale
             self._units[mount.kernel] = meshes.automatic(
-                functools.partial(by_weight, layout=mount.mounting.kernel_layout),
+                functools.partial(by_weight, layout=mount.placement.kernel_layout),
                 scale,
                 placing=crossbar.placing,
                 is_needed=meshes.is_split(crossbar.kernel),
             )
-            if mount.mounting.has_bias:
+            if mount.placement.has_bias:
                 self.columns[mount.beside("bias")] = scale[..., -1:, :]
                 self._units[mount.beside("bias")] = by_weight(
-                    scale[..., -1:, :], mount.mounting.bias_layout
+                    scale[..., -1:, :], mount.placement.bias_layout
                 )
 
     def unit(self, path: str) -> Array | int:
@@ -103,8 +103,8 @@ def scaled_mounts(params: Any) -> tuple[Mount, ...]:
     """Return the layers that have weight scaling, of those that are to be trained in memory."""
     found = mounts(params)
     for mount in found:
-        check_pulsed(mount.kernel, mount.mounting.tile)
-    return tuple(mount for mount in found if mount.mounting.tile.weight_scaling)
+        check_pulsed(mount.kernel, mount.placement.tile)
+    return tuple(mount for mount in found if mount.placement.tile.weight_scaling)
 
 
 def check_pulsed(name: str, tile: TileConfig) -> None:

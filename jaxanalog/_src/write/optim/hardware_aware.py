@@ -89,7 +89,7 @@ class Constraints(Config):
 
     def applied(self, old: Crossbar, new: Crossbar) -> Crossbar:
         """Return one layer after a step that took it from `old` to `new`."""
-        layout, scale, tile = old.mounting.layout, old.scale, old.mounting.tile
+        layout, scale, tile = old.placement.layout, old.scale, old.placement.tile
         if self.max_weight or self.sigmas or self.mean_column_max:
             w, unit = layout.to_tiles(new.matrix), 1 if scale is None else layout.spread(scale)
             limit = self._limit(w / unit, layout) * unit
@@ -131,7 +131,7 @@ def constrained(inner: optax.GradientTransformation, constraints: Constraints) -
                 " and keep their kernels' marks (AnalogWeight in Linen, AnalogParam in NNX)"
             )
         if constraints.remap is not True and not any(
-            m.mounting.tile.weight_scaling for m in layers
+            m.placement.tile.weight_scaling for m in layers
         ):
             raise ValueError(
                 f"remap is {constraints.remap}, but no layer has a scale; set tile.weight_scaling"
