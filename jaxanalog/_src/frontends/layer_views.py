@@ -83,7 +83,7 @@ def layers(model: Any) -> dict[str, Layer]:
 
 
 def _matrix(crossbar: Crossbar) -> Array:
-    return Crossbar(*digital(crossbar), {}, crossbar.placement).over_stack(lambda one: one.matrix)
+    return Crossbar(*digital(crossbar), crossbar.placement).over_stack(lambda one: one.matrix)
 
 
 def _device_matrix(crossbar: Crossbar) -> Array:

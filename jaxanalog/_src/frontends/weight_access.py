@@ -38,7 +38,7 @@ def get_weights(model: Any, *, programmed: bool = False) -> Weights:
 
 
 def _as_held(crossbar: Crossbar) -> Crossbar:
-    (w, factor), layout = programmed_layer.held(crossbar), crossbar.placement.layout
+    (w, factor), layout = programmed_layer.weights_in_read(crossbar), crossbar.placement.layout
     return crossbar.with_matrix(layout.from_tiles(w * layout.spread(factor)))  # type: ignore[arg-type]
 
 
@@ -59,7 +59,7 @@ def set_weights(model: M, weights: Mapping[str, tuple[Any, Any]]) -> M:
                 f"kernel of {named(path)} is shared with a layer that is given another one; give"
                 " both the same, or leave one out"
             )
-        if "chip" in crossbar.own and checks.is_anywhere(
+        if crossbar.programming is not None and checks.is_anywhere(
             ~crossbar.over_stack(programmed_layer.is_current)
         ):
             stale |= rewritten({path: crossbar}, {path: restarted(path, crossbar)})
@@ -117,19 +117,17 @@ def remap(model: M, omega: float | None = None) -> M:
     omega = checks.optional(checks.number)("omega", omega, above=0)
     adapter, changed = adapter_of(model), {}
     for path, old in adapter.crossbars(model).items():
-        if "chip" in (crossbar := old).own:
+        if (crossbar := old).programming is not None:
             raise ValueError(
                 f"{named(path)} is programmed; remap the model before it is programmed"
             )
         scaling = crossbar.placement.tile.weight_scaling
         if omega and not scaling:
             scaling = WeightScaling(fraction=omega, per="tile")
-            crossbar = crossbar.with_placement(
-                tile=crossbar.placement.tile.replace(weight_scaling=scaling)
-            )
+            crossbar = crossbar.with_tile(crossbar.placement.tile.replace(weight_scaling=scaling))
         if scaling:
             fitted = _fitted(scaling.replace(fraction=omega or scaling.fraction), crossbar)
-            crossbar = crossbar.holding(weight_scale=beside(crossbar.kernel, fitted))
+            crossbar = dataclasses.replace(crossbar, weight_scale=beside(crossbar.kernel, fitted))
             changed[path] = adc_ranges.carried(path, old, crossbar)
     if not changed:
         raise ValueError("omega is None, and no layer has a tile.weight_scaling; give one of them")

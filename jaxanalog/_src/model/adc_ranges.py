@@ -1,5 +1,7 @@
 """What becomes of calibrated ADC ranges when a layer's tiles change."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -13,14 +15,14 @@ FIELDS = tuple(f"forward.{name}" for name in BEFORE_THE_ADC)
 
 def is_calibrated(crossbar: Crossbar) -> bool:
     """Return whether any ADC may have another range than the nominal one."""
-    shares = crossbar.own.get("adc_range")
+    shares = crossbar.adc_range
     return shares is not None and (checks.is_traced(shares) or bool((shares != 1).any()))
 
 
 def uncalibrated(crossbar: Crossbar) -> Crossbar:
     """Return the crossbar with the nominal ranges."""
-    shares = crossbar.own.get("adc_range")
-    return crossbar if shares is None else crossbar.holding(adc_range=jnp.ones_like(shares))
+    shares = crossbar.adc_range
+    return crossbar if shares is None else replace(crossbar, adc_range=jnp.ones_like(shares))
 
 
 def carried(path: str, old: Crossbar, new: Crossbar, has_new_inputs: bool = False) -> Crossbar:
@@ -28,19 +30,17 @@ def carried(path: str, old: Crossbar, new: Crossbar, has_new_inputs: bool = Fals
 
     A column's range follows its weight scale. `has_new_inputs` says that input ranges have changed.
     """
-    if "adc_range" not in new.own or not is_calibrated(old):
+    if new.adc_range is None or not is_calibrated(old):
         return new
-    tile, shares = new.placement.tile, old.own["adc_range"]
-    as_before = new.with_placement(
-        tile=tile.replace(weight_scaling=old.placement.tile.weight_scaling)
-    )
+    tile, shares = new.placement.tile, old.adc_range
+    as_before = new.with_tile(tile.replace(weight_scaling=old.placement.tile.weight_scaling))
     if as_before.placement.has_adc_ranges_of(old.placement) and not has_new_inputs:
         ratio = _scales(old) / _scales(new)
         if not checks.is_anywhere(ratio != 1) and not checks.is_traced(ratio):
-            return new.holding(adc_range=shares)
+            return replace(new, adc_range=shares)
         is_even = tile.adc_range == "column" or not checks.is_anywhere(jnp.ptp(ratio, -1) > 1e-5)
         if is_even and not tile.slicing:
-            return new.holding(adc_range=jnp.where(shares == 1, shares, shares * ratio))
+            return replace(new, adc_range=jnp.where(shares == 1, shares, shares * ratio))
     raise ValueError(
         f"adc_range of {named(path)} was calibrated for other tiles or settings; change the model"
         " first and calibrate it after, as a sweep does with calibrate=lambda model:"

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jaxanalog._src.base.jax import meshes, taps
 from jaxanalog._src.model.magnitudes import Magnitudes
 from jaxanalog._src.model.programming import Crossbars, named
 from jaxanalog._src.read.crossbar import passes
-from jaxanalog._src.read.crossbar.layer_state import Crossbar
+from jaxanalog._src.read.crossbar.layer_state import Crossbar, Observer
 
 METHODS = ("max", "quantile", "std")
 Run = Callable[[Crossbars, Callable[..., Any]], Iterable[Any]]
@@ -79,9 +80,13 @@ def _calibrated(crossbars: Crossbars, run: Run, name: str, **settings: Any) -> C
     hooked = {}
     for path, crossbar in crossbars.items():
         hook: Callable[..., Array] = _ignore
-        if name in crossbar.own:
+        if name in crossbar.variables:
             sets = _sets(name, crossbar)
-            size = crossbar.placement.starts[name][0][0] if name == "input_range" else sets[-1] + 1
+            size = (
+                crossbar.placement.array_specs[name][0][0]
+                if name == "input_range"
+                else sets[-1] + 1
+            )
             found[path] = Magnitudes(math.prod(crossbar.stack), sets, int(size), **settings)
             hook = functools.partial(_observe, path, name)
         hooked[path] = observed(crossbar, hook)
@@ -112,17 +117,8 @@ def _calibrated(crossbars: Crossbars, run: Run, name: str, **settings: Any) -> C
 def observed(crossbar: Crossbar, hook: Callable[..., Array], is_digital: bool = True) -> Crossbar:
     """Return a crossbar that reads `hook(number in the stack, crossbar, mask, rows)`."""
     numbers = jnp.arange(math.prod(crossbar.stack), dtype=jnp.float32).reshape(crossbar.stack)
-    return crossbar.holding(observer=jax.tree_util.Partial(_Hook(hook, is_digital), numbers))
-
-
-class _Hook:
-    """A function that is equal only to itself, so that no compiled program reuses an old one."""
-
-    def __init__(self, function: Callable[..., Array], is_digital: bool) -> None:
-        self._function, self.is_digital = function, is_digital
-
-    def __call__(self, *arguments: Any) -> Array:
-        return self._function(*arguments)
+    # A new partial is equal only to itself, so no compiled program reuses an earlier hook.
+    return replace(crossbar, observer=Observer(numbers, functools.partial(hook), is_digital))
 
 
 def _ignore(*arguments: Any) -> Array:
@@ -132,14 +128,14 @@ def _ignore(*arguments: Any) -> Array:
 
 def with_ranges(name: str, crossbar: Crossbar, ranges: np.ndarray) -> Crossbar:
     """Store ranges. One that saw nothing but zeros stays as it is."""
-    old, tile = crossbar.own[name], crossbar.placement.tile
+    old, tile = crossbar.variables[name], crossbar.placement.tile
     if name == "adc_range":
         ranges = ranges[:, _sets(name, crossbar)] / tile.forward.adc_bound
     new = jnp.asarray(ranges.reshape(old.shape), old.dtype)
     own = {name: jnp.where(new > 0, new, old)}
     if name == "input_range" and tile.input_range and tile.input_range.warm_up:
-        own["range_count"] = jnp.where(new > 0, tile.input_range.warm_up, crossbar.range_count)
-    return crossbar.holding(**own)
+        own["range_count"] = jnp.where(new > 0, tile.input_range.warm_up, crossbar.warm_up_calls)
+    return crossbar.with_variables(own)
 
 
 def calibrate(
@@ -151,7 +147,7 @@ def calibrate(
 ) -> Crossbars:
     """Set the input ranges, and then the ADC ranges. `run` sends the data through crossbars."""
     fields = {"inputs": "input_range", "adc": "adc_range"}
-    present = {name for crossbar in crossbars.values() for name in crossbar.own}
+    present = {name for crossbar in crossbars.values() for name in crossbar.variables}
     chosen = {}
     for argument, method in methods.items():
         name = fields[argument]

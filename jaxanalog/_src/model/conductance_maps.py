@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -38,7 +39,7 @@ def exported(crossbars: Crossbars) -> dict[str, np.ndarray]:
     return {
         name: whole[place].copy()
         for path, crossbar in crossbars.items()
-        for whole in [np.asarray(crossbar.own["chip"]["conductances"])]
+        for whole in [np.asarray(crossbar.programming.conductances)]
         for name, place in places(path, crossbar)
     }
 
@@ -55,12 +56,13 @@ def imported(crossbars: Crossbars, given: Mapping[str, Any]) -> Crossbars:
     for name in given:
         path, place = known[checks.choice("a tile's name", name, options=list(known))]
         if path not in wholes:
-            wholes[path] = np.array(crossbars[path].own["chip"]["conductances"])
+            wholes[path] = np.array(crossbars[path].programming.conductances)
         old = wholes[path][place]
         wholes[path][place] = _vetted(name, given[name], old, crossbars[path].memory.g_max)
     return {
-        path: crossbars[path].holding(
-            chip=programmed_layer.measured(crossbars[path], jnp.asarray(whole))
+        path: replace(
+            crossbars[path],
+            programming=programmed_layer.measured(crossbars[path], jnp.asarray(whole)),
         )
         for path, whole in wholes.items()
     }

@@ -1,5 +1,6 @@
 """Programming crossbars, and letting them drift."""
 
+from dataclasses import replace
 from typing import Any
 
 from jax import Array
@@ -26,10 +27,9 @@ def program(crossbars: Crossbars, memory: Memory, key: Array) -> Crossbars:
             slicing.check_memory(tile.slicing, memory)
         if tile.wires:
             wires.check_memory(memory)
-        crossbar = crossbar.holding(chip=None).with_placement(memory=memory)
-        return crossbar.holding(
-            chip=programmed_layer.program(prng.fork(seed, "program", path), crossbar)
-        )
+        crossbar = crossbar.with_programming(None, memory)
+        programming = programmed_layer.program(prng.fork(seed, "program", path), crossbar)
+        return replace(crossbar, programming=programming)
 
     return {path: one(path, crossbar) for path, crossbar in crossbars.items()}
 
@@ -41,19 +41,17 @@ def rewritten(old: Crossbars, new: Crossbars) -> Crossbars:
     """
 
     def one(path: str, was: Crossbar, crossbar: Crossbar) -> Crossbar:
-        if "chip" not in was.own:
+        if was.programming is None:
             return crossbar
         if was.placement.memory is None or checks.is_anywhere(
-            ~programmed_layer.is_simulated(was.own["chip"])
+            ~programmed_layer.is_simulated(was.programming)
         ):
             raise ValueError(
                 f"{named(path)} holds conductances that were measured or loaded, so its devices"
                 " cannot take new weights; call ja.models.reset first, and program it again after"
             )
-        crossbar = crossbar.holding(chip=was.own["chip"]).with_placement(
-            memory=was.placement.memory
-        )
-        return crossbar.holding(chip=programmed_layer.rewritten(crossbar))
+        crossbar = crossbar.with_programming(was.programming, was.placement.memory)
+        return replace(crossbar, programming=programmed_layer.rewritten(crossbar))
 
     return {path: one(path, old[path], crossbar) for path, crossbar in new.items()}
 
@@ -61,9 +59,9 @@ def rewritten(old: Crossbars, new: Crossbars) -> Crossbars:
 def check_programmed(crossbars: Crossbars, remedy: str) -> None:
     """Refuse a crossbar that is not programmed, or whose weights have been set since."""
     for path, crossbar in crossbars.items():
-        if "chip" not in crossbar.own:
+        if crossbar.programming is None:
             raise ValueError(f"{named(path)} is not programmed; {remedy}")
-        memory, stored = crossbar.placement.memory, crossbar.own["chip"]["memory"]
+        memory, stored = crossbar.placement.memory, crossbar.programming.memory
         if memory is None or checks.is_anywhere(
             stored != programmed_layer.fingerprint(memory).reshape(*[1] * len(crossbar.stack), 2)
         ):
@@ -85,15 +83,14 @@ def drift(crossbars: Crossbars, seconds: Any, key: Array, memory: Memory | None)
     def one(path: str, crossbar: Crossbar) -> Crossbar:
         memory: Any = crossbar.placement.memory
         if not memory._drifts_from_programming and checks.is_anywhere(
-            crossbar.own["chip"]["is_measured"]
+            crossbar.programming.is_measured
         ):
             raise ValueError(
                 f"{named(path)} holds measured conductances, but {type(memory).__name__} draws each"
                 " time anew from the targets; drift first, and then bring that time's measurement"
             )
         time = check_seconds(memory, seconds)
-        return crossbar.holding(
-            chip=programmed_layer.drift(prng.fork(seed, "drift", path), crossbar, time)
-        )
+        programming = programmed_layer.drift(prng.fork(seed, "drift", path), crossbar, time)
+        return replace(crossbar, programming=programming)
 
     return {path: one(path, crossbar) for path, crossbar in crossbars.items()}

@@ -1,8 +1,8 @@
 """Changing the config of crossbars that exist."""
 
-import dataclasses
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -35,7 +35,7 @@ def _periphery(key: Array | None, path: str, crossbar: Crossbar) -> Array:
 def redraw(crossbars: Crossbars, key: Array) -> Crossbars:
     """Give each crossbar the fixed variations of another periphery."""
     return {
-        path: c.holding(periphery=_periphery(key, path, c)) if "periphery" in c.own else c
+        path: c if c.periphery is None else replace(c, periphery=_periphery(key, path, c))
         for path, c in crossbars.items()
     }
 
@@ -53,7 +53,7 @@ def override(crossbars: Crossbars, values: Mapping[str, Any]) -> Crossbars:
                 errors.append(error)
             else:
                 check_unbound(path, crossbar, name)
-                changed[path] = changed.get(path, crossbar).with_values({name: number})
+                changed[path] = changed.get(path, crossbar).with_overrides({name: number})
         if len(errors) == len(crossbars):
             raise errors[0]
     return changed
@@ -61,7 +61,7 @@ def override(crossbars: Crossbars, values: Mapping[str, Any]) -> Crossbars:
 
 def check_unbound(path: str, crossbar: Crossbar, name: str) -> None:
     """Refuse to change a field that a programming has built in."""
-    if name.startswith("wires.") and "chip" in crossbar.own:
+    if name.startswith("wires.") and crossbar.programming is not None:
         raise ValueError(
             f"{name} cannot change in {named(path)}, which is programmed; change it in the model"
             " that was passed to program"
@@ -86,7 +86,7 @@ def configure(
 def _refitted(
     path: str, old: Crossbar, tile: TileConfig, given: tuple[str, ...], key: Array | None
 ) -> Crossbar:
-    was, new = old.placement.tile, old.with_placement(tile=tile).holding(values=None)
+    was, new = old.placement.tile, old.with_tile(tile)
     if tile.analog_bias != was.analog_bias:
         raise ValueError(
             f"analog_bias is {tile.analog_bias}, which changes what kind of parameter the bias is;"
@@ -95,30 +95,35 @@ def _refitted(
     is_moved = new.placement.layout != old.placement.layout
     is_rescaled = is_moved or tile.weight_scaling != was.weight_scaling
     is_rescaled |= any(name.startswith("weight_scaling") for name in given)
-    is_folded = "out_scale" in old.own and not new.placement.has_out_scales_of(old.placement)
-    is_rewired = any(name.startswith("wires.") for name in old.own.get("values", ()))
+    is_folded = old.out_scale is not None and not new.placement.has_out_scales_of(old.placement)
+    is_rewired = any(name.startswith("wires.") for name in (old.overrides or {}))
     is_void = (
-        is_rescaled or is_folded or is_rewired or new.placement.binding != old.placement.binding
+        is_rescaled
+        or is_folded
+        or is_rewired
+        or new.placement.programmed_settings != old.placement.programmed_settings
     )
-    if "chip" in old.own and is_void:
+    if old.programming is not None and is_void:
         raise ValueError(
             f"{named(path)} is programmed, and this change moves its weights to other devices or"
             " wires; configure the model before it is programmed"
         )
     if is_folded:
         kernel, bias = old.over_stack(Crossbar.folded)
-        new = dataclasses.replace(new, kernel=kernel, bias=bias)
+        new = replace(new, kernel=kernel, bias=bias)
 
     void = {"weight_scale": is_rescaled, "out_scale": is_folded, "adc_range": True}
     void |= dict.fromkeys(_RANGES, True)
-    kept = {k: v for k, v in old.own.items() if k in new.placement.starts and not void.get(k)}
+    kept = {
+        k: v for k, v in old.variables.items() if k in new.placement.array_specs and not void.get(k)
+    }
     has_new_inputs = not {"input_range", "input_range.initial"}.isdisjoint(given)
     kept |= {} if has_new_inputs else ranges_for(new, old)
-    new = completed(path, dataclasses.replace(new, own=kept), key)
+    new = completed(path, Crossbar(new.kernel, new.bias, new.placement).with_variables(kept), key)
     if "input_range.initial" in given and tile.input_range and tile.input_range.warm_up:
-        count = jnp.full_like(new.own["range_count"], tile.input_range.warm_up)
-        new = new.holding(range_count=count)  # A range that is asked for by name is set.
-    return adc_ranges.carried(path, old, new, has_new_inputs).holding(chip=old.own.get("chip"))
+        count = jnp.full_like(new.range_count, tile.input_range.warm_up)
+        new = replace(new, range_count=count)  # A range that is asked for by name is set.
+    return replace(adc_ranges.carried(path, old, new, has_new_inputs), programming=old.programming)
 
 
 def completed(path: str, crossbar: Crossbar, key: Array | None) -> Crossbar:
@@ -129,17 +134,16 @@ def completed(path: str, crossbar: Crossbar, key: Array | None) -> Crossbar:
             _periphery(key, path, crossbar) if name == "periphery" else value,
             jnp.float32,
         )
-        for name, (shape, value) in crossbar.placement.starts.items()
-        if name not in crossbar.own
+        for name, (shape, value) in crossbar.placement.array_specs.items()
+        if name not in crossbar.variables
     }
-    return crossbar.holding(**beside(crossbar.kernel, new))
+    return crossbar.with_variables(beside(crossbar.kernel, new))
 
 
 def ranges_for(new: Crossbar, old: Crossbar) -> dict[str, Array]:
     """Return what has been learned about a layer's inputs, for other tiles."""
-    kept = {
-        name: old.own[name] for name in _RANGES if name in old.own.keys() & new.placement.starts
-    }
+    shared = old.variables.keys() & new.placement.array_specs
+    kept = {name: old.variables[name] for name in _RANGES if name in shared}
     was, now = old.placement.tile.input_range, new.placement.tile.input_range
     if was and now:
         is_untouched = kept["input_range"] == was.initial

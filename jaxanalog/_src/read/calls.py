@@ -4,6 +4,7 @@ A front end describes the call in a `Caller`, and decides none of this itself.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -49,8 +50,8 @@ class Caller(NamedTuple):
 
 def draws_weight_noise(caller: Caller, crossbar: Crossbar) -> bool:
     """Return whether a call draws weight noise. A programmed layer cannot train."""
-    if "chip" not in crossbar.own:
-        return is_perturbed(crossbar.acting, caller.training is not False)
+    if crossbar.programming is None:
+        return is_perturbed(crossbar.tile_in_call, caller.training is not False)
     if caller.training:
         raise ValueError(
             f"{caller.name} is programmed, and is in training mode, but its devices are written"
@@ -71,9 +72,13 @@ def with_ranges(
     config, layout = crossbar.placement.tile.input_range, crossbar.placement.kernel_layout
     if not (config and config.warm_up and x.size) or crossbar.placement.tile.bypass:
         return crossbar
-    stored, count = crossbar.own["input_range"], crossbar.range_count
+    stored, count = crossbar.input_range, crossbar.warm_up_calls
     store = caller.store if caller else None
-    if "chip" in crossbar.own or crossbar.acting.bypass or "range_count" not in crossbar.own:
+    if (
+        crossbar.programming is not None
+        or crossbar.tile_in_call.bypass
+        or crossbar.range_count is None
+    ):
         store = None
     batch = _batch(count if store else (stored, count), x, crossbar)
 
@@ -88,7 +93,7 @@ def with_ranges(
     limit, *kept = meshes.automatic(measured, x, stored, count, batch.identity, is_warming)
     if store:
         store(dict(zip(("input_range", "range_count"), kept, strict=True)))
-    return crossbar.holding(input_range=limit)
+    return replace(crossbar, input_range=limit)
 
 
 def seeds(caller: Caller, crossbar: Crossbar, x: Array, is_noisy: bool) -> Seeds:
@@ -98,7 +103,7 @@ def seeds(caller: Caller, crossbar: Crossbar, x: Array, is_noisy: bool) -> Seeds
     seed also depends on the weights, and on what is read. Replicas that share a key get reads of
     their own, and one draw of weight noise for all.
     """
-    tile, quiet = crossbar.acting, jnp.zeros(2, jnp.uint32)
+    tile, quiet = crossbar.tile_in_call, jnp.zeros(2, jnp.uint32)
     if not (needs_key(tile) or is_noisy):
         return Seeds(quiet, quiet, quiet)
     wanted = {READS: needs_key(tile), WEIGHTS: is_noisy}

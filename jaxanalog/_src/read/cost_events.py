@@ -34,9 +34,9 @@ class Label:
     path: str
 
 
-def path_of(own: Mapping[str, Any]) -> str | None:
-    """Return the path under which a crossbar with these entries reports, if it does."""
-    return own.get("label", Label(STRANGER)).path if tracing_modes.counting.value else None
+def path_of(label: Label | None) -> str | None:
+    """Return the path under which a layer with this label reports, or None if nothing counts."""
+    return (label or Label(STRANGER)).path if tracing_modes.counting.value else None
 
 
 class Report(NamedTuple):

@@ -1,7 +1,7 @@
 """The differentiable analog product, which every layer goes through."""
 
-import dataclasses
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -40,14 +40,13 @@ def prepared(
     precision: lax.PrecisionLike = None,
 ) -> tuple[Call, Crossbar, Array]:
     """Return what is static about a call, and its operands in the working type."""
-    if "chip" in crossbar.own:
+    if crossbar.programming is not None:
         crossbar = programmed_layer.frozen(crossbar)
     dtype, noise = working_dtype(rows, crossbar.kernel), crossbar.placement.tile.weight_noise
     operands = jax.tree.map(lambda a: jnp.asarray(a, dtype), (crossbar.kernel, crossbar.bias, rows))
     draws = (samples if noise.per_sample else 1) if noise and is_noisy else 0
     call = Call(lax.Precision.HIGHEST if precision is None else precision, draws)
-    own = {name: value for name, value in crossbar.own.items() if name != "observer"}
-    return call, Crossbar(operands[0], operands[1], own, crossbar.placement), operands[2]
+    return call, replace(crossbar, kernel=operands[0], bias=operands[1], observer=None), operands[2]
 
 
 def product(
@@ -77,7 +76,7 @@ def product(
     if tracing_modes.outlining.value:
         rows = (unfold(x) if unfold else x).astype(working_dtype(x, crossbar.kernel))
         return checkpoint_name(rows[:, 0, :1].repeat(crossbar.placement.layout.n_out, 1), OUTLINE)
-    observer, tile = crossbar.own.get("observer"), crossbar.acting
+    observer, tile = crossbar.observer, crossbar.tile_in_call
     is_noisy = calls.draws_weight_noise(caller, crossbar)
     programmed_layer.check_current(caller.name, crossbar)
     seeds = calls.seeds(caller, crossbar, x, is_noisy)
@@ -85,8 +84,8 @@ def product(
     call, crossbar, x = prepared(crossbar, x, is_noisy, samples, precision)
     mask = None if mask is None else jnp.asarray(mask, x.dtype)
     if observer is not None:
-        x, unfold = observer(crossbar, mask, unfold(x) if unfold else x), None
-        crossbar = crossbar.with_placement(tile=tile)
+        x, unfold = observer.hook(observer.number, crossbar, mask, unfold(x) if unfold else x), None
+        crossbar = crossbar.with_tile(tile)
 
     def placing(shape: tuple[int, ...]) -> meshes.Spec:
         rows = meshes.spec_of(x)[0]
@@ -111,7 +110,7 @@ def _scaled_product(
         y = passes.forward(call, seeds, crossbar, mask, unfold(x) if unfold else x)[0]
     else:
         y = _with_analog_backward(call, unfold, seeds, x, crossbar, mask)
-    out_scale = crossbar.out_scale
+    out_scale = crossbar.output_factors
     return y if out_scale is None else y * out_scale[None].astype(y.dtype)
 
 
@@ -123,16 +122,16 @@ def _with_analog_backward(
     crossbar: Crossbar,
     mask: Array | None,
 ) -> Array:
-    rest = Crossbar(None, None, crossbar.own, crossbar.placement).holding(input_range=None)  # type: ignore[arg-type]
-    limit = crossbar.own.get("input_range")
+    rest = replace(crossbar, kernel=None, bias=None, input_range=None)  # type: ignore[arg-type]
+    limit = crossbar.input_range
     if limit is not None:
-        call = dataclasses.replace(call, replicas=replicas.size(replicas.summing(limit, x)))
+        call = replace(call, replicas=replicas.size(replicas.summing(limit, x)))
     operands = seeds, lax.stop_gradient(rest), x, crossbar.kernel, crossbar.bias, limit, mask
     return _product(call, unfold, *replicas.alike(operands))
 
 
 def _joined(rest: Crossbar, kernel: Array, bias: Array | None, limit: Array | None) -> Crossbar:
-    return Crossbar(kernel, bias, rest.own, rest.placement).holding(input_range=limit)
+    return replace(rest, kernel=kernel, bias=bias, input_range=limit)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

@@ -14,6 +14,7 @@ from jaxanalog._src.base.quantization import straight_through
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.read.converters.io_config import IO
 from jaxanalog._src.read.cost_events import SIMULATION
+from jaxanalog._src.read.crossbar.layer_state import OVERRIDES
 from jaxanalog._src.read.crossbar.tile_config import TileConfig, check_tile, is_perturbed, needs_key
 from jaxanalog._src.tile import bare_tile, tile_crossbars
 from jaxanalog._src.tile.tile_state import TileState
@@ -174,7 +175,7 @@ def _both_ways(state: TileState) -> TileState:
         )
     if (tile.input_range or tile.weight_scaling or tile.out_scale) and not io.input_scaling:
         io = io.replace(input_scaling="abs_max")
-    values = state._own.get("values", {})
+    values = state._own.get(OVERRIDES, {})
     mirrored = {k.replace("forward.", "backward."): v for k, v in values.items()}
-    own = state._own | ({"values": values | mirrored} if values else {})
+    own = state._own | ({OVERRIDES: values | mirrored} if values else {})
     return dataclasses.replace(state, config=tile.replace(backward=io), _own=own)

@@ -56,9 +56,10 @@ def init(
     w = jnp.asarray(weights)
     w = w.astype(working_dtype(w))
     placement = Placement(config, w.shape)
-    own = {name: placement.initial(name, lambda: _aside(key)) for name in placement.starts}
+    own = {name: placement.initial(name, lambda: _aside(key)) for name in placement.array_specs}
     state = holding(
-        TileState(AnalogWeight(w), None, config, device), Crossbar(w, None, own, placement)
+        TileState(AnalogWeight(w), None, config, device),
+        Crossbar(w, None, placement).with_variables(own),
     )
     if device is None:
         return state
@@ -101,13 +102,13 @@ def backward(key: Array | None, state: TileState, d: ArrayLike, *, training: boo
     programmed_layer.check_current(caller.name, crossbar)
     seeds = calls.seeds(caller, crossbar, rows, is_noisy)
     call, crossbar, rows = prepared(crossbar, rows, is_noisy, _samples(d))
-    rows = rows if crossbar.out_scale is None else rows * crossbar.out_scale[None]
+    rows = rows if crossbar.output_factors is None else rows * crossbar.output_factors[None]
 
     def read(seeds: passes.Seeds, crossbar: Crossbar, d: Array) -> Array:
         return passes.backward(call, calls.for_errors(seeds, crossbar, d), crossbar, None, d, None)
 
     z = meshes.automatic(read, seeds, crossbar, rows)
-    wires.check_solved(crossbar.acting.wires, False, z, rows, crossbar.kernel)
+    wires.check_solved(crossbar.tile_in_call.wires, False, z, rows, crossbar.kernel)
     return meshes.unmerged(z[:, 0], d, d.ndim - 1)
 
 
@@ -150,14 +151,14 @@ def update(
         raise ValueError("the tile is programmed; update the one that was passed to program")
     check_pulsed("config", state.config)
     check_dtype("the kernel", state.weights.dtype)
-    path = cost_events.path_of(state._own)
+    path = cost_events.path_of(state._own.get("label"))
     is_counted = checks.flag("count_pulses", count_pulses) or path is not None
     rule = Sgd(device=state.device, pulses=pulses, count_pulses=is_counted).checked()
     state, unit = with_stored_scale(state)
     w = state.weights / unit
     x, d = meshes.merged(x, x.ndim - 1, 0, 1), meshes.merged(d, d.ndim - 1, 1)
     crossbar, hidden = calls.with_ranges(crossbar_of(state), x), state.hidden
-    d = d if crossbar.out_scale is None else d * crossbar.out_scale[None]
+    d = d if crossbar.output_factors is None else d * crossbar.output_factors[None]
     layout, axes = crossbar.placement.layout, replicas.named(axis_name)
 
     def write(seed: Array, hidden: Hidden, w: Array, x: Array, d: Array, *more: Any) -> tuple:

@@ -70,11 +70,11 @@ class TileState:
         w = jnp.asarray(weights, self.weights.dtype)
         if w.shape != self.weights.shape:
             raise ValueError(f"weights has shape {w.shape}; use the tile's, {self.weights.shape}")
-        crossbar = dataclasses.replace(crossbar_of(self), kernel=w).with_placement(memory=None)
+        crossbar = dataclasses.replace(crossbar_of(self), kernel=w).unprogrammed
         if (stored := self.weight_scale) is not None:
-            start = crossbar.placement.starts["weight_scale"][1]
-            crossbar = crossbar.holding(weight_scale=jnp.full_like(stored, start))
-        state = holding(self, crossbar.holding(chip=None))
+            start = crossbar.placement.array_specs["weight_scale"][1]
+            crossbar = dataclasses.replace(crossbar, weight_scale=jnp.full_like(stored, start))
+        state = holding(self, crossbar)
         if self.device is not None and self.hidden is not None:
             state, unit = with_stored_scale(state)
             w, kept = _adopt(Sgd(device=self.device), self.hidden, w / unit)
@@ -92,14 +92,14 @@ def crossbar_of(state: TileState) -> Crossbar:
     """Return what a tile reads."""
     placement = Placement(state.config, state.weights.shape[-2:], memory=state.memory)
     named = {name: getattr(state, name) for name in _NAMED}
-    crossbar = Crossbar(state.weights, None, state._own, placement).holding(**named)
+    crossbar = Crossbar(state.weights, None, placement).with_variables(state._own | named)
     crossbar.check("make the state with ja.tile.init, and change it with ja.inference.configure")
     return crossbar
 
 
 def holding(state: TileState, crossbar: Crossbar) -> TileState:
     """Undo `crossbar_of`."""
-    placement, own = crossbar.placement, dict(crossbar.own)
+    placement, own = crossbar.placement, crossbar.variables
     named = {name: own.pop(name, None) for name in _NAMED}
     kernel = AnalogWeight(crossbar.kernel, _placement=placement)
     facts = {"config": placement.tile, "memory": placement.memory}

@@ -32,7 +32,9 @@ def crossbars(model: Any) -> Crossbars:
         return found if len(found) > 1 else {"": next(iter(found.values()))}
     params = model.get("params", model) if isinstance(model, Mapping) else model
     return {
-        path.rpartition("/")[0]: Crossbar(box[...], None, box._held or {}, box._placement)
+        path.rpartition("/")[0]: Crossbar(box[...], None, box._placement).with_variables(
+            box._held or {}
+        )
         for path, box in parameters(getattr(params, "params", params)).items()
         if isinstance(box, AnalogWeight) and box._placement and path.rpartition("/")[2] == "kernel"
     }
@@ -46,7 +48,10 @@ def labelled(model: Any) -> Iterator[Any]:
             yield model
     elif any(map(_is_tile, jax.tree.leaves(model, is_leaf=_is_tile))):
         found, labels = tiles.crossbars(model), map(cost_events.Label, crossbars(model))
-        changed = {path: crossbar.holding(label=next(labels)) for path, crossbar in found.items()}
+        changed = {
+            path: dataclasses.replace(crossbar, label=next(labels))
+            for path, crossbar in found.items()
+        }
         yield tiles.with_crossbars(model, changed)
     else:
         yield model

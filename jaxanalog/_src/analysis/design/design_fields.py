@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -75,7 +76,10 @@ def _of_field(name: str, layers: Crossbars, memory: Memory | None, seconds: floa
 
 
 def _value(name: str, crossbar: Crossbar, memory: Memory | None, seconds: float | None) -> float:
-    tile, is_programmed = crossbar.placement.tile, memory is not None or "chip" in crossbar.own
+    tile, is_programmed = (
+        crossbar.placement.tile,
+        memory is not None or crossbar.programming is not None,
+    )
     if name == SECONDS:
         if seconds is None:
             raise ValueError("seconds is None; pass the time at which to take its derivative")
@@ -88,9 +92,11 @@ def _value(name: str, crossbar: Crossbar, memory: Memory | None, seconds: float 
     if name == RANGE:
         if not tile.input_range:
             raise ValueError("input_range is None; give the tile input_range=ja.InputRange()")
-        if input_ranges.is_unset(tile.input_range, crossbar.own[RANGE], crossbar.range_count).any():
+        if input_ranges.is_unset(
+            tile.input_range, crossbar.input_range, crossbar.warm_up_calls
+        ).any():
             raise ValueError("input_range has not warmed up; call ja.inference.calibrate first")
-        return float(np.abs(crossbar.own[RANGE]).mean())
+        return float(np.abs(crossbar.input_range).mean())
     if name.startswith(MEMORY):
         if memory is None:
             raise ValueError(f"{name} is asked for, but memory is None; pass a memory model")
@@ -107,7 +113,7 @@ def _value(name: str, crossbar: Crossbar, memory: Memory | None, seconds: float 
         name.startswith("weight_noise.") and (is_programmed or not is_perturbed(tile, False))
     ):
         raise ValueError(f"{name} is no setting of this chip's forward pass; leave it out")
-    return float(np.mean(crossbar.own.get("values", {}).get(name, value)))
+    return float(np.mean((crossbar.overrides or {}).get(name, value)))
 
 
 def _of_config(config: Any, path: str, name: str) -> float:
@@ -143,6 +149,6 @@ def with_values(crossbar: Crossbar, values: Mapping[str, Array]) -> Crossbar:
     values = {name.removeprefix("tile."): value for name, value in values.items()}
     values.pop(SECONDS, None)
     if RANGE in values:
-        limits = jnp.abs(crossbar.own[RANGE])
-        crossbar = crossbar.holding(input_range=limits * (values.pop(RANGE) / limits.mean()))
-    return crossbar.with_values(values)
+        limits = jnp.abs(crossbar.input_range)
+        crossbar = replace(crossbar, input_range=limits * (values.pop(RANGE) / limits.mean()))
+    return crossbar.with_overrides(values)

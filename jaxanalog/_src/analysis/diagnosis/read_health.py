@@ -22,7 +22,7 @@ def _sums(seed: Array, crossbar: Crossbar, mask: Array | None, x: Array) -> Arra
     exact, y = (
         passes.forward(passes.Call(), passes.Seeds(seed, seed, seed), one, mask, x)[0]
         for one in (
-            crossbar.with_placement(tile=crossbar.placement.tile.replace(bypass=True)),
+            crossbar.with_tile(crossbar.placement.tile.replace(bypass=True)),
             crossbar,
         )
     )

@@ -1,6 +1,7 @@
 """Making one chip of a model, and measuring it."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -46,12 +47,12 @@ def configured(model: Any, changes: Mapping[str, Any], key: Array) -> Any:
     old, new = adapter.crossbars(model), adapter.crossbars(changed)
 
     def kept(crossbar: Crossbar) -> dict[str, Array] | None:
-        values = crossbar.own.get("values", {}).items()
+        values = (crossbar.overrides or {}).items()
         named = tuple(f"{name}." for name in changes)
         return {name: value for name, value in values if not f"{name}.".startswith(named)} or None
 
     overridden = {
-        path: new[path].holding(values=kept(old[path])) for path in old if kept(old[path])
+        path: replace(new[path], overrides=kept(old[path])) for path in old if kept(old[path])
     }
     return adapter.with_crossbars(changed, overridden) if overridden else changed
 

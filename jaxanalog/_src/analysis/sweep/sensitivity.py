@@ -62,7 +62,7 @@ def sensitivity(
 
     def measured(analog: str | None) -> np.ndarray:
         others = {
-            path: crossbar.with_placement(tile=crossbar.placement.tile.replace(bypass=True))
+            path: crossbar.with_tile(crossbar.placement.tile.replace(bypass=True))
             for path, crossbar in crossbars.items()
             if path != analog
         }

@@ -183,7 +183,7 @@ def _evaluation(
         def changed(crossbars: Crossbars) -> Crossbars:
             crossbars |= reconfiguration.override(crossbars, of_tiles)
             more = {MEMORY + name: value for name, value in of_memory.items()}
-            return {path: crossbar.with_values(more) for path, crossbar in crossbars.items()}
+            return {path: crossbar.with_overrides(more) for path, crossbar in crossbars.items()}
 
         seconds = (lambda path: time) if drifts else None
         chip, read_key = one_chip.made(model, memory, key, number, changed, seconds)

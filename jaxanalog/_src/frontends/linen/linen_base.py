@@ -16,7 +16,7 @@ from jaxanalog._src.frontends.linen.lifts import CARRIED, key_from_outside
 from jaxanalog._src.frontends.linen.linen_crossbars import COLLECTION, REMEDY, UNMARKED
 from jaxanalog._src.read.calls import READS, WEIGHTS, Caller
 from jaxanalog._src.read.cost_events import Label
-from jaxanalog._src.read.crossbar.layer_state import Crossbar, Placement
+from jaxanalog._src.read.crossbar.layer_state import PROGRAMMING, Crossbar, Placement
 from jaxanalog._src.read.crossbar.tile_config import TileConfig, is_perturbed
 from jaxanalog._src.read.layers.dense import Weights
 from jaxanalog._src.traces.analog_weight import AnalogWeight, is_analog
@@ -49,15 +49,14 @@ def on_tiles(
     placement = _in_force(layer, box, placement, bool(held) or turn is not None)
     own = held | _own(layer, placement, carried, turn is not None)
     own |= {"label": Label("/".join(layer.path))} if tracing_modes.counting.value else {}
-    crossbar = Crossbar(
-        jax.tree.leaves(box)[0], bias if placement.has_bias else None, own, placement
-    )
+    crossbar = Crossbar(jax.tree.leaves(box)[0], bias if placement.has_bias else None, placement)
+    crossbar = crossbar.with_variables(own)
     crossbar.check(REMEDY)
 
     def promote_dtype(arrays: tuple, dtype: Any) -> Any:
         return layer.promote_dtype(*arrays, dtype=dtype)
 
-    keys = _keys(layer, carried, turn, crossbar.acting)
+    keys = _keys(layer, carried, turn, crossbar.tile_in_call)
     is_storing = layer.is_mutable_collection(COLLECTION) and not layer.is_initializing()
     caller = Caller(
         _name(layer),
@@ -115,7 +114,7 @@ def _in_force(layer: Any, box: Any, asked: Placement, is_binding: bool) -> Place
 def _own(layer: Any, placement: Placement, carried: dict, is_converted: bool) -> dict[str, Array]:
     """Return the arrays that the config asks for. `init` creates them."""
     own = {}
-    for name in placement.starts:
+    for name in placement.array_specs:
         collection = _collection(placement, name)
         is_mutable = layer.is_mutable_collection(collection)
         if layer.has_variable(collection, name):
@@ -134,7 +133,7 @@ def _refuse_if_others_are_programmed(layer: Any) -> None:
     """`program` finds layers by their marks, so it has passed over one whose kernel has none."""
     params = layer.scope.root.variables().get("params")
     for box in filter(is_analog, jax.tree.leaves(params, is_leaf=is_analog)):
-        if "chip" in (box._held or {}):
+        if PROGRAMMING in (box._held or {}):
             raise ValueError(f"{_name(layer)} is not programmed, since its kernel {UNMARKED}")
 
 

@@ -12,7 +12,7 @@ from jaxanalog._src.frontends.linen.layer_survey import Survey, applying, check_
 from jaxanalog._src.model.conversion import digital_products, kernel_placement
 from jaxanalog._src.model.conversion.tile_rules import Rules, choose, join, joined
 from jaxanalog._src.model.programming import named
-from jaxanalog._src.read.crossbar.layer_state import OWN
+from jaxanalog._src.read.crossbar.layer_state import TILE_ARRAYS
 from jaxanalog._src.read.crossbar.tile_config import TileConfig
 from jaxanalog._src.traces.analog_weight import AnalogWeight
 from jaxanalog._src.traces.paths import content, with_content
@@ -63,7 +63,7 @@ def convert(
         weights = jax.tree.map(
             jax.numpy.asarray, (content(params["kernel"]), content(params.get("bias")))
         )
-        changed[path] = new = kernel_placement.with_placement(
+        changed[path] = new = kernel_placement.placed(
             path, geometry, own_tile, weights, key, old.get(path)
         )
         for name in ("kernel", "bias")[: 1 + new.placement.has_bias]:
@@ -124,7 +124,7 @@ def digital_variables(variables: Any) -> Any:
         for name, value in zip(("kernel", "bias"), weights, strict=True):
             if value is not None:
                 params[name] = with_content(params[name].value, value)
-        for name in OWN:
+        for name in TILE_ARRAYS:
             params.pop(name, None)
             linen_crossbars.at(result, (linen_crossbars.COLLECTION, *path)).pop(name, None)
     return linen_crossbars.same_kind(variables, result)

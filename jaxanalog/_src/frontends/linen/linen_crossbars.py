@@ -1,6 +1,6 @@
 """The crossbars in Linen's variables.
 
-A kernel's box knows its tiles and holds what `TRANSIENT` names, so that both go wherever the
+A kernel's box knows its tiles and holds what `ATTACHMENTS` names, so that both go wherever the
 parameters go, as into `nn.scan`. The other arrays lie beside it, or in the collection "analog".
 """
 
@@ -17,7 +17,7 @@ from jax import Array
 from jaxanalog._src.base import checks
 from jaxanalog._src.model.programming import Crossbars, rewritten
 from jaxanalog._src.model.reconfiguration import completed
-from jaxanalog._src.read.crossbar.layer_state import OWN, TRANSIENT, Crossbar
+from jaxanalog._src.read.crossbar.layer_state import ATTACHMENTS, TILE_ARRAYS, Crossbar
 from jaxanalog._src.traces.analog_weight import AnalogWeight
 from jaxanalog._src.traces.paths import content, with_content
 
@@ -33,7 +33,7 @@ def marked_layers(tree: Mapping, path: tuple = ()) -> Iterator[tuple[tuple, Any]
     """Yield the path and the parameters of each analog layer."""
     if getattr(tree.get("kernel"), "_placement", None) is not None:
         yield path, tree
-    elif "kernel" in tree and not tree.keys().isdisjoint(OWN):
+    elif "kernel" in tree and not tree.keys().isdisjoint(TILE_ARRAYS):
         raise ValueError(f"{'/'.join((*path, 'kernel'))} {UNMARKED}")
     for name, value in tree.items():
         if isinstance(value, Mapping):
@@ -68,12 +68,10 @@ def crossbars(
     found = {}
     for path, params in marked_layers(variables["params"]):
         box, held = params["kernel"], {**at(variables, (COLLECTION, *path)), **params}
-        own = {name: content(held[name]) for name in box._placement.starts if name in held}
+        own = {name: content(held[name]) for name in box._placement.array_specs if name in held}
         bias = content(params["bias"]) if box._placement.has_bias else None
-        text, crossbar = (
-            "/".join(path),
-            Crossbar(box[...], bias, own | (box._held or {}), box._placement),
-        )
+        text, crossbar = "/".join(path), Crossbar(box[...], bias, box._placement)
+        crossbar = crossbar.with_variables(own | (box._held or {}))
         found[text] = crossbar if key is None else completed(text, crossbar, key)
         found[text].check(REMEDY)
     if needs_any and not found:
@@ -112,21 +110,21 @@ def with_biases(variables: Any, changed: Mapping[str, Array]) -> Any:
 
 
 def _hold(params: dict, others: dict, crossbar: Crossbar) -> None:
-    box, placement = params["kernel"], crossbar.placement
+    box, placement, variables = params["kernel"], crossbar.placement, crossbar.variables
     params["kernel"] = AnalogWeight(
         with_content(box.value, crossbar.kernel),
-        {name: crossbar.own[name] for name in TRANSIENT if name in crossbar.own} or None,
+        {name: variables[name] for name in ATTACHMENTS if name in variables} or None,
         placement,
         box._first_tile or (None if placement.tile == box._placement.tile else box._placement.tile),
     )
     if placement.has_bias:
         bias = with_content(params["bias"], crossbar.bias)
         params["bias"] = dataclasses.replace(bias, _placement=placement.unprogrammed)
-    for name in OWN:
+    for name in TILE_ARRAYS:
         params.pop(name, None)
         others.pop(name, None)
-        if name in crossbar.own:
-            (params if placement.is_parameter(name) else others)[name] = crossbar.own[name]
+        if name in variables:
+            (params if placement.is_parameter(name) else others)[name] = variables[name]
 
 
 def with_weights(variables: Any, source: Mapping[str, Any]) -> Any:
@@ -136,7 +134,7 @@ def with_weights(variables: Any, source: Mapping[str, Any]) -> Any:
     `ja.models.set_weights`.
     """
     before = crossbars(variables)
-    plain = {path: c.holding(chip=None).with_placement(memory=None) for path, c in before.items()}
+    plain = {path: c.unprogrammed for path, c in before.items()}
     checks.instance("source", source, kind=Mapping, example="variables, as init returns them")
     flat = traverse_util.flatten_dict(unfrozen(with_crossbars(variables, plain)))
     names = {"/".join(path): path for path in flat}

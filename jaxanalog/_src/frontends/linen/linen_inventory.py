@@ -10,7 +10,7 @@ from jaxanalog._src.frontends.linen.linen_crossbars import crossbars, with_cross
 from jaxanalog._src.model.conversion import operation_counts
 from jaxanalog._src.model.programming import Crossbars
 from jaxanalog._src.read.calls import READS
-from jaxanalog._src.read.crossbar.layer_state import OWN
+from jaxanalog._src.read.crossbar.layer_state import TILE_ARRAYS
 
 
 class Inventory:
@@ -26,10 +26,12 @@ class Inventory:
         for path, array in arrays(variables["params"]).items():
             owner, _, name = path.rpartition("/")
             is_analog = owner in self.crossbars
-            self.parameters += 0 if is_analog and name in OWN else np.size(array)
+            self.parameters += 0 if is_analog and name in TILE_ARRAYS else np.size(array)
             if name in ("kernel", "embedding") and not is_analog:
                 self.digital[owner] = np.shape(array)
-            elif is_matrix(name, np.shape(array)) and not (is_analog and name in ("kernel", *OWN)):
+            elif is_matrix(name, np.shape(array)) and not (
+                is_analog and name in ("kernel", *TILE_ARRAYS)
+            ):
                 self.digital[path] = np.shape(array)
 
     def call(self, variables: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from flax.serialization import from_state_dict, register_serialization_state, to_state_dict
 
+from jaxanalog._src.read.crossbar.layer_state import PROGRAMMING, Programming
 from jaxanalog._src.traces.analog_weight import AnalogWeight
 from jaxanalog._src.write.optim.hardware_aware import HardwareAwareState
 from jaxanalog._src.write.optim.pulsed_state import PulsedState
@@ -13,21 +14,26 @@ from jaxanalog._src.write.optim.pulsed_state import PulsedState
 
 def _save_weight(weight: AnalogWeight) -> Any:
     """The mark is not stored, so that an analog kernel is stored as a digital one is."""
-    chip = (weight._held or {}).get("chip")
+    programming = (weight._held or {}).get(PROGRAMMING)
     value = to_state_dict(weight.value)
-    return value if chip is None else {"value": value, "chip": to_state_dict(chip)}
+    return (
+        value if programming is None else {"value": value, PROGRAMMING: to_state_dict(programming)}
+    )
 
 
 def _load_weight(weight: AnalogWeight, stored: Any) -> AnalogWeight:
     held = dict(weight._held or {})
-    if isinstance(stored, Mapping) and "chip" in stored:
-        if "chip" not in held:
+    if isinstance(stored, Mapping) and PROGRAMMING in stored:
+        if PROGRAMMING not in held:
             raise ValueError(
                 "the stored variables are programmed; program the target into the same memory,"
                 " and load them into that"
             )
-        held["chip"], stored = from_state_dict(held["chip"], stored["chip"]), stored["value"]
-    elif "chip" in held:
+        held[PROGRAMMING], stored = (
+            from_state_dict(held[PROGRAMMING], stored[PROGRAMMING]),
+            stored["value"],
+        )
+    elif PROGRAMMING in held:
         raise ValueError(
             "the target is programmed, and the stored variables are not; load them into those that"
             " were passed to program, and program them again"
@@ -44,7 +50,7 @@ def _arrays(state: Any) -> dict[str, Any]:
 def register() -> None:
     """Tell Flax about them."""
     register_serialization_state(AnalogWeight, _save_weight, _load_weight)
-    for kind in (PulsedState, HardwareAwareState):
+    for kind in (PulsedState, HardwareAwareState, Programming):
         register_serialization_state(
             kind,
             lambda state: to_state_dict(_arrays(state)),

@@ -9,7 +9,7 @@ from jaxanalog._src.base import checks
 from jaxanalog._src.frontends.nnx.nnx_base import OnTiles
 from jaxanalog._src.frontends.nnx.nnx_layers import TWINS, twin_of
 from jaxanalog._src.model.conversion.tile_rules import joined, outer_paths
-from jaxanalog._src.read.crossbar.layer_state import OWN
+from jaxanalog._src.read.crossbar.layer_state import TILE_ARRAYS
 
 NORMS = (nnx.BatchNorm, nnx.LayerNorm, nnx.RMSNorm, nnx.GroupNorm, nnx.InstanceNorm)
 
@@ -65,7 +65,7 @@ def parameters(model: Any, kind: Any = nnx.Param) -> dict[str, nnx.Variable]:
         id(vars(module).get(name))
         for module in found.values()
         if isinstance(module, OnTiles)
-        for name in OWN
+        for name in TILE_ARRAYS
     }
     nodes = ((joined(path), node) for path, node in nnx.iter_graph(model))
     return {path: v for path, v in nodes if isinstance(v, kind) and id(v) not in added}

@@ -22,7 +22,7 @@ from jaxanalog._src.frontends.nnx.variables import (
 )
 from jaxanalog._src.read import calls
 from jaxanalog._src.read.crossbar import programmed_layer
-from jaxanalog._src.read.crossbar.layer_state import OWN, TRANSIENT, Crossbar, Placement
+from jaxanalog._src.read.crossbar.layer_state import ATTACHMENTS, TILE_ARRAYS, Crossbar, Placement
 from jaxanalog._src.read.crossbar.tile_config import TileConfig, check_tile, is_perturbed
 from jaxanalog._src.read.layers.dense import Weights
 from jaxanalog._src.read.layers.geometry import Geometry
@@ -39,8 +39,8 @@ ATTRIBUTES = (
     "_programmed",
     "_held_key",
     "_label",
-    *OWN,
-    *TRANSIENT,
+    *TILE_ARRAYS,
+    *ATTACHMENTS,
 )
 """What an analog layer can have beside its twin's attributes, and `deterministic`."""
 
@@ -85,7 +85,7 @@ class OnTiles(nnx.Module):
         self._adopt(tile, deterministic=False)
         placement = self._placement()
         stream = own_stream(rngs) if draws(tile) else None
-        for name in placement.starts:
+        for name in placement.array_specs:
             self._set(name, placement.initial(name, stream))  # type: ignore[arg-type]
         self.noise_rngs = nnx.data(stream if needs_stream(tile) else None)
 
@@ -130,7 +130,7 @@ class OnTiles(nnx.Module):
                     param.del_metadata(name)
 
     def _set(self, name: str, value: Any) -> None:
-        """Create, change or remove one of the variables of `OWN` and `TRANSIENT`."""
+        """Create, change or remove one of the variables of `TILE_ARRAYS` and `ATTACHMENTS`."""
         kind: type = nnx.Param if self._placement().is_parameter(name) else TileVariable
         kind = WeightScale if name == "weight_scale" else kind
         if value is not None and type(getattr(self, name, None)) is kind:
@@ -143,17 +143,20 @@ class OnTiles(nnx.Module):
     def _crossbar(self) -> Crossbar:
         placement, held = self._placement(), vars(self)
         own = {
-            name: held[name].get_value() for name in (*placement.starts, *TRANSIENT) if name in held
+            name: held[name].get_value()
+            for name in (*placement.array_specs, *ATTACHMENTS)
+            if name in held
         }
         own |= {"label": held["_label"]} if "_label" in held else {}
         if (was := self._programmed) is not None:
-            if was.binding != placement.binding:
+            if was.programmed_settings != placement.programmed_settings:
                 raise ValueError(
                     "tile has changed since the layer was programmed; program it after"
                 )
             placement = dataclasses.replace(placement, memory=was.memory)
         kernel, bias = self._params()
-        crossbar = Crossbar(kernel[...], bias[...] if placement.has_bias else None, own, placement)
+        crossbar = Crossbar(kernel[...], bias[...] if placement.has_bias else None, placement)
+        crossbar = crossbar.with_variables(own)
         crossbar.check(_REMEDY)
         return crossbar
 
@@ -166,8 +169,9 @@ class OnTiles(nnx.Module):
             if value is not None:
                 param.set_value(value)
         self._mark(dataclasses.replace(placement.unprogrammed, is_on_chip=bool(placement.memory)))
-        for name in (*OWN, *TRANSIENT):
-            self._set(name, crossbar.own.get(name))
+        variables = crossbar.variables
+        for name in (*TILE_ARRAYS, *ATTACHMENTS):
+            self._set(name, variables.get(name))
 
     def _store(self, arrays: Tree) -> None:
         try:
@@ -216,7 +220,7 @@ class OnTiles(nnx.Module):
 
     def _weights(self, rngs: nnx.Rngs | None) -> Weights:
         crossbar, name, held = self._crossbar(), type(self).__name__, vars(self).get("_held_key")
-        if "chip" in crossbar.own:
+        if crossbar.programming is not None:
             self._check_chip(name, crossbar)
         own_key = functools.cache(lambda: self._next_key(rngs))
         caller = calls.Caller(

@@ -158,12 +158,12 @@ def _mount(
     except (TypeError, ValueError) as error:
         raise type(error)(f"{named(path)}: {error}, or exclude the layer with a rule") from None
     weights = kernel.get_value(), None if bias is None else bias.get_value()
-    crossbar = kernel_placement.with_placement(path, geometry, tile, weights, key, old)
+    crossbar = kernel_placement.placed(path, geometry, tile, weights, key, old)
     if hasattr(layer, "deterministic"):
         layer._had_mode = True
     layer._adopt(tile, getattr(layer, "deterministic", mode))
     layer.noise_rngs = nnx.data(None)
-    for name, value in crossbar.own.items():
+    for name, value in crossbar.variables.items():
         layer._set(name, value)
 
 

@@ -17,6 +17,7 @@ from jaxanalog._src.model.conversion.tile_rules import joined
 from jaxanalog._src.model.programming import Crossbars, named
 from jaxanalog._src.model.reconfiguration import layer_key
 from jaxanalog._src.read.cost_events import Label
+from jaxanalog._src.read.crossbar.layer_state import OVERRIDES
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -127,7 +128,7 @@ def set_values(model: M, changed: Crossbars) -> M:
     """Give the model itself the overrides of other crossbars."""
     for path, layer in layers(model).items():
         if path in changed:
-            layer._set("values", changed[path].own["values"])
+            layer._set(OVERRIDES, changed[path].overrides)
     return model
 
 

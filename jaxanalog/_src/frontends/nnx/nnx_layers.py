@@ -252,7 +252,7 @@ class AnalogEmbed(OnTiles, nnx.Embed):
     def __call__(self, inputs: Array, *args: Any, **kwargs: Any) -> Array:
         """Look up rows. They have their output scales, and so stay tied to the head's."""
         rows = super().__call__(inputs, *args, **kwargs)
-        scale = self._crossbar().out_scale if "out_scale" in vars(self) else None
+        scale = self._crossbar().output_factors if "out_scale" in vars(self) else None
         return rows if scale is None else (rows * scale[inputs][..., None]).astype(rows.dtype)
 
     def attend(

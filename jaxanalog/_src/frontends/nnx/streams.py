@@ -33,7 +33,7 @@ def needs_stream(tile: TileConfig) -> bool:
 
 def draws(tile: TileConfig) -> bool:
     """Return whether it draws noise, or fixed variations."""
-    return needs_stream(tile) or "periphery" in Placement(tile, (1, 1)).starts
+    return needs_stream(tile) or "periphery" in Placement(tile, (1, 1)).array_specs
 
 
 def source(rngs: nnx.Rngs | None) -> nnx.RngStream:

@@ -20,7 +20,7 @@ def _check_stack(path: str, geometry: Geometry, kernel: Array) -> None:
         )
 
 
-def mounted(
+def placed(
     path: str,
     geometry: Geometry,
     tile: TileConfig,
@@ -40,19 +40,19 @@ def mounted(
             f"{named(path)} has a {kernel.dtype} kernel of shape {kernel.shape}, but tiles hold"
             " real floats, one or more; exclude it with a rule"
         )
-    new = Crossbar(kernel, bias if placement.has_bias else None, {}, placement)
-    return completed(path, new if old is None else new.holding(**ranges_for(new, old)), key)
+    new = Crossbar(kernel, bias if placement.has_bias else None, placement)
+    return completed(path, new if old is None else new.with_variables(ranges_for(new, old)), key)
 
 
 def restarted(path: str, crossbar: Crossbar, *more: str) -> Crossbar:
     """Return a crossbar for new weights: unprogrammed, with its scales and `more` as at first."""
-    void = dict.fromkeys(("chip", "weight_scale", "out_scale", *more))
-    return completed(path, crossbar.holding(**void).with_placement(memory=None), None)
+    void = dict.fromkeys(("weight_scale", "out_scale", *more))
+    return completed(path, crossbar.unprogrammed.with_variables(void), None)
 
 
 def has_learned_scales(crossbar: Crossbar) -> bool:
     """Return whether any output scale may differ from 1."""
-    scales = crossbar.own.get("out_scale")
+    scales = crossbar.out_scale
     return scales is not None and (checks.is_traced(scales) or bool((scales != 1).any()))
 
 

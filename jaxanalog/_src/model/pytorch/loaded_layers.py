@@ -17,8 +17,8 @@ def loaded(
     """
     changed = {path: restarted(path, crossbar) for path, crossbar in crossbars.items()}
     for (path, index), given in ranges.items():
-        if path in changed and "input_range" in changed[path].own:
-            new = np.zeros(changed[path].own["input_range"].shape)
+        if path in changed and changed[path].input_range is not None:
+            new = np.zeros(changed[path].input_range.shape)
             is_alike = len(given) == new.shape[-1] and modules[path].kind != "conv"
             new[index] = given if is_alike else given.max()
             changed[path] = with_ranges("input_range", changed[path], new)

@@ -39,8 +39,8 @@ def gain(seeds: tuple[Array, Array], crossbar: Crossbar, start: Array, now: Arra
         # ADCs have their nominal bound: one calibrated for the data could clip a weight.
         lines, io = Selection.all(layout, INPUTS), crossbar.tile.forward
         io = overridden(io, dict.fromkeys(_AVERAGED_OUT)) if is_averaged else io
-        fixed = None if "adc_range" in crossbar.own else crossbar.adc_range  # The slices' own.
-        return read_lines(*part, lines, io, layout, crossbar.periphery("forward"), fixed)
+        fixed = None if crossbar.adc_range is not None else crossbar.adc_shares  # The slices' own.
+        return read_lines(*part, lines, io, layout, crossbar.periphery_seed("forward"), fixed)
 
     if method == "exact_reference":
         before, after = start, read((seeds[1], now))

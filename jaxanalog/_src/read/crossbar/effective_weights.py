@@ -39,7 +39,7 @@ def noisy(seed: Array, crossbar: Crossbar, w: Array) -> Array:
     return perturbed(seed, noise, w, placement.wide_layout, crossbar.is_scaled, spares)
 
 
-def met(
+def for_periphery(
     crossbar: Crossbar,
     mask: Array | None,
     w: Array,
@@ -57,10 +57,10 @@ def met(
         w, worth = slicing.in_digits(w, worth), None
     if is_forward:
         sides = layout.inputs, layout.outputs
-        fixed = crossbar.periphery("forward"), crossbar.adc_range
+        fixed = crossbar.periphery_seed("forward"), crossbar.adc_shares
     else:
         sides = layout.outputs, layout.inputs
-        fixed = crossbar.periphery("backward"), None
+        fixed = crossbar.periphery_seed("backward"), None
     is_gated = bool(is_forward and tile.wires and tile.wires.gated)
     return w, Wiring(*sides, precision, *fixed, worth, circuit, is_gated)
 
@@ -83,11 +83,11 @@ def _wired(
 ) -> tuple[Array, Callable[[Array], Array] | None]:
     """Return the weights behind linear wires, or else the function that solves for each input."""
     tile, layout = crossbar.tile, crossbar.placement.wide_layout
-    if tile.wires is None or ("chip" in crossbar.own and wires.is_linear(tile.wires)):
+    if tile.wires is None or (crossbar.programming is not None and wires.is_linear(tile.wires)):
         return w, None
-    if "chip" in crossbar.own:
+    if crossbar.programming is not None:
         memory, (span, _) = crossbar.memory, programmed_layer.span_of(crossbar)
-        g = jax.vmap(layout.to_tiles)(crossbar.own["chip"]["conductances"]).astype(w.dtype)
+        g = jax.vmap(layout.to_tiles)(crossbar.programming.conductances).astype(w.dtype)
     else:
         ideal = overridden(_IDEAL, {"g_max": tile.wires.g_max})
         memory = slicing.memory_of(tile.slicing, ideal, layout)

@@ -1,28 +1,41 @@
-"""What a layer keeps about its tiles, in one form for every framework."""
+"""A layer's kernel with everything that its tiles keep, in one form for every front end."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxanalog._src.base import prng
-from jaxanalog._src.base.arrays import Tree
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import meshes
 from jaxanalog._src.base.layout import Axes, Layout
 from jaxanalog._src.base.overrides import overridden
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.read.converters.io_config import is_varied
+from jaxanalog._src.read.cost_events import Label
 from jaxanalog._src.read.crossbar import slicing, weight_scales
 from jaxanalog._src.read.crossbar.tile_config import TileConfig
 
-OWN = ("weight_scale", "out_scale", "input_range", "range_count", "adc_range", "periphery")
-"""The arrays that a tile's config can ask for."""
-TRANSIENT = ("chip", "values", "observer")
-"""What operations add: the programming, overrides of fields, and a hook that watches the inputs."""
+T = TypeVar("T")
+
+TILE_ARRAYS = ("weight_scale", "out_scale", "input_range", "range_count", "adc_range", "periphery")
+"""The arrays that a tile's config can ask for. Each is a variable, and a field of `Crossbar`."""
+PROGRAMMING, OVERRIDES = "chip", "values"
+"""The names under which variables and checkpoints store those two fields of `Crossbar`."""
+ATTACHMENTS = (PROGRAMMING, OVERRIDES, "observer")
+"""The variables that operations attach to a layer, which no config asks for."""
+_FIELDS = {name: name for name in (*TILE_ARRAYS, "observer", "label")} | {
+    PROGRAMMING: "programming",
+    OVERRIDES: "overrides",
+}
+"""The field of `Crossbar` that each variable goes into."""
 BEFORE_THE_ADC = (
     *("input_scaling", "max_input", "assumed_max_weight", "dac_bound"),
     *("two_pass", "bit_serial", "bits_per_pass", "adc_bound"),
@@ -30,20 +43,27 @@ BEFORE_THE_ADC = (
 """The settings of `IO` that set the size of an ADC's inputs, as a share of its bound."""
 
 
+class ArraySpec(NamedTuple):
+    """The shape of one of `TILE_ARRAYS` for a single layer, and the value that it starts from."""
+
+    shape: tuple[int, ...]
+    initial: float
+
+
 @dataclasses.dataclass(frozen=True, repr=False)
 class Placement:
-    """The static facts of a kernel on tiles.
+    """The static facts of how a kernel lies on tiles.
 
     Attributes:
-        tile: Their config.
-        shape: The kernel's, without the axes of stacked layers.
-        groups: Its feature groups.
-        has_bias: Whether an analog bias is the last row.
-        memory: What it has been programmed into, if it has.
-        axes: Which of the kernel's axes are rows and columns, if not the usual ones.
-        bias_shape: That of the analog bias, if it is not a vector.
+        tile: The config of the tiles.
+        shape: The kernel's shape, without the axes of stacked layers.
+        groups: The number of feature groups, each of which has its own tiles.
+        has_bias: Whether an analog bias is the matrix's last row.
+        memory: The memory that the layer is programmed into, or None.
+        axes: Which of the kernel's axes are rows and columns, or None for the usual ones.
+        bias_shape: The shape of the analog bias, or None if it is a vector.
         is_on_chip: In an NNX parameter's metadata, whether its layer is programmed. It is not
-            compared, so that a chip's parameters are the same pytree as its model's.
+            compared, so that programming leaves the structure of a model's parameters as it is.
     """
 
     tile: TileConfig
@@ -60,74 +80,74 @@ class Placement:
 
     @property
     def unprogrammed(self) -> "Placement":
-        """The same facts, without the memory."""
-        return dataclasses.replace(self, memory=None)
+        """This placement without its memory."""
+        return replace(self, memory=None)
 
     @functools.cached_property
     def layout(self) -> Layout:
-        """How the matrix lies on the tiles, with its bias."""
+        """Where the matrix's rows and columns lie on the tiles, with any bias row."""
         rows, columns = (self.axes or Axes.usual(len(self.shape))).sizes(self.shape)
         shape = (rows + self.has_bias, columns)
         return Layout.of(shape, self.groups, self.tile.max_inputs, self.tile.max_outputs)
 
     @functools.cached_property
     def wide_layout(self) -> Layout:
-        """How the devices do: with the tiles of every slice, and their offset columns."""
+        """Where the devices lie: `layout`, with tiles for each slice and any offset columns."""
         return slicing.widened(self.tile.slicing, self.layout) if self.tile.slicing else self.layout
 
     @property
-    def binding(self) -> tuple:
-        """What a programming is made for, and void without."""
-        return self.layout, self.tile.weight_scaling, self.tile.slicing, self.tile.wires
-
-    @property
     def kernel_layout(self) -> Layout:
-        """How the kernel alone does."""
+        """Where the kernel's rows and columns lie on the tiles, without the bias row."""
         axes = self.axes or Axes.usual(len(self.shape))
         return self.layout.of_kernel(self.shape, axes, self.has_bias)
 
     @property
     def bias_layout(self) -> Layout:
-        """How an analog bias does."""
+        """Where the row of an analog bias lies on the tiles."""
         shape = (self.layout.n_out,) if self.bias_shape is None else self.bias_shape
         return self.layout.of_bias(shape)
 
     @property
-    def starts(self) -> dict[str, tuple[tuple[int, ...], float]]:
-        """The shape and the first value of each array that the config asks for."""
+    def programmed_settings(self) -> tuple[object, ...]:
+        """The settings that conductances depend on. If one changes, the programming is void."""
+        return self.layout, self.tile.weight_scaling, self.tile.slicing, self.tile.wires
+
+    @property
+    def array_specs(self) -> dict[str, ArraySpec]:
+        """Those of `TILE_ARRAYS` that the config asks for, each with its shape and first value."""
         tile, layout = self.tile, self.layout
-        found: dict[str, tuple[tuple[int, ...], float]] = {}
-        columns = (len(layout.inputs.sizes), layout.n_out)
+        input_tiles, specs = len(layout.inputs.sizes), {}
         if scaling := tile.weight_scaling:
-            found["weight_scale"] = (columns, scaling.initial or 0.0)
+            specs["weight_scale"] = ArraySpec((input_tiles, layout.n_out), scaling.initial or 0.0)
         if tile.out_scale:
-            tiles = self.groups * len(layout.outputs.sizes)
-            found["out_scale"] = ((layout.n_out if tile.out_scale == "column" else tiles,), 1.0)
+            output_tiles = self.groups * len(layout.outputs.sizes)
+            size = layout.n_out if tile.out_scale == "column" else output_tiles
+            specs["out_scale"] = ArraySpec((size,), 1.0)
         if limits := tile.input_range:
-            found["input_range"] = ((self.groups * columns[0],), limits.initial)
+            specs["input_range"] = ArraySpec((self.groups * input_tiles,), limits.initial)
             if limits.warm_up:
-                found["range_count"] = (found["input_range"][0], 0.0)
+                specs["range_count"] = ArraySpec((self.groups * input_tiles,), 0.0)
         if tile.adc_range:
-            found["adc_range"] = ((columns[0], self.wide_layout.n_out), 1.0)
+            specs["adc_range"] = ArraySpec((input_tiles, self.wide_layout.n_out), 1.0)
         if is_varied(tile.forward) or is_varied(tile.backward):
-            found["periphery"] = ((4,), 0.0)
-        return found
+            specs["periphery"] = ArraySpec((4,), 0.0)
+        return specs
 
     def initial(self, name: str, key: Callable[[], Array]) -> Array:
-        """Return the first value of one of them. `key` is called if it is drawn."""
+        """Return the initial value of the array `name`. `key` is called only if that is drawn."""
         if name == "periphery":
             return prng.to_floats(prng.seeds(key()))
-        return jnp.full(*self.starts[name], jnp.float32)
+        return jnp.full(*self.array_specs[name], jnp.float32)
 
     def has_out_scales_of(self, other: "Placement") -> bool:
-        """Return whether the same outputs share each learned scale in both."""
+        """Return whether the same outputs share each learned scale in both placements."""
         is_alike = self.tile.out_scale == "column" or self.layout.outputs == other.layout.outputs
         return is_alike and self.tile.out_scale == other.tile.out_scale
 
     def has_adc_ranges_of(self, other: "Placement") -> bool:
-        """Return whether each calibrated ADC sees signals of the same size in both."""
+        """Return whether each calibrated ADC sees signals of the same size in both placements."""
 
-        def facts(placement: Placement) -> tuple:
+        def facts(placement: Placement) -> tuple[object, ...]:
             tile = placement.tile
             io = [getattr(tile.forward, name) for name in BEFORE_THE_ADC]
             scaling = tile.weight_scaling and tile.weight_scaling.replace(initial=None)
@@ -136,108 +156,226 @@ class Placement:
         return facts(self) == facts(other)
 
     def is_parameter(self, name: str) -> bool:
-        """Return whether optimizers see one of them."""
+        """Return whether the array `name` is a parameter, which optimizers see."""
         is_learned = bool(self.tile.input_range and self.tile.input_range.learned)
         return name in ("weight_scale", "out_scale") or (name == "input_range" and is_learned)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Crossbar:
-    """A kernel with all that its tiles keep. Arrays start with the axes of any stacked layers.
+class Programming:
+    """What a programmed layer keeps. Checkpoints store the fields under these names.
+
+    `n_in` and `n_out` are those of the placement's `wide_layout`, and all shapes start with the
+    axes of any stacked layers. Seeds and checksums are pairs of 16-bit halves in floats, so that
+    `jax.grad` accepts the state.
 
     Attributes:
-        kernel: The weights.
-        bias: An analog bias, or None.
-        own: The entries of `OWN` and `TRANSIENT` that there are.
-        placement: Static.
+        programmed: Each device just after programming, `[devices, n_in, n_out]`, in µS.
+        conductances: Each device now, `[devices, n_in, n_out]`, in µS.
+        weights: The device weights that `conductances` stand for, seen through any linear wires,
+            `[n_in, n_out]`.
+        gain: The digital factor that makes up for drift, `[input tiles, n_out]`.
+        seed: The seed of the devices, `[4]`.
+        readout: The seed of the reads that gave `gain`, `[4]`.
+        has_drifted: 0 just after programming. Later it is 2 plus the seconds since then, or 1 if
+            measured conductances of an unknown age were imported.
+        is_measured: 1 if `programmed` was imported from a measurement, and else 0.
+        checksum: A checksum of the weights and weight scales that were programmed, `[2]`.
+        witness: A 0 of the kernel's type, which shows whether the layer has been cast since.
+        memory: A checksum of the memory's kind, range and mapping, `[2]`.
+    """
+
+    programmed: Array
+    conductances: Array
+    weights: Array
+    gain: Array
+    seed: Array
+    readout: Array
+    has_drifted: Array
+    is_measured: Array
+    checksum: Array
+    witness: Array
+    memory: Array
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Observer:
+    """A function that sees a layer's inputs, for calibration, diagnosis and counting.
+
+    Attributes:
+        number: Each layer's number in its stack, `[*stack]`.
+        hook: `hook(number, crossbar, mask, rows)` returns the rows that the layer then reads.
+        is_digital: Whether the layer makes an exact product while it is observed.
+    """
+
+    number: Array
+    hook: Callable[..., Array] = dataclasses.field(metadata={"static": True})
+    is_digital: bool = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Crossbar:
+    """A layer's kernel, with everything that its tiles keep. An absent effect is None.
+
+    All shapes start with the axes of any stacked layers.
+
+    Attributes:
+        kernel: The weights, in the digital layer's shape and units.
+        bias: An analog bias. A digital bias is not part of the crossbar.
+        placement: How the kernel lies on the tiles. Static.
+        weight_scale: The kernel's value for a device weight of 1, `[input tiles, n_out]`. Where it
+            is 0, the scale follows the weights.
+        out_scale: A learned factor on the outputs, `[n_out]` or `[groups * output tiles]`.
+        input_range: The DAC's full scale in the units of the input, `[groups * input tiles]`.
+        range_count: The calls on which each input range has warmed up, in that range's shape.
+        adc_range: Each forward ADC's bound as a share of the nominal one, `[input tiles, n_out]`.
+        periphery: The seed of the periphery's fixed variations, `[4]`.
+        programming: The conductances of a programmed layer.
+        overrides: Scalars that replace continuous fields of the tile or the memory, by dotted path.
+        observer: What watches the layer's inputs.
+        label: The path under which the layer reports its costs.
     """
 
     kernel: Array
     bias: Array | None
-    own: Tree
     placement: Placement = dataclasses.field(metadata={"static": True})
+    weight_scale: Array | None = None
+    out_scale: Array | None = None
+    input_range: Array | None = None
+    range_count: Array | None = None
+    adc_range: Array | None = None
+    periphery: Array | None = None
+    programming: Programming | None = None
+    overrides: dict[str, Array] | None = None
+    observer: Observer | None = None
+    label: Label | None = None
+
+    @property
+    def variables(self) -> dict[str, PyTree]:
+        """The fields that are set, beside the weights, under the names that front ends store."""
+        found = {name: getattr(self, field) for name, field in _FIELDS.items()}
+        return {name: value for name, value in found.items() if value is not None}
+
+    def with_variables(self, variables: Mapping[str, PyTree]) -> "Crossbar":
+        """Return the crossbar with fields set from a front end's variables. None removes one."""
+        return replace(self, **{_FIELDS[name]: value for name, value in variables.items()})
+
+    def with_tile(self, tile: TileConfig) -> "Crossbar":
+        """Return the crossbar under another config, with its arrays as they are."""
+        return replace(self, placement=replace(self.placement, tile=tile))
+
+    def with_programming(
+        self, programming: Programming | None, memory: Memory | None
+    ) -> "Crossbar":
+        """Return the crossbar with a programming, and the memory that it was made in."""
+        placement = replace(self.placement, memory=memory)
+        return replace(self, programming=programming, placement=placement)
+
+    def with_overrides(self, values: Mapping[str, ArrayLike]) -> "Crossbar":
+        """Return the crossbar with more overrides of continuous fields."""
+        new = {path: jnp.full(self.stack, value, jnp.float32) for path, value in values.items()}
+        return replace(self, overrides=(self.overrides or {}) | new or None)
+
+    @property
+    def unprogrammed(self) -> "Crossbar":
+        """The crossbar without its programming and its memory."""
+        return self.with_programming(None, None)
 
     @property
     def stack(self) -> tuple[int, ...]:
-        """The axes of stacked layers."""
+        """The sizes of the axes of stacked layers."""
         return self.kernel.shape[: self.kernel.ndim - len(self.placement.shape)]
 
-    def holding(self, **own: Any) -> "Crossbar":
-        """Return it with entries set, or removed where they are None."""
-        kept = {name: value for name, value in (self.own | own).items() if value is not None}
-        return dataclasses.replace(self, own=kept)
-
-    def with_placement(self, **facts: Any) -> "Crossbar":
-        """Return it with other static facts."""
-        return dataclasses.replace(self, placement=dataclasses.replace(self.placement, **facts))
-
-    def with_values(self, values: Mapping[str, Array]) -> "Crossbar":
-        """Return it with more overrides of continuous fields."""
-        new = {path: jnp.full(self.stack, value, jnp.float32) for path, value in values.items()}
-        return self.holding(values=self.own.get("values", {}) | new or None)
+    @property
+    def warm_up_calls(self) -> Array:
+        """`range_count`, or zeros where Linen's caller has left its collection out."""
+        assert self.input_range is not None
+        if self.range_count is None:
+            return jnp.zeros(self.input_range.shape, jnp.float32)
+        return self.range_count
 
     @property
-    def range_count(self) -> Array:
-        """The calls on which each input range has warmed up. Linen may have left them out."""
-        return self.own.get("range_count", jnp.zeros(self.own["input_range"].shape, jnp.float32))
+    def tile_in_call(self) -> TileConfig:
+        """The config that a call follows: the placement's, or a bypass for a digital observer."""
+        is_digital = self.observer and self.observer.is_digital
+        return self.placement.tile.replace(bypass=True) if is_digital else self.placement.tile
 
-    @property
-    def acting(self) -> TileConfig:
-        """The config that a call follows. A calibration looks at the digital network."""
-        tile, observer = self.placement.tile, self.own.get("observer")
-        return tile.replace(bypass=True) if observer and observer.func.is_digital else tile
-
-    def over_stack(self, function: Callable[..., Any], *more: Any) -> Any:
+    def over_stack(self, function: Callable[..., T], *more: PyTree) -> T:
         """Return `function(crossbar, *more)`, mapped over the stacked layers."""
         for _ in self.stack:
             function = jax.vmap(function)
-        return meshes.automatic(function, self, *more, placing=self.placing)
+        result: T = meshes.automatic(function, self, *more, placing=self.placing)
+        return result
+
+    def over_stack_seeded(self, function: Callable[..., T], seed: Array, *more: PyTree) -> T:
+        """Return `function(seed, crossbar, *more)` for each stacked layer, with its own seed."""
+        seeds = jnp.moveaxis(prng.fork(seed, prng.counters(self.stack)), 0, -1)
+        return self.over_stack(
+            lambda one, *arrays: function(arrays[0], one, *arrays[1:]), seeds, *more
+        )
 
     def placing(self, shape: tuple[int, ...]) -> meshes.Spec:
         """Return how an array that goes with the kernel is split over `Explicit` mesh axes."""
         spec = meshes.spec_of(self.kernel)
         return meshes.beside(self.kernel.shape, spec, self.placement.kernel_layout)(shape)
 
-    def each(self, function: Callable[..., Any], seed: Array, *more: Any) -> Any:
-        """Likewise `function(seed, crossbar, *more)`, with a seed for each layer."""
-        seeds = jnp.moveaxis(prng.fork(seed, prng.counters(self.stack)), 0, -1)
-        return self.over_stack(
-            lambda one, *arrays: function(arrays[0], one, *arrays[1:]), seeds, *more
-        )
+    def check(self, remedy: str) -> None:
+        """Refuse arrays that are missing, or were made for other tiles."""
+        if self.kernel.shape[len(self.stack) :] != self.placement.shape:
+            raise ValueError(
+                f"kernel has shape {self.kernel.shape}, for a layer of {self.placement.shape};"
+                " stack layers along the first axes"
+            )
+        if self.programming is not None:
+            types = self.programming.checksum.dtype, self.programming.witness.dtype
+            if types != (jnp.float32, self.kernel.dtype):
+                raise TypeError(
+                    "a programmed layer has been cast to another type, which would spoil its"
+                    " programming; cast the model first, or narrow the activations with dtype="
+                )
+        for name, (shape, _) in self.placement.array_specs.items():
+            found = getattr(getattr(self, name), "shape", None)
+            if found != (*self.stack, *shape) and (found is not None or name != "range_count"):
+                state = "is missing" if found is None else f"has shape {found}, not {shape}"
+                raise ValueError(f"{name} {state}, for this tile config; {remedy}")
 
-    # The rest is for one layer, with no stack.
+    # The rest is for a single layer. Use `over_stack` to reach the layers of a stack.
 
     @property
     def tile(self) -> TileConfig:
-        """The config with its overrides, which may be traced."""
-        return overridden(self.placement.tile, self.own.get("values", {}))
+        """The tile's config with its overrides, which may be traced."""
+        return overridden(self.placement.tile, self.overrides or {})
 
     @property
     def memory(self) -> Memory:
-        """Likewise."""
+        """The memory with its overrides, and with the mapping that any slices need."""
         assert self.placement.memory is not None
-        memory = overridden(self.placement.memory, self.own.get("values", {}), "memory.")
+        memory = overridden(self.placement.memory, self.overrides or {}, "memory.")
         return slicing.memory_of(self.placement.tile.slicing, memory, self.placement.wide_layout)
 
     @property
     def matrix(self) -> Array:
-        """The kernel as a matrix of at least float32, with the bias as its last row."""
+        """The kernel as a matrix of at least float32, with an analog bias as its last row."""
         w = self.placement.kernel_layout.axes.to_matrix(self.kernel)
         if self.bias is not None:
             w = jnp.concatenate([w, self.bias.reshape(1, -1).astype(w.dtype)])
         return w.astype(jnp.promote_types(w.dtype, jnp.float32))
 
     def with_matrix(self, w: Array) -> "Crossbar":
-        """Undo `matrix`."""
+        """Return the crossbar with the kernel and the bias that a `matrix` holds."""
         layout, bias = self.placement.kernel_layout, self.bias
         kernel = layout.from_matrix(w[: layout.n_in]).astype(self.kernel.dtype)
         bias = None if bias is None else w[-1].reshape(bias.shape).astype(bias.dtype)
-        return Crossbar(kernel, bias, self.own, self.placement)
+        return replace(self, kernel=kernel, bias=bias)
 
     def folded(self) -> tuple[Array, Array | None]:
-        """Return the kernel and the bias times the learned output scales."""
-        new = self.with_matrix(self.matrix * self.out_scale[None])  # type: ignore[index]
+        """Return the kernel and the bias, multiplied by the learned output scales."""
+        factors = self.output_factors
+        assert factors is not None
+        new = self.with_matrix(self.matrix * factors[None])
         return new.kernel, new.bias
 
     @property
@@ -245,73 +383,56 @@ class Crossbar:
         """The weight scales in force, `[input tiles, n_out]`."""
         if not (scaling := self.tile.weight_scaling):
             return None
-        stored, w = lax.stop_gradient((self.own["weight_scale"], self.matrix))
+        stored, w = lax.stop_gradient((self.weight_scale, self.matrix))
+        assert stored is not None
         return weight_scales.current(scaling, stored, w, self.placement.layout)
 
     @property
     def device_weights(self) -> Array:
-        """The weights that the devices are meant to hold, by tile."""
+        """The weights that the devices are meant to hold, in the shape of `Layout.to_tiles`."""
         layout, scale = self.placement.layout, self.scale
         w = layout.to_tiles(self.matrix)
         return w if scale is None else w / layout.spread(scale)
 
     @property
     def is_scaled(self) -> bool:
-        """Whether a weight of 1 on `wide_weights` is meant for the top of the conductance range."""
-        return "weight_scale" in self.own or self.placement.tile.slicing is not None
+        """Whether a weight of 1 in `wide_weights` is meant for the top of the conductance range."""
+        return self.weight_scale is not None or self.placement.tile.slicing is not None
 
     @property
     def slice_step(self) -> Array:
-        """The device weight of a sliced weight's unit, by tile."""
+        """The device weight that a sliced weight's least digit stands for, on each tile."""
         assert self.placement.tile.slicing is not None
-        is_scaled = "weight_scale" in self.own
+        is_scaled = self.weight_scale is not None
         return slicing.step(self.placement.tile.slicing, self.device_weights, is_scaled)
 
     @property
     def wide_weights(self) -> Array:
-        """`device_weights` on the tiles of `wide_layout`."""
+        """`device_weights` cut into any slices, on the tiles of `wide_layout`."""
         if not (sliced := self.placement.tile.slicing):
             return self.device_weights
         return slicing.cut(sliced, self.device_weights, self.slice_step, self.placement.wide_layout)
 
     @property
-    def out_scale(self) -> Array | None:
-        """The learned factor on each output, `[n_out]`."""
-        values, layout = self.own.get("out_scale"), self.placement.layout
-        if values is None or self.placement.tile.out_scale == "column":
-            return values
-        return layout.gather(values.reshape(1, 1, layout.groups, -1, 1))[0]
+    def output_factors(self) -> Array | None:
+        """The learned factor on each output, `[n_out]`, even where a tile's outputs share one."""
+        layout = self.placement.layout
+        if self.out_scale is None or self.placement.tile.out_scale == "column":
+            return self.out_scale
+        return layout.gather(self.out_scale.reshape(1, 1, layout.groups, -1, 1))[0]
 
-    def periphery(self, direction: str) -> Array | None:
-        """Return the seed of one direction's fixed variations."""
-        stored = self.own.get("periphery")
-        return None if stored is None else prng.fork(prng.from_floats(stored), direction)
+    def periphery_seed(self, direction: str) -> Array | None:
+        """Return the seed of the fixed variations of the "forward" or the "backward" periphery."""
+        if self.periphery is None:
+            return None
+        return prng.fork(prng.from_floats(self.periphery), direction)
 
     @property
-    def adc_range(self) -> Any:
-        """The forward ADCs' shares of their bound, as `Wiring` takes them."""
+    def adc_shares(self) -> Array | np.ndarray | None:
+        """Each forward ADC's share of the nominal bound, in the axes that `Wiring` takes."""
         layout, sliced = self.placement.wide_layout, self.placement.tile.slicing
-        if "adc_range" in self.own:
-            return layout.spread(self.own["adc_range"]).transpose(2, 0, 3, 1, 4)
-        return (
-            slicing.by_tile(sliced.adc_scales, layout, 2) if sliced and sliced.adc_scales else None
-        )
-
-    def check(self, remedy: str) -> None:
-        """Refuse arrays that are missing, or were made for other tiles."""
-        if self.kernel.shape[len(self.stack) :] != self.placement.shape:
-            raise ValueError(
-                f"kernel has shape {self.kernel.shape}, for a layer of {self.placement.shape}; stack"
-                " layers along the first axes"
-            )
-        types = [self.own["chip"][k].dtype for k in ("checksum", "witness") if "chip" in self.own]
-        if types and types != [jnp.float32, self.kernel.dtype]:
-            raise TypeError(
-                "a programmed layer has been cast to another type, which would spoil its"
-                " programming; cast the model first, or narrow the activations with dtype="
-            )
-        for name, (shape, _) in self.placement.starts.items():
-            found = getattr(self.own.get(name), "shape", None)
-            if found != (*self.stack, *shape) and (found is not None or name != "range_count"):
-                state = "is missing" if found is None else f"has shape {found}, not {shape}"
-                raise ValueError(f"{name} {state}, for this tile config; {remedy}")
+        if self.adc_range is not None:
+            return layout.spread(self.adc_range).transpose(2, 0, 3, 1, 4)
+        if sliced and sliced.adc_scales:
+            return slicing.by_tile(sliced.adc_scales, layout, 2)
+        return None

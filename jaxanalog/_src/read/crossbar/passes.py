@@ -57,7 +57,7 @@ def _is_digital(call: Call, crossbar: Crossbar, io: IO) -> bool:
     tile = crossbar.placement.tile
     is_plain = not (call.draws or tile.input_range or tile.block_clipped_errors)
     is_plain &= not (tile.slicing or tile.wires)
-    return tile.bypass or (io == IO() and is_plain and "chip" not in crossbar.own)
+    return tile.bypass or (io == IO() and is_plain and crossbar.programming is None)
 
 
 def _digital(equation: str, call: Call, crossbar: Crossbar, mask: Array | None, a: Array) -> Array:
@@ -84,7 +84,7 @@ def limits(crossbar: Crossbar) -> Array | None:
     placement = crossbar.placement
     if not placement.tile.input_range or placement.tile.bypass:
         return None
-    return input_ranges.in_force(crossbar.own["input_range"], placement.layout, placement.has_bias)
+    return input_ranges.in_force(crossbar.input_range, placement.layout, placement.has_bias)
 
 
 def _input_lines(crossbar: Crossbar, x: Array) -> Array:
@@ -116,7 +116,9 @@ def _through(
     def one(seed: Array, draw: Array, rows: Array) -> Reading:
         new = effective_weights.noisy(draw, crossbar, w) if call.draws else w
         new = new if seeds.is_training is None else jnp.where(seeds.is_training, new, w)
-        new, wiring = effective_weights.met(crossbar, mask, new, is_forward, call.precision)
+        new, wiring = effective_weights.for_periphery(
+            crossbar, mask, new, is_forward, call.precision
+        )
         return read_tiles(seed, rows, new, tile.forward if is_forward else tile.backward, wiring)
 
     if call.draws <= 1:
@@ -135,7 +137,7 @@ def _watches_clipping(tile: TileConfig) -> bool:
 
 
 def _at_bound(crossbar: Crossbar, reading: Reading) -> Array | None:
-    io, shares = crossbar.tile.forward, crossbar.adc_range
+    io, shares = crossbar.tile.forward, crossbar.adc_shares
     if io.bit_serial == "digital" or crossbar.placement.tile.slicing:  # Outputs do not show it.
         return reading.clipped
     bound = 0.999 * io.adc_bound * (1 if io.out_gain is None else abs(io.out_gain))  # type: ignore[operator]
@@ -151,7 +153,7 @@ def _slice_unit(crossbar: Crossbar) -> Array:
 
 def _counted(crossbar: Crossbar, is_forward: bool, result: Array, repeats: Array | None) -> Array:
     """Return a pass's result, and report its events if the layer is being counted."""
-    if (path := cost_events.path_of(crossbar.own)) is None or not len(result):
+    if (path := cost_events.path_of(crossbar.label)) is None or not len(result):
         return result
     tile, wide, rows = crossbar.placement.tile, crossbar.placement.wide_layout, len(result)
     layout = crossbar.placement.layout
@@ -182,7 +184,7 @@ def forward(
         x = jnp.pad(x, ((0, 0), (0, 0), (0, placement.has_bias)), constant_values=1)
         y = lax.collapse(_digital("rgi,igo->rgo", call, crossbar, mask, x), 1)
         return _counted(crossbar, True, y, None), None
-    (w, factor), (x, limit) = programmed_layer.held(crossbar), _inputs(crossbar, x)
+    (w, factor), (x, limit) = programmed_layer.weights_in_read(crossbar), _inputs(crossbar, x)
     reading = _through(True, seeds, call, crossbar, mask, w, x)
     clipped = _at_bound(crossbar, reading) if _watches_clipping(placement.tile) else None
     y = reading.y * (limit if factor is None else limit * wide.spread(factor).transpose(FORWARD))
@@ -212,7 +214,7 @@ def backward(
     if _is_digital(call, crossbar, placement.tile.backward) or not len(d):
         z = _digital("rgo,igo->rgi", call, crossbar, mask, d)[..., :n_in]
         return _counted(crossbar, False, z, None)
-    (w, factor), d = programmed_layer.held(crossbar), _on_tiles(d, layout.outputs)
+    (w, factor), d = programmed_layer.weights_in_read(crossbar), _on_tiles(d, layout.outputs)
     if sliced:
         scale = crossbar.scale
         d = d if scale is None else d * layout.spread(scale).transpose(FORWARD).swapaxes(1, 2)
@@ -236,7 +238,9 @@ def clipped_share(clipped: Array, layout: Layout) -> Array:
 def clipping(seed: Array, crossbar: Crossbar, mask: Array | None, x: Array) -> tuple[Array, Array]:
     """Return each row's share of inputs that clip, and of outputs that still do when kept."""
     layout, io = crossbar.placement.wide_layout, crossbar.tile.forward
-    w, wiring = effective_weights.met(crossbar, mask, programmed_layer.held(crossbar)[0], True)
+    w, wiring = effective_weights.for_periphery(
+        crossbar, mask, programmed_layer.weights_in_read(crossbar)[0], True
+    )
     (v, limit), x = _inputs(crossbar, x), _input_lines(crossbar, x)
     is_large = jnp.abs(x) > (jnp.inf if limits(crossbar) is None else limit)
     if io.dac_bound is not None:
@@ -256,7 +260,9 @@ def adc_inputs(crossbar: Crossbar, mask: Array | None, x: Array) -> Array:
     The rows are repeated for each of their conversions.
     """
     layout, io = crossbar.placement.wide_layout, crossbar.tile.forward
-    w, wiring = effective_weights.met(crossbar, mask, programmed_layer.held(crossbar)[0], True)
+    w, wiring = effective_weights.for_periphery(
+        crossbar, mask, programmed_layer.weights_in_read(crossbar)[0], True
+    )
     read = Read(jnp.zeros(2, jnp.uint32), 0, io, wiring)
     x, _ = _inputs(crossbar, x)
     sums = read.currents(to_dac(x, peaks(x, io), io), w)

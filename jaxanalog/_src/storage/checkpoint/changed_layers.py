@@ -12,12 +12,20 @@ from jaxanalog._src.base.jax import meshes
 from jaxanalog._src.frontends.adapters import adapter_of, is_nnx
 from jaxanalog._src.model import reconfiguration
 from jaxanalog._src.model.conversion import kernel_placement as mount
-from jaxanalog._src.read.crossbar.layer_state import OWN, TRANSIENT, Crossbar, Placement
+from jaxanalog._src.read.crossbar.layer_state import (
+    ATTACHMENTS,
+    OVERRIDES,
+    PROGRAMMING,
+    TILE_ARRAYS,
+    Crossbar,
+    Placement,
+    Programming,
+)
 from jaxanalog._src.storage.checkpoint import array_store, hardware_record, leaf_names, state_parts
 from jaxanalog._src.storage.checkpoint.filling import Filler
 from jaxanalog._src.storage.checkpoint.hardware_record import SavedHardware
 
-_ARRAYS = (*OWN, *TRANSIENT)
+_ARRAYS = (*TILE_ARRAYS, *ATTACHMENTS)
 
 
 class Layers:
@@ -88,7 +96,7 @@ class Layers:
             exceptions.aside += [f"{name}/{array}" for array in _ARRAYS]
         streams = [f"{name}/noise_rngs" for name in self.changed]
         moments = tuple(
-            f"{name.removeprefix(self._part)}/{a}" for name in self.changed for a in OWN
+            f"{name.removeprefix(self._part)}/{a}" for name in self.changed for a in TILE_ARRAYS
         )
         exceptions.optional.append(
             lambda k: leaf_names.is_within(k, streams) or k.endswith(moments)
@@ -133,9 +141,15 @@ class Layers:
     def _crossbar(self, name: str, placement: Placement, arrays: dict[str, Any]) -> Crossbar:
         """Return a saved layer. A digital one has the model's placement, and only weights."""
         kernel, *bias = (arrays[k] for k in self._names(name))
-        own = {k: arrays[f"{name}/{k}"] for k in OWN if f"{name}/{k}" in arrays}
-        own |= {k: held for k in TRANSIENT if (held := _under(f"{name}/{k}/", arrays))}
-        return Crossbar(kernel, bias[0] if bias else None, own, placement)
+        own = {k: arrays[f"{name}/{k}"] for k in TILE_ARRAYS if f"{name}/{k}" in arrays}
+        programming = _under(f"{name}/{PROGRAMMING}/", arrays)
+        return Crossbar(
+            kernel,
+            bias[0] if bias else None,
+            placement,
+            programming=Programming(**programming) if programming else None,
+            overrides=_under(f"{name}/{OVERRIDES}/", arrays) or None,
+        ).with_variables(own)
 
     def _placement(self, name: str, is_read: bool) -> Placement:
         if name not in self._saved:
@@ -151,7 +165,7 @@ class Layers:
                 f"out_scale of {name} would move into a weight that another layer shares; load it"
                 " into a model with the same out_scale"
             )
-        return Crossbar(*mount.digital(old), {}, old.placement)
+        return Crossbar(*mount.digital(old), old.placement)
 
     def _refitted(self, name: str, old: Crossbar, own: Crossbar) -> Crossbar:
         """Return the model's own tiles, with the saved weights and all else that applies."""
@@ -163,13 +177,16 @@ class Layers:
             "adc_range": is_saved and was.has_adc_ranges_of(now),
             "periphery": True,
         }
-        is_bound = is_saved and (was.binding, was.memory) == (now.binding, now.memory)
-        keeps["chip"] = is_bound and keeps["out_scale"]
+        is_bound = is_saved and (was.programmed_settings, was.memory) == (
+            now.programmed_settings,
+            now.memory,
+        )
+        keeps[PROGRAMMING] = is_bound and keeps["out_scale"]
         if now.tile.wires:  # Their values went into the programming.
-            keeps["chip"] &= not any(
-                "wires." in k for c in (old, own) for k in c.own.get("values", ())
+            keeps[PROGRAMMING] &= not any(
+                "wires." in k for c in (old, own) for k in (c.overrides or {})
             )
-        if now.memory and not keeps["chip"]:
+        if now.memory and not keeps[PROGRAMMING]:
             raise ValueError(
                 f"{name} is programmed, and the saved weights void that; load them into the model"
                 " that was passed to program, and program it again"
@@ -177,9 +194,10 @@ class Layers:
         source = old if keeps["out_scale"] else self._folded(name, old)
         bias = source.bias if was.has_bias and now.has_bias else own.bias
         new = mount.restarted(name, dataclasses.replace(own, kernel=source.kernel, bias=bias))
-        kept = {k: a for k, a in old.own.items() if keeps.get(k) and k in own.own}
+        kept = {k: a for k, a in old.variables.items() if keeps.get(k) and k in own.variables}
         ranges = reconfiguration.ranges_for(new, old) if is_saved else {}
-        return new.holding(**kept, **ranges).with_placement(memory=now.memory)
+        new = new.with_variables(kept | ranges)
+        return new.with_programming(new.programming, now.memory)
 
 
 def _has_same_scales(old: Crossbar, own: Crossbar) -> bool:

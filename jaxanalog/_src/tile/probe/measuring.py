@@ -16,7 +16,7 @@ from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.read.converters.io_config import IO, is_varied
 from jaxanalog._src.read.converters.line_reads import read_lines
 from jaxanalog._src.read.crossbar.layer_state import Placement
-from jaxanalog._src.read.crossbar.programmed_layer import held
+from jaxanalog._src.read.crossbar.programmed_layer import weights_in_read
 from jaxanalog._src.read.crossbar.tile_config import TileConfig, check_tile
 from jaxanalog._src.read.crossbar.weight_scales import by_weight
 from jaxanalog._src.read.line_selection import INPUTS, Selection
@@ -53,7 +53,7 @@ def read_weights(
     if isinstance(chip, TileState) and path is None:
         path, crossbar = "kernel", crossbar_of(chip)
         _check_plain(path, chip.config)
-        (w, factor), layout = held(crossbar), crossbar.placement.layout
+        (w, factor), layout = weights_in_read(crossbar), crossbar.placement.layout
         w, unit = layout.from_tiles(w), 1 if factor is None else by_weight(factor, layout)
     else:
         path, _, _, w, unit, _ = kernel_at(chip, path)

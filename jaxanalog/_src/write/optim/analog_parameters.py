@@ -36,9 +36,9 @@ class Mount:
                 )
             return found
 
-        own = {name: array(name) for name in ["weight_scale"] if name in self.placement.starts}
+        own = {name: array(name) for name in ["weight_scale"] if name in self.placement.array_specs}
         bias = array("bias") if self.placement.has_bias else None
-        return Crossbar(content(stored[self.kernel]), bias, own, self.placement)
+        return Crossbar(content(stored[self.kernel]), bias, self.placement).with_variables(own)
 
 
 def placement_of(parameter: Any) -> Placement | None:

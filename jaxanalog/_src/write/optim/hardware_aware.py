@@ -1,6 +1,7 @@
 """Hardware-aware training: any digital optimizer, with the weights kept fit for their devices."""
 
 import dataclasses
+from dataclasses import replace
 from typing import Any, Literal
 
 import jax
@@ -96,10 +97,10 @@ class Constraints(Config):
             new = new.with_matrix(layout.from_tiles(jnp.clip(w, -limit, limit)))
         scaling = tile.weight_scaling if self.remap is True else self.remap
         if not scaling or scale is None:
-            return new.holding(weight_scale=scale)
+            return replace(new, weight_scale=scale)
         if self.remap is True:
-            return new.holding(weight_scale=jnp.zeros_like(scale))
-        return new.holding(weight_scale=weight_scales.fitted(scaling, new.matrix, layout))
+            return replace(new, weight_scale=jnp.zeros_like(scale))
+        return replace(new, weight_scale=weight_scales.fitted(scaling, new.matrix, layout))
 
 
 @jax.tree_util.register_dataclass
@@ -152,7 +153,7 @@ def constrained(inner: optax.GradientTransformation, constraints: Constraints) -
         for mount in state.mounts:
             old, new = (mount.crossbar(stored) for stored in (before, after))
             new = old.over_stack(constraints.applied, new)  # It drops any change to a scale.
-            arrays = {mount.beside(k): a for k, a in (new.own | {"bias": new.bias}).items()}
+            arrays = {mount.beside(k): a for k, a in (new.variables | {"bias": new.bias}).items()}
             for path, value in (arrays | {mount.kernel: new.kernel}).items():
                 if value is not None:
                     start = content(before[path])
