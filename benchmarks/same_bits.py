@@ -38,7 +38,9 @@ TILES = {
     "inference": INFERENCE,
     "split": INFERENCE.replace(max_inputs=8, max_outputs=4, out_scale="column"),
     "weight noise": INFERENCE.replace(weight_noise=ja.WeightNoise(additive=0.05)),
-    "sliced": ja.TileConfig(forward=ja.IO(out_noise=0.02), slicing=ja.Slicing(slices=2)),
+    "sliced": ja.TileConfig(
+        forward=ja.IO(out_noise=0.02), slicing=ja.Slicing(bits=8, levels=(8, 16))
+    ),
     "wires": ja.TileConfig(wires=ja.Wires(row_ohms=10.0, column_ohms=10.0)),
 }
 
