@@ -7,9 +7,7 @@
 >>> tx = setup.optimizer(0.1, key=jax.random.key(0))
 """
 
-from jaxanalog._src.storage.aihwkit.objects import from_config
 from jaxanalog._src.storage.aihwkit.preset_configs import preset, preset_names
-from jaxanalog._src.storage.aihwkit.setup import Setup
-from jaxanalog._src.storage.aihwkit.translate import from_dict
+from jaxanalog._src.storage.aihwkit.translate import Setup, from_config, from_dict
 
 __all__ = ["Setup", "from_config", "from_dict", "preset", "preset_names"]

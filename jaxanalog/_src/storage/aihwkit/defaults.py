@@ -1,11 +1,10 @@
 """The fields of aihwkit 1.2's classes, and their defaults."""
 
-from typing import Any
+Fields = dict[str, object]
+"""The fields of one class with their defaults. A nested class is a dict with a "class"."""
 
-Fields = dict[str, Any]
 
-
-def _nested(kind: str, **fields: Any) -> Fields:
+def _nested(kind: str, **fields: object) -> Fields:
     return {"class": kind, **fields}
 
 
@@ -25,14 +24,14 @@ def _unset(names: str) -> Fields:
     return dict.fromkeys(names.split())
 
 
-_NOISE_SCALES = dict.fromkeys(["prog_noise_scale", "read_noise_scale", "drift_scale"], 1.0)
+_NOISE_SCALES: Fields = {"prog_noise_scale": 1.0, "read_noise_scale": 1.0, "drift_scale": 1.0}
 _POWER_LAW = (
     _unset("prog_coeff g_converter g_max") | _NOISE_SCALES | {"t_read": 2.5e-7, "t_0": 20.0}
 )
 _PCM = _POWER_LAW | _unset("prog_coeff_g_max_reference")
-_SIMPLE_DRIFT = {"nu": 0.0, "t_0": 1.0, "reset_tol": 1e-7}
-_IDEAL = {"construction_seed": 0, "diffusion": 0.0, "lifetime": 0.0, "reset_std": 0.01}
-_PULSED = {
+_SIMPLE_DRIFT: Fields = {"nu": 0.0, "t_0": 1.0, "reset_tol": 1e-7}
+_IDEAL: Fields = {"construction_seed": 0, "diffusion": 0.0, "lifetime": 0.0, "reset_std": 0.01}
+_PULSED: Fields = {
     **_IDEAL,
     **_zero("corrupt_devices_prob diffusion_dtod lifetime_dtod reset reset_dtod up_down"),
     **_off("dw_min_dtod_log_normal perfect_bias count_pulses"),
@@ -50,9 +49,9 @@ _SOFT = _NOISY | _off("reverse_up reverse_down") | {"mult_noise": True, "reverse
 _REFERENCE = _zero("reference_mean reference_std") | _off("subtract_symmetry_point")
 _POWER = _zero("pow_up_down pow_up_down_dtod") | {"pow_gamma": 1.0, "pow_gamma_dtod": 0.1}
 
-_CELL = {"unit_cell_devices": [], "construction_seed": 0}
+_CELL: Fields = {"unit_cell_devices": [], "construction_seed": 0}
 _VECTOR = _CELL | {"update_policy": "ALL", "first_update_idx": 0, "gamma_vec": []}
-_TRANSFER = {
+_TRANSFER: Fields = {
     **_CELL,
     **_zero("gamma with_reset_prob"),
     **_on("no_self_transfer units_in_mbatch transfer_columns scale_transfer_lr scale_fast_lr"),
@@ -70,7 +69,7 @@ _BUFFER = _TRANSFER | {
     "step": 1.0,
     "forget_buffer": True,
 }
-_CHOPPED = {
+_CHOPPED: Fields = {
     **_BUFFER,
     **_zero("out_chop_prob auto_granularity momentum"),
     **_off("units_in_mbatch scale_fast_lr no_buffer auto_scale correct_gradient_magnitudes"),
@@ -79,7 +78,7 @@ _CHOPPED = {
     "buffer_granularity": 1.0,
     "auto_momentum": 0.99,
 }
-_MAPPED = {
+_MAPPED: Fields = {
     "pre_post": _nested("PrePostProcessingParameter"),
     "mapping": _nested("MappingParameter"),
 }
@@ -213,7 +212,7 @@ DEFAULTS: dict[str, Fields] = {
     "SoftBoundsDevice": _SOFT,
     "SoftBoundsPmaxDevice": {
         **_SOFT,
-        **dict.fromkeys(["dw_min", "up_down", "w_max", "w_min"]),
+        **_unset("dw_min up_down w_max w_min"),
         "p_max": 1000,
         "alpha": 0.0005,
         "range_min": -1.0,

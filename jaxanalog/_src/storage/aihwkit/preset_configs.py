@@ -2,64 +2,77 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 from jaxanalog._src.base import checks
-from jaxanalog._src.storage.aihwkit.setup import Setup
+from jaxanalog._src.hardware.devices.device import Device
+from jaxanalog._src.storage.aihwkit.section import Settings
+from jaxanalog._src.storage.aihwkit.translate import Setup
 from jaxanalog._src.tile import presets
+from jaxanalog._src.write.cells.cell import Cell
 from jaxanalog._src.write.cells.parallel import Parallel
 from jaxanalog._src.write.optim.algorithms.by_name import RULES
 from jaxanalog._src.write.optim.algorithms.rule import Rule
 from jaxanalog._src.write.optim.hardware_aware import Constraints
 from jaxanalog._src.write.pulses.pulse_config import Pulses
 
-_DEVICES: dict[str, Any] = {
-    "ReRamES": presets.reram_es,
-    "ReRamSB": presets.reram_sb,
-    "Capacitor": presets.capacitor,
-    "EcRam": presets.ecram,
-    "EcRamMO": presets.ecram_mo,
-    "Idealized": presets.idealized,
-}
-_WITHOUT_TRANSFERS = {"GokmenVlasov": presets.gokmen_vlasov, "PCM": presets.pcm_pair}
 
-# For each device: the fast rate, the threshold's rows, the length of a train, the chance of a
-# flip in chopped TTv2, and AGAD's period and turnover.
-_TUNING = {
-    "ReRamES": (0.5, 1000, 31, 0.01, 50, 5),
-    "ReRamSB": (0.5, 1000, 31, 0.01, 50, 5),
-    "Capacitor": (0.1, 1000, 31, 0.01, 100, 20),
-    "EcRam": (0.1, 500, 100, 0.01, 200, 50),
-    "EcRamMO": (0.1, 500, 100, 0.001, 200, 50),
-    "Idealized": (0.1, 500, 100, 0.001, 200, 50),
+class _Tuning(NamedTuple):
+    """A device with the settings that aihwkit's presets give its transfer algorithms."""
+
+    device: Device
+    fast_rate: float
+    threshold_rows: int
+    train_length: int
+    chop_probability: float  # For chopped TTv2.
+    chop_period: int  # For AGAD.
+    mean_turnover: float  # For AGAD.
+
+
+_TUNINGS = {
+    "ReRamES": _Tuning(presets.reram_es, 0.5, 1000, 31, 0.01, 50, 5),
+    "ReRamSB": _Tuning(presets.reram_sb, 0.5, 1000, 31, 0.01, 50, 5),
+    "Capacitor": _Tuning(presets.capacitor, 0.1, 1000, 31, 0.01, 100, 20),
+    "EcRam": _Tuning(presets.ecram, 0.1, 500, 100, 0.01, 200, 50),
+    "EcRamMO": _Tuning(presets.ecram_mo, 0.1, 500, 100, 0.001, 200, 50),
+    "Idealized": _Tuning(presets.idealized, 0.1, 500, 100, 0.001, 200, 50),
 }
-_EXCEPTIONS: dict[str, dict[str, Any]] = {
+_WITHOUT_TRANSFERS: dict[str, Device | Cell] = {
+    "GokmenVlasov": presets.gokmen_vlasov,
+    "PCM": presets.pcm_pair,
+}
+_EXCEPTIONS: dict[str, Settings] = {
     "ChoppedTTv2EcRam": {"fast_rate": 1.0},
     "AGADEcRam": {"threshold_rows": 750, "pulses": Pulses()},
 }
 
 
 def _rules() -> Iterator[tuple[str, Rule]]:
-    for name, device in (_DEVICES | _WITHOUT_TRANSFERS).items():
+    """Yield each preset for in-memory training: its name without "Preset", and its algorithm."""
+    devices = {name: tuning.device for name, tuning in _TUNINGS.items()}
+    for name, device in (devices | _WITHOUT_TRANSFERS).items():
         yield name, RULES["sgd"](device=device)
         yield f"MixedPrecision{name}", RULES["mixed_precision"](device=device)
-    read = presets.training_tile.backward.replace(input_scaling=None)
-    for name, device in _DEVICES.items():
+    transfer_io = presets.training_tile.backward.replace(input_scaling=None)
+    for name, tuning in _TUNINGS.items():
         for count in (2, 4):
-            cell = Parallel(devices=(device,) * count, choice="random")
+            cell = Parallel(devices=(tuning.device,) * count, choice="random")
             yield f"{name}{count}", RULES["sgd"](device=cell)
-        shared: dict = {"device": device, "transfer_io": read}
+        settings: Settings = {"device": tuning.device, "transfer_io": transfer_io}
         if name == "ReRamSB":
-            shared["device"] = device.replace(
+            settings["device"] = tuning.device.replace(
                 subtract_symmetry_point=True, reset_adds_symmetry_point=True
             )
-        yield f"TikiTaka{name}", RULES["tiki_taka"](**shared)
-        rate, rows, length, chance, period, turnover = _TUNING[name]
-        shared |= {"fast_rate": rate, "threshold_rows": rows, "pulses": Pulses(max_length=length)}
-        yield f"TTv2{name}", RULES["ttv2"](**shared)
-        chopped = shared | {"chop_probability": chance}
+        yield f"TikiTaka{name}", RULES["tiki_taka"](**settings)
+        settings |= {
+            "fast_rate": tuning.fast_rate,
+            "threshold_rows": tuning.threshold_rows,
+            "pulses": Pulses(max_length=tuning.train_length),
+        }
+        yield f"TTv2{name}", RULES["ttv2"](**settings)
+        chopped = settings | {"chop_probability": tuning.chop_probability}
         yield f"ChoppedTTv2{name}", RULES["chopped_ttv2"](**chopped)
-        agad = shared | {"chop_period": period, "mean_turnover": turnover}
+        agad = settings | {"chop_period": tuning.chop_period, "mean_turnover": tuning.mean_turnover}
         yield f"AGAD{name}", RULES["agad"](**agad)
 
 
@@ -75,10 +88,21 @@ def _presets() -> dict[str, Setup]:
 
 
 def preset_names() -> list[str]:
-    """Return the names that `preset` takes."""
+    """Return the names of aihwkit 1.2's presets, which `preset` takes, in alphabetical order.
+
+    >>> [name for name in preset_names() if name.endswith("PCMPreset")]
+    ['MixedPrecisionPCMPreset', 'PCMPreset']
+    """
     return sorted(_presets())
 
 
 def preset(name: str) -> Setup:
-    """Return one of aihwkit 1.2's presets, such as "TikiTakaEcRamPreset"."""
+    """Return the translation of one of aihwkit 1.2's presets, by the name of its class.
+
+    The devices are those of `ja.presets`, where each has its source.
+
+    >>> setup = preset("TikiTakaEcRamPreset")
+    >>> setup.algorithm, setup.device == presets.ecram
+    ('tiki_taka', True)
+    """
     return _presets()[checks.choice("name", name, options=preset_names())]
