@@ -1,182 +1,228 @@
-"""Between a model's arrays and a state dict."""
+"""Between a model's arrays and a PyTorch state dict.
+
+Both directions start from the model's links: one for each layer of a stack, with the whole paths
+of its arrays in Flax and its whole keys in PyTorch.
+"""
 
 import collections
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxanalog._src.base import checks as _checks
+from jaxanalog._src.base import checks
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.model.conversion.tile_rules import join, outer_paths
 from jaxanalog._src.model.programming import named
-from jaxanalog._src.model.pytorch import links, mismatches, sources
-from jaxanalog._src.model.pytorch.aihwkit_tiles import Tiled, untiled
-from jaxanalog._src.model.pytorch.float8 import unscaled
-from jaxanalog._src.model.pytorch.links import Link, Module
-from jaxanalog._src.model.pytorch.torch_layout import TorchLayout, matches
+from jaxanalog._src.model.pytorch import links, sources
+from jaxanalog._src.model.pytorch.links import Link, Module, Shapes
+from jaxanalog._src.model.pytorch.sources import AihwkitLayer, Entries
+from jaxanalog._src.model.pytorch.torch_layout import TorchLayout, check_layers, matches, renamed
 
-_COUNTER = "num_batches_tracked"
+T = TypeVar("T")
+Arrays = dict[str, np.ndarray]
+InputRanges = dict[tuple[str, tuple[int, ...]], np.ndarray]
+"""aihwkit's range for each input tile, by a layer's path and its index in any stack."""
+
+_BATCH_COUNTER = "num_batches_tracked"
+"""An entry of PyTorch's batch norms that Flax's lack."""
 
 
 class Model(NamedTuple):
-    """A model of either Flax API. All three are by path.
+    """A model of either Flax API, in three dicts by path.
 
     Attributes:
-        modules: Its modules.
-        arrays: Its parameters and batch statistics. A shared one is the same object at each path.
-        depths: The number of each array's axes that stack layers.
+        modules: What kind each module is.
+        arrays: The parameters and batch statistics, or the variables that hold them. A shared one
+            is the same object at each of its paths.
+        depths: The number of each array's leading axes that stack layers.
     """
 
     modules: dict[str, Module]
-    arrays: dict[str, Any]
+    arrays: dict[str, PyTree]
     depths: dict[str, int]
 
 
-class _Entry(NamedTuple):
-    """A link for one of any stacked layers, with whole paths and keys."""
+class _LayerLink(NamedTuple):
+    """A link with whole paths and keys, for the layer at `index` in any stack."""
 
     link: Link
-    place: tuple[int, ...]
+    index: tuple[int, ...]
 
 
-def _within(path: str, entries: dict[str, Any]) -> dict[str, Any]:
-    prefix = f"{path}/" if path else ""
-    return {p.removeprefix(prefix): v for p, v in entries.items() if p.startswith(prefix)}
-
-
-def _links(model: Model, layout: TorchLayout) -> Iterator[tuple[str, Link]]:
-    """Yield each link with its module's path."""
-    shapes = {path: a.shape[model.depths[path] :] for path, a in model.arrays.items()}
-    for path, module in model.modules.items():
-        packed: Any = ()
-        if module.kind == "attention" and layout.pack_attention:
-            packed = links.attention(_within(path, model.modules), _within(path, shapes))
-        elif module.kind in ("cell", "gru"):
-            inner = _within(path, model.modules), _within(path, shapes)
-            packed = links.cell(*inner, module.kind == "gru")
-        for link in packed:
-            yield path, link
-            shapes = {
-                p: s for p, s in shapes.items() if p not in [join(path, n) for n in link.flax]
-            }
-    for path, shape in shapes.items():
-        owner, _, name = path.rpartition("/")
-        channels = (layout.flatten or {}).get(owner, 1)
-        yield owner, links.plain(model.modules.get(owner, Module("other")), name, shape, channels)
-
-
-def _key(
-    model: Model, levels: dict[str, int], owner: str, name: str, index: tuple[int, ...]
-) -> str:
-    """Return a default key. A stacked layer's number follows the outermost stacked module."""
-    kinds = {path: module.kind for path, module in model.modules.items()}
-    paths, parts, used = outer_paths(owner)[::-1] if owner else [], [], 0
-    for path in paths:
-        parent, _, part = path.rpartition("/")
-        if kinds.get(parent) == "sequential":
-            part = "" if part == "layers" else part.removeprefix("layers_")
-        elif kinds.get(parent) == "rnn" and name.endswith(("_ih", "_hh")):
-            is_reverse = (
-                kinds.get(parent.rpartition("/")[0]) == "bidirectional"
-                and "backward" in parent.split("/")[-1]
-            )
-            part, name = "", f"{name}_l0{'_reverse' * is_reverse}"
-        elif kinds.get(parent) == "bidirectional" and name.endswith(("_ih", "_hh")):
-            part = ""
-        parts += [part, *index[used : levels[path]]]
-        used = max(used, levels[path])
-    return ".".join(str(part) for part in (*parts, *index[used:], name) if part != "")
-
-
-def _entries(model: Model, layout: TorchLayout) -> list[_Entry]:
-    _checks.instance("layout", layout, kind=TorchLayout, example="ja.TorchLayout(...)")
-    mismatches.check_layers(model.modules, layout)
-    levels: dict[str, int] = {}
-    for path, depth in model.depths.items():
-        levels |= {outer: min(depth, levels.get(outer, depth)) for outer in outer_paths(path)}
-    found, keys = [], []
-    for owner, link in _links(model, layout):
-        paths = tuple(join(owner, name) for name in link.flax)
-        for index in np.ndindex(model.arrays[paths[0]].shape[: model.depths[paths[0]]]):
-            found.append(_Entry(link._replace(flax=paths), index))
-            keys += [_key(model, levels, owner, name, index) for name in link.torch]
-    keys = layout._renamed(keys)
-    for pattern in layout.transposed:
-        if not any(matches(key, [pattern]) for key in keys):
-            remedy = _checks.suggest(pattern, keys)
-            raise ValueError(f"transposed has {pattern!r}, which matches no key; {remedy}")
-    if twice := [key for key, n in collections.Counter(keys).items() if n > 1]:
-        raise ValueError(f"rename gives several arrays the key {twice[0]!r}; keep them apart")
-    supply = iter(keys)
-    return [
-        _Entry(link._replace(torch=tuple(next(supply) for _ in link.torch)), index)
-        for link, index in found
-    ]
-
-
-def _state(entries: list[_Entry], arrays: dict[str, np.ndarray], layout: TorchLayout) -> dict:
-    state: dict[str, np.ndarray] = {}
-    for link, index in entries:
-        tensors = link.to_torch(*(arrays[path][index] for path in link.flax))
-        state |= dict(zip(link.torch, tensors, strict=True))
-    return {key: _turned(key, a, layout) for key, a in state.items()}
-
-
-def _turned(key: str, array: np.ndarray, layout: TorchLayout) -> np.ndarray:
-    return array.T if array.ndim == 2 and matches(key, layout.transposed) else array
-
-
-def exported(model: Model, layout: TorchLayout) -> dict[str, np.ndarray]:
-    """Return a state dict of arrays that are contiguous, as safetensors needs them to be."""
+def exported(model: Model, layout: TorchLayout) -> Arrays:
+    """Return a model's state dict, with contiguous arrays, as safetensors needs them."""
     arrays = {path: np.asarray(a) for path, a in model.arrays.items()}
-    state = _state(_entries(model, layout), arrays, layout)
+    state = _to_torch(_layer_links(model, layout), arrays, layout)
     norms = [key.removesuffix("running_var") for key in state if key.endswith("running_var")]
-    counters = {norm + _COUNTER: np.zeros((), np.int64) for norm in norms}
+    counters = {norm + _BATCH_COUNTER: np.zeros((), np.int64) for norm in norms}
     return {key: np.array(a, order="C") for key, a in state.items()} | counters
 
 
-def imported(
-    model: Model, source: Any, layout: TorchLayout
-) -> tuple[dict[str, np.ndarray], dict[tuple[str, tuple], np.ndarray]]:
-    """Return the model's arrays, and aihwkit's input ranges by layer and place in its stack."""
-    entries, given = _entries(model, layout), untiled(unscaled(sources.read(source)))
+def imported(model: Model, source: object, layout: TorchLayout) -> tuple[Arrays, InputRanges]:
+    """Return a model's new arrays from a state dict or its path, and any ranges of aihwkit's."""
+    layer_links, entries = _layer_links(model, layout), sources.read(source)
     blanks = {path: np.empty(a.shape, bool) for path, a in model.arrays.items()}
-    shapes = {key: a.shape for key, a in _state(entries, blanks, layout).items()}
-    given = {
+    shapes = {key: a.shape for key, a in _to_torch(layer_links, blanks, layout).items()}
+    entries = {
         key: value
-        for key, value in given.items()
-        if key in shapes or not (key.split(".")[-1] == _COUNTER or matches(key, layout.ignore))
+        for key, value in entries.items()
+        if key in shapes or not (key.split(".")[-1] == _BATCH_COUNTER or matches(key, layout.ignore))
     }
-    tiled = {key: value for key, value in given.items() if isinstance(value, Tiled)}
-    for key in tiled.keys() & shapes.keys():
-        given[key], bias = tiled[key].split(shapes[key])
-        given |= {} if bias is None else {key.removesuffix("weight") + "bias": bias}
+    analog = {key: value for key, value in entries.items() if isinstance(value, AihwkitLayer)}
+    for key in analog.keys() & shapes.keys():
+        entries[key], bias = analog[key].weight_and_bias(shapes[key])
+        if bias is not None:
+            entries[key.removesuffix("weight") + "bias"] = bias
 
-    # A weight that several layers share needs only one of its keys.
-    is_given = [all(key in given for key in entry.link.torch) for entry in entries]
-    slots = [{(id(model.arrays[p]), e.place) for p in e.link.flax} for e in entries]
-    filled = set().union(*(own for own, has in zip(slots, is_given, strict=True) if has))
-    needed = [
-        e for e, own, has in zip(entries, slots, is_given, strict=True) if has or own - filled
+    needed = _needed(model, layer_links, entries)
+    tensors = _checked(entries, {key: shapes[key] for link, _ in needed for key in link.torch})
+    ranges: InputRanges = {}
+    for link, index in needed:
+        layer = link.flax[0].rpartition("/")[0]
+        for key in link.torch:
+            if key in analog and (limits := analog[key].ranges) is not None:
+                # A flattened image's pixels lie in another order here, and so on other tiles.
+                is_image = (layout.flatten or {}).get(layer, 1) > 1
+                ranges[layer, index] = limits.max(keepdims=True) if is_image else limits
+    return _to_flax(model, needed, _transposed(tensors, layout)), ranges
+
+
+def _layer_links(model: Model, layout: TorchLayout) -> list[_LayerLink]:
+    """Return all of a model's links, with the keys that the layout gives them."""
+    checks.instance("layout", layout, kind=TorchLayout, example="ja.TorchLayout(...)")
+    check_layers(model.modules, layout)
+    module_depths: dict[str, int] = {}  # A module is as deeply stacked as its shallowest array.
+    for path, depth in model.depths.items():
+        for outer in outer_paths(path):
+            module_depths[outer] = min(depth, module_depths.get(outer, depth))
+    unnamed, keys = [], []
+    for owner, link in _module_links(model, layout):
+        paths = tuple(join(owner, name) for name in link.flax)
+        for index in np.ndindex(model.arrays[paths[0]].shape[: model.depths[paths[0]]]):
+            unnamed.append(_LayerLink(link._replace(flax=paths), index))
+            keys += [_default_key(model, module_depths, owner, name, index) for name in link.torch]
+    keys = renamed(keys, layout)
+    for pattern in layout.transposed:
+        if not any(matches(key, [pattern]) for key in keys):
+            remedy = checks.suggest(pattern, keys)
+            raise ValueError(f"transposed has {pattern!r}, which matches no key; {remedy}")
+    if twice := [key for key, n in collections.Counter(keys).items() if n > 1]:
+        raise ValueError(f"rename gives several arrays the key {twice[0]!r}; keep them apart")
+    new_keys = iter(keys)
+    return [
+        _LayerLink(link._replace(torch=tuple(next(new_keys) for _ in link.torch)), index)
+        for link, index in unnamed
     ]
-    tensors = mismatches.checked(given, {key: shapes[key] for e in needed for key in e.link.torch})
 
-    ranges: dict[tuple[str, tuple], Any] = {
-        (e.link.flax[0].rpartition("/")[0], e.place): tiled[key].ranges
-        for e in needed
-        for key in e.link.torch
-        if key in tiled and tiled[key].ranges is not None
+
+def _module_links(model: Model, layout: TorchLayout) -> Iterator[tuple[str, Link]]:
+    """Yield each link with its module's path: first those that pack several layers' arrays."""
+    unlinked = {path: a.shape[model.depths[path] :] for path, a in model.arrays.items()}
+    for path, module in model.modules.items():
+        packed: Iterable[Link] = ()
+        if module.kind == "attention" and layout.pack_attention:
+            packed = links.attention(_within(path, model.modules), _within(path, unlinked))
+        elif module.kind in ("cell", "gru"):
+            submodules, shapes = _within(path, model.modules), _within(path, unlinked)
+            packed = links.recurrent_cell(submodules, shapes, is_gru=module.kind == "gru")
+        for link in packed:
+            yield path, link
+            for name in link.flax:
+                unlinked.pop(join(path, name), None)
+    for path, shape in unlinked.items():
+        owner, _, name = path.rpartition("/")
+        channels = (layout.flatten or {}).get(owner, 1)
+        yield owner, links.single(model.modules.get(owner, Module("other")), name, shape, channels)
+
+
+def _within(path: str, by_path: Mapping[str, T]) -> dict[str, T]:
+    """Return the entries that lie inside a module, by their paths from that module."""
+    prefix = f"{path}/" if path else ""
+    return {p.removeprefix(prefix): v for p, v in by_path.items() if p.startswith(prefix)}
+
+
+def _default_key(
+    model: Model, module_depths: dict[str, int], owner: str, name: str, index: tuple[int, ...]
+) -> str:
+    """Return PyTorch's usual key for the array `name` of the module at the path `owner`.
+
+    A stacked layer's number follows the outermost stacked module, as in "blocks.3.mlp.weight".
+    """
+
+    def kind_of(path: str) -> links.Kind:
+        return model.modules[path].kind if path in model.modules else "other"
+
+    parts: list[str | int] = []
+    numbered = 0  # The axes of `index` that are among the parts.
+    for path in outer_paths(owner)[::-1] if owner else []:
+        parent, _, part = path.rpartition("/")
+        if kind_of(parent) == "sequential":
+            part = "" if part == "layers" else part.removeprefix("layers_")
+        elif kind_of(parent) == "rnn" and name.endswith(("_ih", "_hh")):
+            wrapper, _, direction = parent.rpartition("/")
+            is_reverse = kind_of(wrapper) == "bidirectional" and "backward" in direction
+            part, name = "", f"{name}_l0{'_reverse' * is_reverse}"
+        elif kind_of(parent) == "bidirectional" and name.endswith(("_ih", "_hh")):
+            part = ""
+        parts += [part, *index[numbered : module_depths[path]]]
+        numbered = max(numbered, module_depths[path])
+    return ".".join(str(part) for part in (*parts, *index[numbered:], name) if part != "")
+
+
+def _to_torch(layer_links: list[_LayerLink], arrays: Arrays, layout: TorchLayout) -> Arrays:
+    state: Arrays = {}
+    for link, index in layer_links:
+        tensors = link.to_torch(*(arrays[path][index] for path in link.flax))
+        state |= dict(zip(link.torch, tensors, strict=True))
+    return _transposed(state, layout)
+
+
+def _transposed(state: Arrays, layout: TorchLayout) -> Arrays:
+    """Return a state dict with the matrices in `layout.transposed` transposed."""
+    return {
+        key: array.T if array.ndim == 2 and matches(key, layout.transposed) else array
+        for key, array in state.items()
     }
-    flattened = [path for path, channels in (layout.flatten or {}).items() if channels > 1]
-    # A flattened image's pixels lie in another order here, and so on other tiles.
-    ranges = {k: a.max(keepdims=True) if k[0] in flattened else a for k, a in ranges.items()}
-    return _filled(model, needed, {k: _turned(k, a, layout) for k, a in tensors.items()}), ranges
 
 
-def _filled(model: Model, entries: list[_Entry], tensors: dict[str, np.ndarray]) -> dict:
+def _needed(model: Model, layer_links: list[_LayerLink], entries: Entries) -> list[_LayerLink]:
+    """Return the links to load. A weight that several layers share needs only one of its keys."""
+
+    def is_given(layer: _LayerLink) -> bool:
+        return all(key in entries for key in layer.link.torch)
+
+    def targets(layer: _LayerLink) -> set[tuple[int, tuple[int, ...]]]:
+        return {(id(model.arrays[path]), layer.index) for path in layer.link.flax}
+
+    filled = {target for layer in filter(is_given, layer_links) for target in targets(layer)}
+    return [layer for layer in layer_links if is_given(layer) or targets(layer) - filled]
+
+
+def _checked(entries: Entries, shapes: Shapes) -> Arrays:
+    """Return the entries as arrays, if they have just these keys and shapes. Else list all faults."""
+    found = {key: tuple(np.shape(entries[key])) for key in shapes if key in entries}  # type: ignore[call-overload]
+    faults = {
+        "missing": [key for key in shapes if key not in entries],
+        "extra": [key for key in entries if key not in shapes],
+        "misshapen": [
+            f"{k} {shape}, not {shapes[k]}" for k, shape in found.items() if shape != shapes[k]
+        ],
+    }
+    if any(faults.values()):
+        lists = "; ".join(f"{name}: {', '.join(keys)}" for name, keys in faults.items() if keys)
+        raise ValueError(
+            f"source does not fit the model ({lists}); change the model, or give ja.TorchLayout a"
+            " rename, transposed or ignore"
+        )
+    return {key: sources.as_array(key, entries[key]) for key in shapes}
+
+
+def _to_flax(model: Model, layer_links: list[_LayerLink], tensors: Arrays) -> Arrays:
+    """Return the model's arrays by path, in their own types. A shared one stays one object."""
     new = {id(a): np.empty(a.shape, a.dtype) for a in model.arrays.values()}
-    origins: dict[Any, str] = {}
-    for link, index in entries:
+    first_keys: dict[tuple[int, tuple[int, ...]], str] = {}
+    for link, index in layer_links:
         try:
             arrays = link.to_flax(*(tensors[key] for key in link.torch))
         except ValueError as error:
@@ -187,7 +233,7 @@ def _filled(model: Model, entries: list[_Entry], tensors: dict[str, np.ndarray])
                 array = array.astype(target.dtype)
             if not np.isfinite(array).all():
                 raise ValueError(f"{key} is not finite everywhere as {target.dtype}; mend it")
-            first = origins.setdefault((id(target), index), key)
+            first = first_keys.setdefault((id(target), index), key)
             if first != key and not np.array_equal(target[index], array):
                 raise ValueError(f"{first} and {key} differ, but {named(path)} is shared; untie it")
             target[index] = array
