@@ -7,10 +7,8 @@
 (15.0, '3.4e-10 J')
 """
 
-from jaxanalog._src.analysis.costs.cost_estimate import Estimate
-from jaxanalog._src.analysis.costs.cost_table import Table, load
+from jaxanalog._src.analysis.costs.cost_table import Estimate, Table, isaac, load
 from jaxanalog._src.analysis.costs.counted import counted
 from jaxanalog._src.analysis.costs.event_counts import Counts
-from jaxanalog._src.analysis.costs.published import isaac
 
 __all__ = ["Counts", "Estimate", "Table", "counted", "isaac", "load"]

@@ -1,10 +1,4 @@
-"""Figures, on matplotlib. Each function draws on `ax`, or on a new figure, and returns the axes.
-
->>> import jaxanalog as ja
->>> from matplotlib.figure import Figure
->>> ja.plot.steps(ja.presets.ecram, ax=Figure().subplots()).get_xlabel()
-'Weight (device units)'
-"""
+"""Figures, on matplotlib. Each function draws on `ax`, or on a new figure, and returns the axes."""
 
 from jaxanalog._src.analysis.plot.device_plots import drift, pulse_response, steps
 from jaxanalog._src.analysis.plot.model_plots import conductances, layout, product_error, weights

@@ -1,31 +1,28 @@
-"""The counts of a run."""
+"""The counts of a run: what each layer did, and the hardware that it takes."""
 
 import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.text_table import as_html, as_text, naturally
 
 DIGITAL = "(digital)"
+"""The path under which the digital products outside any analog layer are counted."""
+Number = float | Array
+"""A count or a cost. It is a Python number, unless it is traced or has been mapped over."""
 Sizes = tuple[tuple[str, tuple[tuple[str, int], ...]], ...]
-_SHOWN = (
+"""Each layer's path, with the names and numbers of its tiles, cells and converters."""
+
+_PRINTED = (
     *("tiles", "cells", "reads", "repeated_reads", "input_conversions", "output_conversions"),
     *("digital_operations", "multiply_adds", "pulses", "transfers"),
 )
-_NAMES = (
-    *_SHOWN,
-    "cell_reads",
-    "serial_reads",
-    "serial_conversions",
-    "serial_trains",
-    "dacs",
-    "adcs",
-)
+_UNPRINTED = ("cell_reads", "serial_reads", "serial_conversions", "serial_trains", "dacs", "adcs")
 
 
 def frozen(sizes: Mapping[str, Mapping[str, int]]) -> Sizes:
@@ -33,82 +30,90 @@ def frozen(sizes: Mapping[str, Mapping[str, int]]) -> Sizes:
     return tuple((path, tuple(sorted(sizes[path].items()))) for path in sorted(sizes))
 
 
-def _known(value: Any) -> Any:
-    """Return a Python number, whose sums do not round as float32 does, unless it is traced."""
+def _on_host(value: Number) -> Number:
+    """Return a count as a Python number if it can be one, so that sums do not round as float32."""
     return value if checks.is_traced(value) or np.ndim(value) else float(value)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Counts:
-    """What each layer did, and what it takes. It is a pytree, and prints as a table.
+    """What each layer did, and the hardware that it takes. It is a pytree, and prints as a table.
 
-    Add the counts of several calls with `+` or `sum`, and divide by the inputs with `/`. Neither
-    changes the sizes, which are the first three entries.
+    Add the counts of several calls with `+` or `sum`, and divide by the number of inputs with `/`.
+    Neither changes the hardware, which is "tiles", "cells", "dacs" and "adcs".
 
-    | Entry | Counts |
+    | Entry | What it counts |
     | --- | --- |
-    | tiles | Those of every slice, and of every array of an in-memory algorithm |
-    | cells | Devices. A digit has those of its memory, and otherwise a pair |
-    | dacs, adcs | The lines of the tiles that are read forward, in and out |
+    | tiles | The tiles of every slice, and of every array of an in-memory algorithm |
+    | cells | Devices. A weight's digit has as many as its memory says, or else a pair |
+    | dacs, adcs | The input lines and the output lines of the tiles that are read forward |
     | reads | The times that a tile is driven: for each row, pass and repeat, and in transfers |
-    | repeated_reads | Those of them that bound management asked for |
+    | repeated_reads | The reads that bound management asked for |
     | cell_reads | The devices on the driven lines of each read |
     | input_conversions | The driven lines of each read |
     | output_conversions | The results of the ADCs |
-    | digital_operations | One for each such result, scaled input, and sum of mixed precision |
-    | multiply_adds | Those of digital products. The row "(digital)" has those of no tile |
-    | pulses | Those that reach a device |
-    | transfers | Lines of tiles that an algorithm moves |
-    | serial_reads, serial_conversions, serial_trains | Those in turn: tiles work at once |
+    | digital_operations | One for each ADC's result, scaled input, and sum of mixed precision |
+    | multiply_adds | Multiply-adds of digital products. The row "(digital)" has those of no tile |
+    | pulses | The pulses that reach a device |
+    | transfers | The lines of tiles that an algorithm moves from one array to the next |
+    | serial_reads, serial_conversions, serial_trains | Steps in turn, with all tiles at once |
+
+    >>> counts = Counts({"fc": {"reads": 6.0}}, frozen({"fc": {"tiles": 2}}))
+    >>> (counts + counts) / 4
+    layer  tiles  reads
+    fc         2      3
+    total      2      3
     """
 
-    _events: dict[str, dict[str, Any]]
+    _events: dict[str, dict[str, Number]]
     _sizes: Sizes = dataclasses.field(metadata={"static": True})
 
-    def _entries(self) -> dict[str, dict[str, Any]]:
-        """Return the entries that there are, those of converters by their bits."""
-        sizes = {path: dict(entries) for path, entries in self._sizes}
-        paths = sorted(sizes | self._events, key=lambda path: (path == DIGITAL, naturally(path)))
-        return {
-            path: sizes.get(path, {})
-            | {k: _known(v) for k, v in self._events.get(path, {}).items()}
-            for path in paths
-        }
+    def _entries(self) -> dict[str, dict[str, Number]]:
+        """Return each layer's sizes and events. A converter's have its bits, as in "adcs/8"."""
+        entries: dict[str, dict[str, Number]] = {path: dict(sizes) for path, sizes in self._sizes}
+        for path, events in self._events.items():
+            entries.setdefault(path, {}).update({k: _on_host(n) for k, n in events.items()})
+        paths = sorted(entries, key=lambda path: (path == DIGITAL, naturally(path)))
+        return {path: entries[path] for path in paths}
 
     @property
-    def layers(self) -> dict[str, dict[str, Any]]:
-        """Each entry by layer. Stacked layers are counted together."""
+    def layers(self) -> dict[str, dict[str, Number]]:
+        """Every entry of each layer, by path. Stacked layers are counted together."""
         return {path: _summed([entries]) for path, entries in self._entries().items()}
 
     @property
-    def total(self) -> dict[str, Any]:
-        """Each entry, over all layers."""
+    def total(self) -> dict[str, Number]:
+        """Every entry, summed over all layers."""
         return _summed(self._entries().values())
 
-    def __add__(self, other: Any) -> "Counts":
+    def __add__(self, other: object) -> "Counts":
+        if isinstance(other, int) and other == 0:  # `sum` starts from 0.
+            return self
         if not isinstance(other, Counts):
-            return self if isinstance(other, int) and other == 0 else NotImplemented
-        events: dict[str, Any] = {}
-        sizes: dict[str, Any] = {}
+            return NotImplemented
+        events: dict[str, Counter[str]] = {}
+        sizes: dict[str, Counter[str]] = {}
         for counts in (self, other):
-            for path, entries in jax.tree.map(_known, counts._events).items():
+            for path, entries in jax.tree.map(_on_host, counts._events).items():
                 events.setdefault(path, Counter()).update(entries)
-            for path, taken in counts._sizes:
-                sizes[path] = sizes.get(path, Counter()) | Counter(dict(taken))
+            for path, hardware in counts._sizes:  # The larger of each size stays.
+                sizes[path] = sizes.get(path, Counter()) | Counter(dict(hardware))
         return Counts({path: dict(entries) for path, entries in events.items()}, frozen(sizes))
 
     __radd__ = __add__
 
     def __truediv__(self, inputs: float) -> "Counts":
         inputs = checks.number("the divisor", inputs, above=0)
-        return jax.tree.map(lambda value: _known(value) / inputs, self)
+        divided: Counts = jax.tree.map(lambda count: _on_host(count) / inputs, self)
+        return divided
 
     def _cells(self) -> list[list[str]]:
         rows = self.layers | {"total": self.total}
-        names = [name for name in _SHOWN if not isinstance(n := self.total[name], int) or n]
+        # An entry that no layer reported is still the integer 0, and gets no column.
+        names = [name for name in _PRINTED if not isinstance(n := self.total[name], int) or n]
 
-        def text(value: Any) -> str:
+        def text(value: Number) -> str:
             return f"{value:,.12g}" if isinstance(value, int | float) else checks.describe(value)
 
         body = ([path or "(model)", *(text(row[k]) for k in names)] for path, row in rows.items())
@@ -121,8 +126,9 @@ class Counts:
         return as_html(self._cells())
 
 
-def _summed(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    total: dict[str, Any] = dict.fromkeys(_NAMES, 0)
+def _summed(rows: Iterable[Mapping[str, Number]]) -> dict[str, Number]:
+    """Return every entry's sum over some layers, and over the resolutions of their converters."""
+    total: dict[str, Number] = dict.fromkeys((*_PRINTED, *_UNPRINTED), 0)
     for row in rows:
         for name, value in row.items():
             total[name.partition("/")[0]] += value

@@ -2,71 +2,82 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 from scipy import special
 
 from jaxanalog._src.analysis.design import design_fields
-from jaxanalog._src.analysis.design.trials import Trials
-from jaxanalog._src.analysis.sweep.grid import times_of
+from jaxanalog._src.analysis.design.design_fields import LayerField
+from jaxanalog._src.analysis.sweep import chip_samples, spreading
+from jaxanalog._src.analysis.sweep.grid import check_times
 from jaxanalog._src.base import checks
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.column_table import Columns
+from jaxanalog._src.base.jax import tracing_modes
 from jaxanalog._src.frontends.adapters import adapter_of
 from jaxanalog._src.hardware.memories.memory import Memory, check_memory
+from jaxanalog._src.model.programming import Crossbars
 from jaxanalog._src.read.converters.io_config import IO, adc, dac, rereads
 
 _ALL = "(all)"
-_STEP = 0.05
-_TOLERANCE = 0.05
-"""The check lets pass an error under this share of a field's effect."""
+"""The layer of the row that moves a field in every layer at once."""
+_CHECK_STEP = 0.05
+"""The share by which the check of the gradients moves a field, each way."""
+_CHECK_TOLERANCE = 0.05
+"""The error that the check lets pass, as a share of a field's effect."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Gradients(Columns):
-    """A row for each "field" and "layer", and for each field one whose layer is "(all)".
+    """The result of `ja.design.gradients`: a row for each "field" and "layer".
 
-    That one is for a change of the same size in every layer; a lone layer has no other. The further
-    columns are the field's "value", the "gradient", its standard "error" over the chips, and
-    "per_efold". That is the value times the gradient, which compares fields whatever their units.
-    `table[name]` is a column.
+    Each field also has a row whose layer is "(all)", for a change of the same size in every layer.
+    A model that is a single layer has only that row. `table[name]` returns a column, such as:
+
+        value: the field's value, in its own unit
+        gradient = mean over chips of d loss / d value, in the loss's unit over the field's
+        error = std over chips / sqrt(chips)
+        per_efold = value * gradient, in the loss's unit, which compares fields of any units
 
     Attributes:
-        labels: The first three columns.
+        labels: The columns "field", "layer" and "value".
         samples: Each chip's derivatives, `[rows, chips]`.
-        losses: Each chip's loss.
+        losses: Each chip's loss, `[chips]`.
     """
 
-    labels: dict[str, list[Any]]
+    labels: dict[str, list[object]]
     samples: np.ndarray
     losses: np.ndarray
 
     @property
-    def columns(self) -> dict[str, list[Any]]:
+    def columns(self) -> dict[str, list[object]]:
         """All columns by name."""
         mean, fields = self.samples.mean(1), np.array(self.labels["field"])
         is_total = np.array([layer == _ALL for layer in self.labels["layer"]])
-        effects = mean * self.labels["value"]
+        effects = mean * np.array(self.labels["value"])
         for row in np.flatnonzero(is_total):
             if (parts := (fields == fields[row]) & ~is_total).any():
                 effects[row] = effects[parts].sum()
         error = self.samples.std(1, ddof=1) / np.sqrt(self.samples.shape[1])
-        found = {"gradient": mean, "error": error, "per_efold": effects}
-        return self.labels | {name: values.tolist() for name, values in found.items()}
+        statistics = {"gradient": mean, "error": error, "per_efold": effects}
+        return self.labels | {name: values.tolist() for name, values in statistics.items()}
 
     def at(self, field: str, layer: str = _ALL) -> tuple[float, float]:
-        """Return a gradient and its standard error."""
-        columns = self.columns
-        checks.choice("field", field, options=list(dict.fromkeys(columns["field"])))
-        rows = {columns["layer"][i]: i for i, name in enumerate(columns["field"]) if name == field}
+        """Return a field's gradient and its standard error, in one layer or in all at once."""
+        fields, layers = (list(map(str, self.labels[name])) for name in ("field", "layer"))
+        checks.choice("field", field, options=list(dict.fromkeys(fields)))
+        rows = {layers[row]: row for row, name in enumerate(fields) if name == field}
         row = rows[checks.choice("layer", layer, options=list(rows))]
-        return columns["gradient"][row], columns["error"][row]
+        return float(self["gradient"][row]), float(self["error"][row])
 
 
 def gradients(
-    loss: Callable[..., Any],
-    model: Any,
+    loss: Callable[..., object],
+    model: PyTree,
     memory: Memory | None = None,
     *,
     key: Array,
@@ -74,29 +85,30 @@ def gradients(
     chips: int = 16,
     check: bool = True,
     seconds: float | None = None,
-    data: Sequence[Any] = (),
+    data: Sequence[PyTree] = (),
     batch_size: int | None = None,
     chunk: int = 4,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
 ) -> Gradients:
     """Differentiate the mean loss over chips with respect to continuous hardware values.
 
-    Each chip's simulated forward pass is differentiated with its random numbers held, through its
+    Each chip's simulated forward pass is differentiated with its random numbers fixed, through its
     programming and its drift. The analog backward pass takes no part. Where nothing rounds or is
     read again, that is exact. A converter's rounding error counts as noise of a fixed share of its
     step, which is right once the signal spans several steps. The jump when a read is repeated is
     left out, so with bound management the ranges are refused. Stacked layers count as one.
-    `ja.sweep` has the other arguments.
+    The arguments that are not listed here are those of `ja.sweep`.
 
     Args:
-        loss: Like a sweep's metric. It returns one number, and is smooth, unlike an accuracy.
+        loss: Is called as a sweep's metric is. It returns one number, and must be smooth, which an
+            accuracy is not.
         fields: Dotted paths as in a sweep, "seconds", or "input_range" for a layer's mean range. By
             default the noises, ranges, wires, drift and time that the chip has.
         check: Where something rounds or is read again, also move each field by 5 % each way. If
             the loss does not follow its gradient, as with coarse converters, that field gets those
             paired differences instead. Each takes two more passes.
 
-    >>> import jax, jax.numpy as jnp, jaxanalog as ja
+    >>> import jaxanalog as ja
     >>> state = ja.tile.init(None, jnp.eye(64), ja.TileConfig(forward=ja.IO(out_noise=0.5)))
     >>> def loss(state, key, x):
     ...     return jnp.mean((ja.tile.forward(key, state, x) - x) ** 2)  # Its mean is out_noise**2.
@@ -105,66 +117,163 @@ def gradients(
     1.0
     """
     memory, chips = memory and check_memory("memory", memory), check_chips("chips", chips)
-    seconds = one_time(seconds, memory)
+    seconds = check_one_time(seconds, memory)
     crossbars, check = adapter_of(model).crossbars(model), checks.flag("check", check)
-    values = design_fields.found(fields, crossbars, memory, seconds)
-    options = seconds, data, batch_size, chunk, devices
-    trials = Trials(model, memory, list(values), checks.key("key", key), chips, *options)
-    vector = np.array(list(values.values()))
-    losses, slopes = np.split(trials.compiled("loss", loss, True)(vector).T, [1])
-    if check and any(_jumps(crossbar.placement.tile.forward) for crossbar in crossbars.values()):
-        slopes = _corrected(values, slopes, trials.compiled("loss", loss, False))
-    rows = []
-    for field in dict.fromkeys(field for field, _ in values):
-        own = [
-            (*place, values[place], samples)
-            for place, samples in zip(values, slopes, strict=True)
-            if place[0] == field
-        ]
-        total = float(np.mean([row[2] for row in own])), sum(row[3] for row in own)
-        rows += [*(row for row in own if row[1]), (field, _ALL, *total)]
-    *labels, samples = map(list, zip(*rows, strict=True))
-    named = dict(zip(("field", "layer", "value"), labels, strict=True))
-    return Gradients(named, np.array(samples), losses[0])
+    values = design_fields.field_values(fields, crossbars, memory, seconds)
+    key = checks.key("key", key)
+    trials = Trials(
+        model, memory, list(values), key, chips, seconds, data, batch_size, chunk, devices
+    )
+    results = trials.compiled("loss", loss, with_slopes=True)(np.array(list(values.values()))).T
+    losses, slopes = results[0], results[1:]
+    if check and any(_has_jumps(layer.placement.tile.forward) for layer in crossbars.values()):
+        slopes = _checked_slopes(values, slopes, trials.compiled("loss", loss))
+
+    rows: list[tuple[str, str, float, np.ndarray]] = []
+    slope_of = dict(zip(values, slopes, strict=True))
+    for field in dict.fromkeys(place.field for place in values):
+        places = [place for place in values if place.field == field]
+        rows += [(*place, values[place], slope_of[place]) for place in places if place.layer]
+        mean_value = float(np.mean([values[place] for place in places]))
+        rows.append((field, _ALL, mean_value, sum(slope_of[place] for place in places)))
+    *labels, samples = (list(column) for column in zip(*rows, strict=True))
+    columns = dict(zip(("field", "layer", "value"), labels, strict=True))
+    return Gradients(columns, np.array(samples), losses)
 
 
-def _jumps(io: IO) -> bool:
-    return any(c.steps or c.function for c in (dac(io), adc(io))) or bool(rereads(io))
-
-
-def _corrected(
-    values: design_fields.Values, slopes: np.ndarray, measured: Callable[[np.ndarray], np.ndarray]
-) -> np.ndarray:
-    """Return the slopes, with paired differences for each field whose own miss those.
-
-    A miss is more than chance allows, and more than a small share of the field's effect.
-    """
-    vector, chips = np.array(list(values.values())), slopes.shape[1]
-
-    def per_efold(is_moved: np.ndarray) -> np.ndarray:
-        up, down = (measured(vector * (1 + step * is_moved))[:, 0] for step in (_STEP, -_STEP))
-        return (up - down) / (2 * _STEP)
-
-    slopes = slopes.copy()
-    for name in dict.fromkeys(field for field, _ in values):
-        is_own = np.array([field == name for field, _ in values]) & (vector != 0)
-        found = per_efold(is_own)
-        misses = (vector * is_own) @ slopes - found
-        chance = special.stdtrit(chips - 1, 0.975) * misses.std(ddof=1) / np.sqrt(chips)
-        if abs(misses.mean()) > max(chance, _TOLERANCE * abs(found.mean())):
-            for place in np.flatnonzero(is_own):
-                own = found if is_own.sum() == 1 else per_efold(np.arange(len(vector)) == place)
-                slopes[place] = own / vector[place]
-    return slopes
-
-
-def check_chips(name: str, value: Any) -> int:
+def check_chips(name: str, value: object) -> int:
     """Return a number of chips that is enough for a standard error."""
     return checks.integer(name, value, at_least=2)
 
 
-def one_time(seconds: Any, memory: Memory | None) -> float | None:
-    """Return a time that the memory covers, or None."""
+def check_one_time(seconds: object, memory: Memory | None) -> float | None:
+    """Return a single time that the memory's model covers, or None for None."""
     if seconds is None:
         return None
-    return times_of(checks.number("seconds", seconds, at_least=0), [memory])[0]
+    return check_times(checks.number("seconds", seconds, at_least=0), [memory])[0]
+
+
+def _has_jumps(io: IO) -> bool:
+    """Return whether a read rounds or is repeated, which its derivative only approximates."""
+    return any(c.steps or c.function for c in (dac(io), adc(io))) or bool(rereads(io))
+
+
+def _checked_slopes(
+    values: dict[LayerField, float],
+    slopes: np.ndarray,
+    measured: Callable[[np.ndarray], np.ndarray],
+) -> np.ndarray:
+    """Return the slopes, `[values, chips]`, with paired differences for each field that misses.
+
+    A field misses if its derivatives differ from its paired differences by more than chance allows,
+    and by more than a small share of its effect.
+    """
+    vector, chips = np.array(list(values.values())), slopes.shape[1]
+
+    def per_efold(is_moved: np.ndarray) -> np.ndarray:
+        steps = (_CHECK_STEP, -_CHECK_STEP)
+        up, down = (measured(vector * (1 + step * is_moved))[:, 0] for step in steps)
+        return (up - down) / (2 * _CHECK_STEP)
+
+    slopes = slopes.copy()
+    for field in dict.fromkeys(place.field for place in values):
+        is_field = np.array([place.field == field for place in values]) & (vector != 0)
+        effect = per_efold(is_field)
+        misses = (vector * is_field) @ slopes - effect
+        chance = special.stdtrit(chips - 1, 0.975) * misses.std(ddof=1) / np.sqrt(chips)
+        if abs(misses.mean()) > max(chance, _CHECK_TOLERANCE * abs(effect.mean())):
+            for row in np.flatnonzero(is_field):
+                in_layer = effect if is_field.sum() == 1 else per_efold(np.arange(len(vector)) == row)
+                slopes[row] = in_layer / vector[row]
+    return slopes
+
+
+@dataclasses.dataclass(frozen=True)
+class Trials:
+    """A fixed set of chips, which can be measured or differentiated at any values of some fields.
+
+    `places` says which field and layer each entry of a vector of values is for. The other
+    attributes are the arguments of `ja.sweep`.
+    """
+
+    model: PyTree
+    memory: Memory | None
+    places: list[LayerField]
+    key: Array
+    chips: int
+    seconds: float | None
+    data: Sequence[PyTree]
+    batch_size: int | None
+    chunk: int
+    devices: Sequence[jax.Device] | None
+
+    def compiled(
+        self, name: str, function: Callable[..., object], *, with_slopes: bool = False
+    ) -> Callable[[np.ndarray], np.ndarray]:
+        """Return a function from a vector of values to the results of the user's `function`.
+
+        The results are `[chips, 1]`. With slopes, each value adds a column with its derivative.
+        """
+        data = chip_samples.checked(name, function, self.model, self.data, self.batch_size)
+        measure = chip_samples.measure_of(name, function)
+
+        def evaluate(model: PyTree, key: Array, data: PyTree, number: Array, at: Array) -> Array:
+            def result(vector: Array) -> Array:
+                chip, read_key = self._chip(vector, model, key, number)
+                results = chip_samples.averaged(measure, self.batch_size, chip, read_key, data)
+                if len(results) > 1:
+                    raise ValueError(f"{name} returns {len(results)} numbers; return one")
+                return next(iter(results.values()))
+
+            if not with_slopes:
+                return result(at)[None]
+            with tracing_modes.differentiating(True):
+                value, slopes = jax.value_and_grad(lambda v: _needs_slope(name, result(v)))(at)
+            return jnp.concatenate([value[None], slopes])
+
+        chunk = checks.integer("chunk", self.chunk, at_least=1)
+        devices = spreading.choose_devices(self.devices, (self.model, data))
+        shared = (self.model, self.key, data)
+        size, run, _ = spreading.spread(evaluate, shared, devices, self.chips, chunk)
+
+        def on_all_chips(values: np.ndarray) -> np.ndarray:
+            vectors = np.tile(values.astype(np.float32), (size, 1))
+            chunks = [run(first + np.arange(size), vectors) for first in range(0, self.chips, size)]
+            return np.concatenate(chunks, dtype=float)[: self.chips]
+
+        return on_all_chips
+
+    def _chip(self, vector: Array, model: PyTree, key: Array, number: Array) -> tuple[PyTree, Array]:
+        """Return the chip with this number at these values, and its read key."""
+        values: dict[str, dict[str, Array]] = {}
+        for (field, path), value in zip(self.places, vector, strict=True):
+            values.setdefault(path, {})[field] = value
+
+        def overridden(crossbars: Crossbars) -> Crossbars:
+            changed = {p: design_fields.with_values(crossbars[p], values[p]) for p in values}
+            return crossbars | changed
+
+        def seconds(path: str) -> Array:
+            return values.get(path, {}).get(design_fields.SECONDS, self.seconds)
+
+        times = None if self.seconds is None else seconds
+        return chip_samples.made(model, self.memory, key, number, overridden, times)
+
+
+def _needs_slope(name: str, value: Array) -> Array:
+    """Return a value that is being differentiated. Refuse it if no tangent reaches it."""
+    tangents: list[Array] = []
+
+    def rule(primals: tuple[Array], given: tuple[Array]) -> tuple[Array, Array]:
+        tangents.extend(t for t in given if not isinstance(t, SymbolicZero))
+        return primals[0], given[0]
+
+    identity: jax.custom_jvp[Array] = jax.custom_jvp(lambda value: value)
+    identity.defjvp(rule, symbolic_zeros=True)
+    value = identity(value)
+    if not tangents:
+        raise ValueError(
+            f"{name} has no derivative in these fields: it only jumps, as an accuracy does, or"
+            " does not read the chip; give a smooth one, such as the cross-entropy"
+        )
+    return value

@@ -1,6 +1,6 @@
-"""What the figures share."""
+"""The colours, line styles and labelling that all figures share."""
 
-from typing import Any
+from typing import TypedDict
 
 from matplotlib.axes import Axes
 
@@ -10,7 +10,7 @@ from jaxanalog._src.base.text_table import printable
 BLUE, RED, GREEN, ORANGE, PURPLE, SKY, BLACK = COLORS = (
     *("#0072B2", "#D55E00", "#009E73", "#E69F00", "#CC79A7", "#56B4E9", "#000000"),
 )
-"""Okabe and Ito's, which colour-blind readers can tell apart."""
+"""The colours of Okabe and Ito, which colour-blind readers can tell apart."""
 _LINES, _MARKERS = ("-", "--", "-.", ":"), "os^Dv"
 
 
@@ -23,13 +23,24 @@ def axes(ax: Axes | None) -> Axes:
     return pyplot.subplots(figsize=(6, 3.8), layout="constrained")[1]
 
 
-def series(number: int, marked: bool = False) -> dict[str, Any]:
+class LineStyle(TypedDict):
+    """Keyword arguments for one of matplotlib's lines."""
+
+    color: str
+    linestyle: str
+
+
+def series(number: int) -> LineStyle:
     """Return the style of a line, which differs from its neighbours' in more than its colour."""
-    style = {"color": COLORS[number % len(COLORS)], "linestyle": _LINES[number % len(_LINES)]}
-    return style | ({"marker": _MARKERS[number % len(_MARKERS)], "markersize": 4} if marked else {})
+    return {"color": COLORS[number % len(COLORS)], "linestyle": _LINES[number % len(_LINES)]}
 
 
-def plain(text: Any) -> str:
+def marker(number: int) -> str:
+    """Return the marker of a line, which differs from its neighbours'."""
+    return _MARKERS[number % len(_MARKERS)]
+
+
+def plain(text: object) -> str:
     """Return text that matplotlib takes neither for mathematics nor for a hidden label."""
     shown = printable(str(text)).replace("$", r"\$")
     return " " * shown.startswith("_") + shown

@@ -1,9 +1,9 @@
 """The result of `ja.summary`."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jaxanalog._src.analysis.costs.cost_estimate import Cost, Estimate, caveat
+from jaxanalog._src.analysis.costs.cost_table import Cost, Estimate, caveat, total_of
 from jaxanalog._src.base.text_table import as_html, as_text
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.read.crossbar.tile_config import TileConfig
@@ -14,14 +14,14 @@ class Row(NamedTuple):
     """An analog layer, or a digital weight matrix. Stacked layers are counted together.
 
     Attributes:
-        shape: The kernel's.
-        weights: Those on its tiles, with an analog bias, or the size of a digital matrix.
-        tiles: Their number.
-        area: The share of their cells that hold a weight. A tile without a size limit is as large
-            as it needs to be.
+        shape: The shape of the kernel.
+        weights: The weights on the layer's tiles, with an analog bias, or in a digital matrix.
+        tiles: The number of tiles.
+        area: The share of the tiles' cells that hold a weight. A tile without a size limit is as
+            large as it needs to be.
         reads: The matrix-vector products of the whole layer for one input, if that is known.
-        tile: Their config, or None if it is digital.
-        memory: What it has been programmed into, if it has.
+        tile: The config of the tiles, or None for a digital matrix.
+        memory: The memory that the layer has been programmed into, if any.
     """
 
     shape: tuple[int, ...]
@@ -35,13 +35,17 @@ class Row(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Summary:
-    """A model's layers, and how much of it is analog. It prints as a table.
+    """The result of `ja.summary`: a model's layers, and its analog share. It prints as a table.
+
+        analog_weight_share = weights on tiles / parameters
+        analog_operation_share = analog_operations / operations
 
     Attributes:
-        layers: A row for each, by path.
+        layers: A row for each layer, by path, with its `shape`, `weights`, `tiles`, `area`,
+            `reads`, `tile` and `memory`.
         parameters: The number of all the digital model's parameters.
         operations: The multiply-adds of all products and convolutions for one input, if known.
-        analog_operations: Those on tiles.
+        analog_operations: The multiply-adds that tiles make for one input, if known.
         costs: The estimate for one input, if a cost table was given.
     """
 
@@ -70,10 +74,11 @@ class Summary:
         return self.analog_operations / self.operations if self.operations else 0.0
 
     def _content(self) -> tuple[list[list[str]], tuple[str, ...]]:
+        """Return the table's cells and its notes, which spell out any hardware that is no preset."""
         known = {getattr(presets, name): name for name in presets.__all__} | {TileConfig(): "ideal"}
-        legend: dict[Any, str] = {}
+        legend: dict[TileConfig | Memory, str] = {}
 
-        def label(part: Any) -> str:
+        def label(part: TileConfig | Memory) -> str:
             noun = "tile" if isinstance(part, TileConfig) else "memory"
             return known.get(part) or legend.setdefault(part, f"{noun} {len(legend) + 1}")
 
@@ -103,7 +108,7 @@ class Summary:
             cells[0] += Cost._fields
             for line, name in zip(cells[1:], self.layers, strict=True):
                 line += self.costs.layers[name].texts() if name in self.costs.layers else [""] * 3
-            energy, latency, area = self.costs._total.texts()
+            energy, latency, area = total_of(self.costs).texts()
             notes += [
                 f"For an input, with any digital products: {energy} and {latency}, on {area}.",
                 caveat(self.costs.source),

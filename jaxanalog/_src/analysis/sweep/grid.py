@@ -2,8 +2,8 @@
 
 import itertools
 import numbers
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -13,55 +13,69 @@ from jaxanalog._src.base.overrides import is_continuous
 from jaxanalog._src.hardware.memories.memory import Memory, check_seconds
 from jaxanalog._src.read.crossbar.tile_config import TileConfig, is_perturbed
 
+T = TypeVar("T")
 MEMORY = "memory."
-_FOR_EVALUATION = ("input_range.initial", "input_range")
-_FOR_DRIFT = ("compensation", "drift", "exponent", "onset", "read_", "shift", "spread")
-Point = dict[str, Any]
+"""The prefix of a memory's fields among the dotted paths. For a tile's, "tile." is optional."""
+Point = dict[str, object]
+"""One value for each swept field, by dotted path."""
+
+_RANGE_FIELDS_IN_EVALUATION = ("input_range.initial", "input_range")
+_DRIFT_FIELDS = ("compensation", "drift", "exponent", "onset", "read_", "shift", "spread")
+"""The starts of the names of the memories' fields that act only as chips drift."""
 
 
-def values_of(name: str, values: Any) -> list[Any]:
-    """Return the values that are to be swept, as Python's own."""
+def _check_values(name: str, values: object) -> list[object]:
+    """Return the values that are to be swept as a list, with Python's numbers for any arrays."""
     if isinstance(values, np.ndarray | jax.Array) and values.ndim:
         values = values.tolist()
-    if not isinstance(values, Iterable) or isinstance(values, str | Mapping) or np.isscalar(values):
+    if not isinstance(values, Iterable) or isinstance(values, str | bytes | Mapping):
         raise TypeError(f"{name} is {checks.describe(values)}; use a list of values")
-    found = [v.item() if getattr(v, "shape", None) == () else v for v in values]
-    if not found:
+    listed = [v.item() if getattr(v, "shape", None) == () else v for v in values]
+    if not listed:
         raise ValueError(f"{name} is empty; give at least one value")
-    return found
+    return listed
 
 
-def times_of(seconds: Any, memories: list[Memory | None]) -> list[float]:
-    """Return times that all memories cover."""
-    times = values_of("seconds", [seconds] if np.ndim(seconds) == 0 else seconds)
+def check_times(seconds: Sequence[float] | float, memories: Iterable[Memory | None]) -> list[float]:
+    """Return one time or several as a list, if every memory's model covers them."""
+    times = _check_values("seconds", [seconds] if np.ndim(seconds) == 0 else seconds)
     for memory, time in itertools.product(set(memories), times):
         if memory is None:
             raise ValueError("seconds is given, but memory is None; pass a memory model to drift")
         check_seconds(memory, time)
-    return list(map(float, times))
+    return [checks.number("seconds", time) for time in times]
 
 
 def check_drifts(name: str, drifts: bool) -> None:
-    """Refuse a field of the drift, if there is none."""
-    if not drifts and name.startswith(tuple(MEMORY + field for field in _FOR_DRIFT)):
+    """Refuse a field that acts only as chips drift, unless they do."""
+    if not drifts and name.startswith(tuple(MEMORY + field for field in _DRIFT_FIELDS)):
         raise ValueError(f"{name} acts only as chips drift; pass seconds= too")
 
 
-def split(point: Point) -> tuple[Point, Point]:
-    """Return a point's changes to the tiles, and to the memory."""
-    tile = {k.removeprefix("tile."): v for k, v in point.items() if not k.startswith(MEMORY)}
-    return tile, {k.removeprefix(MEMORY): v for k, v in point.items() if k.startswith(MEMORY)}
+def tile_changes(point: Mapping[str, T]) -> dict[str, T]:
+    """Return a point's values for the tiles, by their paths within a `TileConfig`."""
+    return {k.removeprefix("tile."): v for k, v in point.items() if not k.startswith(MEMORY)}
 
 
 class Grid:
     """Every combination of some fields' values, each of which has been checked.
 
-    The tile's fields in `unbatched` get a program for each value, though they are continuous.
+    Args:
+        over: The user's values, by dotted path.
+        tiles: The configs of the model's layers.
+        memory: The memory that the chips are programmed into, if any.
+        drifts: Whether the chips drift.
+        unbatched: Continuous fields of the tiles that need a program for each value even so.
+
+    Attributes:
+        axes: Each field's values.
+        points: The combinations, in which the last field changes fastest.
+        batched: The fields whose values are traced, and so share one compiled program.
     """
 
     def __init__(
         self,
-        over: Any,
+        over: Mapping[str, object],
         tiles: set[TileConfig],
         memory: Memory | None,
         drifts: bool,
@@ -71,62 +85,70 @@ class Grid:
         checks.instance("over", over, kind=Mapping, example=example)
         for name in over:
             checks.instance("a name in over", name, kind=str, example="a dotted path")
-        self.axes = {name: values_of(name, values) for name, values in over.items()}
+        self.axes = {name: _check_values(name, values) for name, values in over.items()}
         self._tiles, self._memory = tiles, memory
         combinations = itertools.product(*self.axes.values())
         self.points = [dict(zip(self.axes, values, strict=True)) for values in combinations]
-        batched = filter(self._is_batched, self.axes)
-        self.batched = [name for name in batched if name.removeprefix("tile.") not in unbatched]
+        traceable = filter(self._can_be_traced, self.axes)
+        self.batched = [name for name in traceable if name.removeprefix("tile.") not in unbatched]
         for point in self.points:
-            self.memory_at(point)
+            self.memory_at(point)  # This refuses a bad value.
+            changes = tile_changes(point)
             for tile in tiles:
-                _refuse_training(tile.replace(split(point)[0]), split(point)[0], memory is not None)
+                _refuse_training_fields(tile.replace(changes), changes, memory is not None)
         for name in self.axes:
             check_drifts(name, drifts)
 
     def memory_at(self, point: Point) -> Memory | None:
-        """Return the memory at a point."""
+        """Return the memory with a point's values."""
+        changes = {k.removeprefix(MEMORY): v for k, v in point.items() if k.startswith(MEMORY)}
         try:
-            return self._memory and self._memory.replace(split(point)[1])
+            return self._memory and self._memory.replace(changes)
         except (TypeError, ValueError) as error:
             raise type(error)(f"{MEMORY}{error}") from None
 
-    def _is_batched(self, name: str) -> bool:
-        values, is_memory = self.axes[name], name.startswith(MEMORY)
+    def _can_be_traced(self, name: str) -> bool:
+        """Return whether a field is continuous, and its values are finite numbers, not all 0."""
         if name == "seconds":
             raise ValueError("over has 'seconds'; pass seconds= to sweep itself")
-        if is_memory and self._memory is None:
+        if not name.startswith(MEMORY):
+            path = name.removeprefix("tile.")
+            is_traceable = all(is_continuous(tile, path) for tile in self._tiles)
+        elif self._memory is None:
             raise ValueError(f"{name} is swept, but memory is None; pass a memory model")
-        configs: Any = [self._memory] if is_memory else self._tiles
-        try:
-            path = name.removeprefix(MEMORY if is_memory else "tile.")
-            can_be_traced = all(is_continuous(config, path) for config in configs)
-        except ValueError as error:
-            raise ValueError(f"{MEMORY if is_memory else ''}{error}") from None
+        else:
+            try:
+                is_traceable = is_continuous(self._memory, name.removeprefix(MEMORY))
+            except ValueError as error:
+                raise ValueError(f"{MEMORY}{error}") from None
+        values = self.axes[name]
         are_numbers = all(isinstance(v, numbers.Real) and np.isfinite(float(v)) for v in values)
-        return can_be_traced and are_numbers and any(values)
+        return is_traceable and are_numbers and any(values)
 
     def programs(self) -> list[tuple[Point, list[int]]]:
-        """Return each config to compile, with the numbers of the points that it serves.
+        """Return each point to compile, with the numbers of the points that its program serves.
 
-        A batched field has one of its values that switch its effect on.
+        There, each batched field has a value other than 0, so that its effect is compiled.
         """
-        groups: dict[tuple, list[int]] = {}
-        places = itertools.product(*(range(len(values)) for values in self.axes.values()))
-        for number, place in enumerate(places):
-            fixed = tuple(
-                i for name, i in zip(self.axes, place, strict=True) if name not in self.batched
-            )
-            groups.setdefault(fixed, []).append(number)
-        on = {name: next(filter(None, self.axes[name])) for name in self.batched}
-        return [(self.points[group[0]] | on, group) for group in groups.values()]
+        groups: dict[tuple[int, ...], list[int]] = {}
+        indices = itertools.product(*(range(len(values)) for values in self.axes.values()))
+        for number, index in enumerate(indices):
+            by_field = zip(self.axes, index, strict=True)
+            static = tuple(i for name, i in by_field if name not in self.batched)
+            groups.setdefault(static, []).append(number)
+        switched_on = {name: next(filter(None, self.axes[name])) for name in self.batched}
+        return [(self.points[group[0]] | switched_on, group) for group in groups.values()]
 
 
-def _refuse_training(tile: TileConfig, changes: Point, is_programmed: bool) -> None:
-    is_noisy = is_perturbed(tile, training=False) and not is_programmed
-    for name in changes:
-        is_idle = name.startswith("input_range") and name not in _FOR_EVALUATION
-        if is_idle or name == "out_scale" or (name.startswith("weight_noise.") and not is_noisy):
+def _refuse_training_fields(tile: TileConfig, names: Iterable[str], is_programmed: bool) -> None:
+    """Refuse the swept fields that an evaluation on this tile never reads."""
+    has_weight_noise = is_perturbed(tile, training=False) and not is_programmed
+    for name in names:
+        if (
+            name == "out_scale"
+            or (name.startswith("input_range") and name not in _RANGE_FIELDS_IN_EVALUATION)
+            or (name.startswith("weight_noise.") and not has_weight_noise)
+        ):
             raise ValueError(
                 f"{name} acts only in training, and a sweep evaluates; train for each value"
             )

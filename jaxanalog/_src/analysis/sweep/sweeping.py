@@ -1,11 +1,15 @@
-"""Evaluating the points of a sweep, a chunk at a time."""
+"""Evaluating the points of a sweep, a chunk at a time.
+
+A job is one chip at one point and one time. Jobs that differ only in traced numbers share
+one compiled program.
+"""
 
 import functools
 import itertools
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +17,13 @@ import numpy as np
 from jax import Array
 from tqdm import tqdm
 
-from jaxanalog._src.analysis.costs.cost_estimate import Cost
-from jaxanalog._src.analysis.costs.cost_table import Table, check_table
+from jaxanalog._src.analysis.costs.cost_table import Cost, Table, check_table, total_of
 from jaxanalog._src.analysis.costs.counted import counted
-from jaxanalog._src.analysis.sweep import chip_samples as one_chip
-from jaxanalog._src.analysis.sweep import idle_fields, spreading
-from jaxanalog._src.analysis.sweep.grid import MEMORY, Grid, Point, split, times_of
+from jaxanalog._src.analysis.sweep import chip_samples, idle_fields, spreading
+from jaxanalog._src.analysis.sweep.grid import MEMORY, Grid, Point, check_times, tile_changes
 from jaxanalog._src.analysis.sweep.sweep_table import SweepTable
 from jaxanalog._src.base import checks
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.frontends.adapters import adapter_of
 from jaxanalog._src.hardware.memories.memory import Memory, check_memory
 from jaxanalog._src.model import adc_ranges, reconfiguration
@@ -29,26 +32,39 @@ from jaxanalog._src.read.converters.io_config import Converter, adc, dac
 from jaxanalog._src.read.crossbar.tile_config import TileConfig
 
 _COST = "\0"
-"""What starts the name of a cost among the metrics."""
-
+"""The prefix that tells the name of a cost from the name of a user's metric."""
 _MOST_RESULTS = 10_000_000
 
 
+class _Program(NamedTuple):
+    """One compiled program of a sweep.
+
+    Attributes:
+        model: The model, configured and calibrated for the program's points.
+        jobs: The numbers of each job's point, time and chip, `[jobs, 3]`.
+        spread: What evaluates a chunk of the jobs.
+    """
+
+    model: PyTree
+    jobs: np.ndarray
+    spread: spreading.Spread[dict[str, Array]]
+
+
 def sweep(
-    metric: Callable[..., Any],
-    model: Any,
+    metric: Callable[..., object],
+    model: PyTree,
     memory: Memory | None = None,
     *,
     key: Array,
     chips: int = 10,
     seconds: Sequence[float] | float | None = None,
-    over: Mapping[str, Sequence[Any]] | None = None,
-    data: Sequence[Any] = (),
+    over: Mapping[str, Sequence[object]] | None = None,
+    data: Sequence[PyTree] = (),
     batch_size: int | None = None,
-    calibrate: Callable[[Any], Any] | None = None,
+    calibrate: Callable[[PyTree], PyTree] | None = None,
     costs: Table | None = None,
     chunk: int = 4,
-    devices: Sequence[Any] | None = None,
+    devices: Sequence[jax.Device] | None = None,
     confidence: float = 0.95,
     progress: bool = True,
 ) -> SweepTable:
@@ -74,39 +90,47 @@ def sweep(
         memory: What each chip is programmed into. With None the chips differ in their periphery
             and their read noise alone.
         key: The source of everything that is drawn.
-        chips: Their number.
-        seconds: The times since programming. With None the chips are read as programmed.
+        chips: The number of chips, each a random sample of the hardware.
+        seconds: The times since programming, in seconds. With None the chips are read as
+            programmed.
         over: Values by dotted path: of the tiles, as "forward.adc_bits", or of the memory, as
             "memory.drift_scale".
         data: Arrays for the metric.
         batch_size: Split `data` along its first axis, and average the metric over the examples.
         calibrate: `f(model)` returns a point's model with its ranges set, before it makes chips.
             A model with calibrated ADC ranges needs it for a field that changes what they see.
-        costs: A cost table. It adds the columns "energy", "latency" and "area", estimated from the
-            counts of the metric's own work. The first two are for one row of `data`, along its
-            first axis, or for one call if there is no data. A perfect converter beside ones
-            that round has an infinite energy and area.
+        costs: A cost table. It adds the columns "energy" (J), "latency" (s) and "area" (m²),
+            estimated from the counts of the metric's own work. The first two are for one row of
+            `data`, along its first axis, or for one call if there is no data. A perfect converter
+            beside ones that round has an infinite energy and area.
         chunk: The most evaluations at once on one JAX device, which bounds the memory.
         devices: The JAX devices that share out the evaluations, each with a copy of the model and
             the data. By default this process's, unless the model is sharded. With those of several
             hosts, every process must make the same call.
-        confidence: That of the table's intervals.
+        confidence: The confidence level of the table's intervals.
         progress: Whether to show a progress bar.
+
+    >>> import jaxanalog as ja
+    >>> state = ja.tile.init(None, jnp.ones((1, 1)), ja.TileConfig(forward=ja.IO(adc_bound=1.0)))
+    >>> def output(chip, key):
+    ...     return ja.tile.forward(key, chip, jnp.array([3.0]))[0]
+    >>> over = {"forward.adc_bound": [2, 4]}
+    >>> sweep(output, state, key=jax.random.key(0), chips=2, over=over, progress=False)["mean"]
+    array([2., 3.])
     """
     adapter, key = adapter_of(model), checks.key("key", key)
-    data = one_chip.checked("metric", metric, model, data, batch_size)
-    measure = one_chip.measure_of("metric", metric)
+    data = chip_samples.checked("metric", metric, model, data, batch_size)
+    measure = chip_samples.measure_of("metric", metric)
     if costs is not None:
         measure = _priced(measure, check_table("costs", costs))
-    chips, chunk = (
-        checks.integer(k, v, at_least=1) for k, v in [("chips", chips), ("chunk", chunk)]
-    )
+    chips = checks.integer("chips", chips, at_least=1)
+    chunk = checks.integer("chunk", chunk, at_least=1)
     confidence = checks.number("confidence", confidence, above=0, below=1)
     crossbars = adapter.crossbars(model)
     if calibrate is not None:
         checks.function("calibrate", calibrate, arguments=("model",))
-        fresh = {path: adc_ranges.uncalibrated(crossbar) for path, crossbar in crossbars.items()}
-        model = adapter.with_crossbars(model, crossbars := fresh)
+        crossbars = {path: adc_ranges.uncalibrated(layer) for path, layer in crossbars.items()}
+        model = adapter.with_crossbars(model, crossbars)
     tiles = {crossbar.placement.tile for crossbar in crossbars.values()}
     has_ranges = calibrate is not None or any(map(adc_ranges.is_calibrated, crossbars.values()))
     grid = Grid(
@@ -116,8 +140,8 @@ def sweep(
         seconds is not None,
         unbatched=adc_ranges.FIELDS if has_ranges else (),
     )
-    devices = spreading.chosen(devices, (model, data))
-    times = [0.0] if seconds is None else times_of(seconds, list(map(grid.memory_at, grid.points)))
+    devices = spreading.choose_devices(devices, (model, data))
+    times = [0.0] if seconds is None else check_times(seconds, map(grid.memory_at, grid.points))
 
     programs, shape = grid.programs(), (len(grid.points), len(times), chips)
     if chips > (most := _MOST_RESULTS // (shape[0] * shape[1])):
@@ -125,77 +149,89 @@ def sweep(
             f"chips is {chips}, and a sweep holds {_MOST_RESULTS:,} results at most; use up to"
             f" {most} with these {shape[0]} points and {shape[1]} times"
         )
-    for changes in filter(None, (split(point)[0] for point, _ in programs)):
-        reconfiguration.configure(crossbars, changes, key)  # So a bad point is refused at once.
-
-    def arguments(jobs: np.ndarray, size: int) -> tuple[tuple, tuple]:
-        """Return the places in the results, and the arguments, of a whole chunk."""
-        where = tuple(np.resize(jobs, (size, 3)).T)
-        values = {n: np.array([grid.points[i][n] for i in where[0]], "f") for n in grid.batched}
-        return where, (where[2], np.array(times, "f")[where[1]], values)
+    for point, _ in programs:  # Refuse a bad point now, and not after other points have run.
+        if changes := tile_changes(point):
+            reconfiguration.configure(crossbars, changes, key)
 
     @functools.lru_cache(maxsize=1 + len(grid.axes))
-    def prepared(number: int) -> tuple[Any, np.ndarray, spreading.Spread]:
-        point, numbers = programs[number]
-        start = one_chip.configured(model, split(point)[0], key)
-        start = start if calibrate is None else calibrate(start)
-        each = _evaluation(measure, grid.memory_at(point), seconds is not None, batch_size)
-        jobs = np.array(list(itertools.product(numbers, range(len(times)), range(chips))))
-        return start, jobs, spreading.over(devices, len(jobs), chunk, each, (start, key, data))
+    def program(number: int) -> _Program:
+        point, served = programs[number]
+        configured = chip_samples.configured(model, tile_changes(point), key)
+        configured = configured if calibrate is None else calibrate(configured)
+        evaluate = _job_function(measure, grid.memory_at(point), seconds is not None, batch_size)
+        jobs = np.array(list(itertools.product(served, range(len(times)), range(chips))))
+        spread = spreading.spread(evaluate, (configured, key, data), devices, len(jobs), chunk)
+        return _Program(configured, jobs, spread)
 
-    def program_at(number: int) -> idle_fields.Program:
-        start, jobs, spread = prepared(number)
-        return idle_fields.Program(
-            start, spread.trace(*arguments(jobs[: spread.size], spread.size)[1])
-        )
+    def traced_program(number: int) -> idle_fields.Program:
+        configured, jobs, spread = program(number)
+        arguments = _job_arguments(np.resize(jobs, (spread.size, 3)), grid, times)
+        return idle_fields.Program(configured, spread.trace(*arguments))
 
-    idle_fields.refuse_idle(grid, program_at)
-    results: dict[str, np.ndarray] = {}
-    pause = 0.1 if sys.stderr.isatty() else 2
-    with tqdm(total=math.prod(shape), unit="chip", disable=not progress, mininterval=pause) as bar:
-        for _, jobs, (size, evaluate, _) in map(prepared, range(len(programs))):
+    idle_fields.refuse_idle(grid, traced_program)
+    results: dict[str, np.ndarray] = {}  # Each is `[points, times, chips]`.
+    with progress_bar(math.prod(shape), "chip", progress) as bar:
+        for _, jobs, (size, evaluate, _) in map(program, range(len(programs))):
             for first in range(0, len(jobs), size):
-                where, chunk_of_jobs = arguments(jobs[first : first + size], size)
-                for name, result in evaluate(*chunk_of_jobs).items():
-                    results.setdefault(name, np.zeros(shape))[where] = result
+                # A short last chunk repeats its jobs, and so needs no program of its own.
+                full = np.resize(jobs[first : first + size], (size, 3))
+                for name, result in evaluate(*_job_arguments(full, grid, times)).items():
+                    results.setdefault(name, np.zeros(shape))[tuple(full.T)] = result
                 bar.update(min(size, len(jobs) - first))
 
-    prices = {k[1:]: results.pop(k).mean(2) for k in list(results) if k.startswith(_COST)}
-    for name in ("energy", "area") if costs else ():
-        prices[name][_lacks_a_resolution(grid, tiles, costs)] = np.inf  # type: ignore[arg-type]
-    rows = list(itertools.product(grid.points, times, results))
-    labels = {name: [point[name] for point, _, _ in rows] for name in grid.axes}
-    labels |= {} if seconds is None else {"seconds": [time for _, time, _ in rows]}
-    labels |= {} if list(results) == [""] else {"metric": [name for _, _, name in rows]}
-    samples = np.stack(list(results.values()), 2).reshape(-1, chips)
-    estimates = {k: np.repeat(prices[k], len(results)).tolist() for k in Cost._fields if prices}
-    return SweepTable(labels, samples, confidence, costs=estimates)
+    if costs is not None:
+        for name in ("energy", "area"):
+            results[_COST + name][_has_unpriced_converter(grid, tiles, costs)] = np.inf
+    return _table(results, grid, None if seconds is None else times, confidence)
 
 
-def _evaluation(
-    measure: one_chip.Measure, memory: Memory | None, drifts: bool, batch_size: int | None
+def progress_bar(total: int, unit: str, is_shown: bool) -> "tqdm[NoReturn]":
+    """Return a progress bar, which is redrawn less often if it goes to a log file."""
+    pause = 0.1 if sys.stderr.isatty() else 2
+    return tqdm(total=total, unit=unit, disable=not is_shown, mininterval=pause)
+
+
+def analog_layers(crossbars: Crossbars) -> Crossbars:
+    """Return the layers whose tiles are not bypassed. Refuse a model that has none."""
+    layers = {path: layer for path, layer in crossbars.items() if not layer.placement.tile.bypass}
+    if not layers:
+        raise ValueError("model has tile.bypass in every layer, so none is analog; switch it off")
+    return layers
+
+
+def _job_arguments(
+    jobs: np.ndarray, grid: Grid, times: list[float]
+) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
+    """Return the chips' numbers, the times and the batched fields' values of some jobs."""
+    point, time, chip = jobs.T
+    values = {name: np.array([grid.points[i][name] for i in point], "f") for name in grid.batched}
+    return chip, np.array(times, "f")[time], values
+
+
+def _job_function(
+    measure: chip_samples.Measure, memory: Memory | None, drifts: bool, batch_size: int | None
 ) -> Callable[..., dict[str, Array]]:
-    """Return the function that evaluates one chip, at one time, with one set of values."""
+    """Return the function that evaluates one chip, at one time, with one set of batched values."""
 
-    def one(model: Any, key: Array, data: tuple, number: Array, time: Array, values: Point) -> Any:
-        of_tiles, of_memory = split(values)
-
-        def changed(crossbars: Crossbars) -> Crossbars:
-            crossbars |= reconfiguration.override(crossbars, of_tiles)
-            more = {MEMORY + name: value for name, value in of_memory.items()}
-            return {path: crossbar.with_overrides(more) for path, crossbar in crossbars.items()}
+    def evaluate(
+        model: PyTree, key: Array, data: PyTree, number: Array, time: Array, values: dict[str, Array]
+    ) -> dict[str, Array]:
+        def overridden(crossbars: Crossbars) -> Crossbars:
+            crossbars |= reconfiguration.override(crossbars, tile_changes(values))
+            of_memory = {name: value for name, value in values.items() if name.startswith(MEMORY)}
+            return {path: layer.with_overrides(of_memory) for path, layer in crossbars.items()}
 
         seconds = (lambda path: time) if drifts else None
-        chip, read_key = one_chip.made(model, memory, key, number, changed, seconds)
-        return one_chip.averaged(measure, batch_size, chip, read_key, data)
+        chip, read_key = chip_samples.made(model, memory, key, number, overridden, seconds)
+        return chip_samples.averaged(measure, batch_size, chip, read_key, data)
 
-    return one
+    return evaluate
 
 
-def _priced(measure: one_chip.Measure, table: Table) -> one_chip.Measure:
+def _priced(measure: chip_samples.Measure, table: Table) -> chip_samples.Measure:
     """Return a measure that also gives the costs of its own work, for each example."""
 
-    def with_costs(chip: Any, key: Array, data: tuple) -> dict[Any, Array]:
+    def with_costs(chip: PyTree, key: Array, data: PyTree) -> dict[str, Array]:
         results, counts = counted(measure)(chip, key, data)
         lengths = {len(a) for a in jax.tree.leaves(data) if a.ndim} or {1}
         if len(lengths) > 1:
@@ -203,21 +239,42 @@ def _priced(measure: one_chip.Measure, table: Table) -> one_chip.Measure:
                 f"costs are for one row of data, whose arrays have {sorted(lengths)} rows; give"
                 " arrays of one length, and let the metric close over the others"
             )
-        total = table.estimate(counts / lengths.pop())._total
-        return results | {_COST + k: jnp.asarray(v, float) for k, v in total._asdict().items()}
+        total = total_of(table.estimate(counts / lengths.pop()))._asdict()
+        return {**results, **{_COST + name: jnp.asarray(total[name], float) for name in total}}
 
     return with_costs
 
 
-def _lacks_a_resolution(grid: Grid, tiles: set[TileConfig], table: Table) -> np.ndarray:
-    """Return the points at which a converter that is priced by its bits elsewhere is perfect."""
+def _has_unpriced_converter(grid: Grid, tiles: set[TileConfig], table: Table) -> np.ndarray:
+    """Return, by point, whether a converter that is priced by its bits elsewhere is perfect."""
 
-    def converters(point: Point) -> list[Converter]:
-        changed = (tile.replace(split(point)[0]) for tile in tiles)
-        found = [f(io) for one in changed for io in (one.forward, one.backward) for f in (dac, adc)]
-        return [one for one in found if getattr(table, f"{one.name}_bits")]
+    def priced_by_bits(point: Point) -> list[Converter]:
+        changed = [tile.replace(tile_changes(point)) for tile in tiles]
+        directions = [io for tile in changed for io in (tile.forward, tile.backward)]
+        converters = [converter for io in directions for converter in (dac(io), adc(io))]
+        return [c for c in converters if getattr(table, f"{c.name}_bits")]
 
-    found = list(map(converters, grid.points))
-    rounds = np.array([[bool(one.steps) for one in own] for own in found], bool)
-    is_perfect = np.array([[not (one.steps or one.function) for one in own] for own in found], bool)
-    return (is_perfect & rounds.any(0)).any(1)
+    by_point = list(map(priced_by_bits, grid.points))
+    rounds = np.array([[bool(c.steps) for c in row] for row in by_point], bool)
+    is_perfect = np.array([[not (c.steps or c.function) for c in row] for row in by_point], bool)
+    return np.asarray((is_perfect & rounds.any(0)).any(1))
+
+
+def _table(
+    results: dict[str, np.ndarray], grid: Grid, times: list[float] | None, confidence: float
+) -> SweepTable:
+    """Return the table of the metrics and any costs, each of which is `[points, times, chips]`."""
+    metrics = [name for name in results if not name.startswith(_COST)]
+    rows = list(itertools.product(grid.points, times or [0.0], metrics))
+    labels = {name: [point[name] for point, _, _ in rows] for name in grid.axes}
+    if times is not None:
+        labels["seconds"] = [time for _, time, _ in rows]
+    if metrics != [""]:
+        labels["metric"] = [metric for _, _, metric in rows]
+    samples = np.stack([results[name] for name in metrics], 2).reshape(len(rows), -1)
+    costs = {
+        name: np.repeat(results[_COST + name].mean(2), len(metrics)).tolist()
+        for name in Cost._fields
+        if _COST + name in results
+    }
+    return SweepTable(labels, samples, confidence, costs=costs)
