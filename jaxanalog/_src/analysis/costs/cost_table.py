@@ -269,9 +269,9 @@ isaac = Table(
 
 Source: Table I of Shafiee et al., ISCA (2016), at 32 nm.
 
-One of ISAAC's own tiles has 12 units, each with 8 arrays of 128 by 128. Each figure is a part's power or
-area, shared out over its arrays or lines, and over the cycle of 100 ns. So 96 arrays at work take
-that tile's 330 mW and 0.372 mm2. There are no entries for pulses or for digital products.
+One of ISAAC's own tiles has 12 units, each with 8 arrays of 128 by 128. Each figure is a part's
+power or area, shared out over its arrays or lines, and over the cycle of 100 ns. So 96 arrays at
+work take that tile's 330 mW and 0.372 mm2. There are no entries for pulses or for digital products.
 
 The figures agree with a public transcription of the table. The paper itself was not opened.
 """

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
 from scipy import special
 
 from jaxanalog._src.analysis.design import design_fields
@@ -135,7 +136,7 @@ def gradients(
         places = [place for place in values if place.field == field]
         rows += [(*place, values[place], slope_of[place]) for place in places if place.layer]
         mean_value = float(np.mean([values[place] for place in places]))
-        rows.append((field, _ALL, mean_value, sum(slope_of[place] for place in places)))
+        rows.append((field, _ALL, mean_value, np.sum([slope_of[place] for place in places], 0)))
     *labels, samples = (list(column) for column in zip(*rows, strict=True))
     columns = dict(zip(("field", "layer", "value"), labels, strict=True))
     return Gradients(columns, np.array(samples), losses)
@@ -173,7 +174,7 @@ def _checked_slopes(
     def per_efold(is_moved: np.ndarray) -> np.ndarray:
         steps = (_CHECK_STEP, -_CHECK_STEP)
         up, down = (measured(vector * (1 + step * is_moved))[:, 0] for step in steps)
-        return (up - down) / (2 * _CHECK_STEP)
+        return np.asarray(up - down) / (2 * _CHECK_STEP)
 
     slopes = slopes.copy()
     for field in dict.fromkeys(place.field for place in values):
@@ -183,7 +184,9 @@ def _checked_slopes(
         chance = special.stdtrit(chips - 1, 0.975) * misses.std(ddof=1) / np.sqrt(chips)
         if abs(misses.mean()) > max(chance, _CHECK_TOLERANCE * abs(effect.mean())):
             for row in np.flatnonzero(is_field):
-                in_layer = effect if is_field.sum() == 1 else per_efold(np.arange(len(vector)) == row)
+                in_layer = (
+                    effect if is_field.sum() == 1 else per_efold(np.arange(len(vector)) == row)
+                )
                 slopes[row] = in_layer / vector[row]
     return slopes
 
@@ -243,7 +246,9 @@ class Trials:
 
         return on_all_chips
 
-    def _chip(self, vector: Array, model: PyTree, key: Array, number: Array) -> tuple[PyTree, Array]:
+    def _chip(
+        self, vector: Array, model: PyTree, key: Array, number: Array
+    ) -> tuple[PyTree, Array]:
         """Return the chip with this number at these values, and its read key."""
         values: dict[str, dict[str, Array]] = {}
         for (field, path), value in zip(self.places, vector, strict=True):
@@ -253,7 +258,8 @@ class Trials:
             changed = {p: design_fields.with_values(crossbars[p], values[p]) for p in values}
             return crossbars | changed
 
-        def seconds(path: str) -> Array:
+        def seconds(path: str) -> ArrayLike:
+            assert self.seconds is not None
             return values.get(path, {}).get(design_fields.SECONDS, self.seconds)
 
         times = None if self.seconds is None else seconds

@@ -1,6 +1,7 @@
 """Figures of a tile or a model."""
 
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 from jax import Array
@@ -49,12 +50,12 @@ def product_error(
     )
 
 
-def _histograms(ax: Axes | None, parts: list[tuple[str, Array]], x: str, noun: str) -> Axes:
+def _histograms(ax: Axes | None, parts: Sequence[tuple[str, ArrayLike]], x: str, noun: str) -> Axes:
     """Draw a histogram for each layer, from its tiles' values, or one for all if there are many."""
     by_layer: dict[str, list[np.ndarray]] = {}
     is_pooled = len({name for name, _ in parts}) > _MOST_LAYERS
-    for name, values in sorted(parts, key=lambda part: naturally(part[0])):
-        by_layer.setdefault("All layers" if is_pooled else name, []).append(np.ravel(values))
+    for name, tile in sorted(parts, key=lambda part: naturally(part[0])):
+        by_layer.setdefault("All layers" if is_pooled else name, []).append(np.ravel(tile))
     layers = {name: np.concatenate(tiles, dtype=np.float32) for name, tiles in by_layer.items()}
     for name, values in layers.items():
         if not np.isfinite(values).all():

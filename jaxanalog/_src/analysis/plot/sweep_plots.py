@@ -133,7 +133,9 @@ def sweep(
         _choose_scale(ax, places)
     else:
         ax.set_xticks(range(len(levels)), list(map(_text, levels)), rotation=90 * (len(levels) > 6))
-    return plot_style.finished(ax, _AXIS_LABELS.get(x, x), _metric_label(table, metric, label), title)
+    return plot_style.finished(
+        ax, _AXIS_LABELS.get(x, x), _metric_label(table, metric, label), title
+    )
 
 
 def _choose_scale(ax: Axes, x: np.ndarray) -> None:
@@ -192,5 +194,7 @@ def heat_map(
     ax.set_xticks(range(len(across)), list(map(_text, across)))
     ax.set_yticks(range(len(up)), list(map(_text, up)))
     ax.figure.colorbar(image, ax=ax, label=plot_style.plain(_metric_label(table, metric, label)))
-    plot_style.finished(ax, _AXIS_LABELS.get(x, x), _AXIS_LABELS.get(y, y), _title(table)).grid(False)
+    plot_style.finished(ax, _AXIS_LABELS.get(x, x), _AXIS_LABELS.get(y, y), _title(table)).grid(
+        False
+    )
     return ax

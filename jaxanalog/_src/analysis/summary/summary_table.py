@@ -74,7 +74,7 @@ class Summary:
         return self.analog_operations / self.operations if self.operations else 0.0
 
     def _content(self) -> tuple[list[list[str]], tuple[str, ...]]:
-        """Return the table's cells and its notes, which spell out any hardware that is no preset."""
+        """Return the table's cells and its notes, which spell out hardware that is no preset."""
         known = {getattr(presets, name): name for name in presets.__all__} | {TileConfig(): "ideal"}
         legend: dict[TileConfig | Memory, str] = {}
 

@@ -214,7 +214,12 @@ def _job_function(
     """Return the function that evaluates one chip, at one time, with one set of batched values."""
 
     def evaluate(
-        model: PyTree, key: Array, data: PyTree, number: Array, time: Array, values: dict[str, Array]
+        model: PyTree,
+        key: Array,
+        data: PyTree,
+        number: Array,
+        time: Array,
+        values: dict[str, Array],
     ) -> dict[str, Array]:
         def overridden(crossbars: Crossbars) -> Crossbars:
             crossbars |= reconfiguration.override(crossbars, tile_changes(values))

@@ -43,7 +43,7 @@ class Module(NamedTuple):
 
     @classmethod
     def of(cls, kind: Kind, geometry: Geometry) -> "Module":
-        """Return a layer with a product. A dense one with groups, which PyTorch lacks, is copied."""
+        """Return a layer with a product. PyTorch has no dense layer with groups to match."""
         return cls(kind, geometry if kind == "conv" or geometry.groups == 1 else None)
 
 
@@ -119,7 +119,7 @@ def _conv(geometry: Geometry) -> Link:
 def _packed(
     torch: str, name: str, layers: list[str], submodules: dict[str, Module], shapes: Shapes
 ) -> Link:
-    """Return the link of several layers' arrays `name`, which PyTorch joins along its first axis."""
+    """Return the link of some layers' arrays `name`, which PyTorch joins along the first axis."""
     paths = tuple(f"{layer}/{name}" for layer in layers)
     parts = [single(submodules[layer], name, shapes[f"{layer}/{name}"]) for layer in layers]
 

@@ -44,10 +44,10 @@ class Model(NamedTuple):
 
 
 class _LayerLink(NamedTuple):
-    """A link with whole paths and keys, for the layer at `index` in any stack."""
+    """A link with whole paths and keys, for the layer at `stack_index` in any stack."""
 
     link: Link
-    index: tuple[int, ...]
+    stack_index: tuple[int, ...]
 
 
 def exported(model: Model, layout: TorchLayout) -> Arrays:
@@ -67,7 +67,8 @@ def imported(model: Model, source: object, layout: TorchLayout) -> tuple[Arrays,
     entries = {
         key: value
         for key, value in entries.items()
-        if key in shapes or not (key.split(".")[-1] == _BATCH_COUNTER or matches(key, layout.ignore))
+        if key in shapes
+        or not (key.split(".")[-1] == _BATCH_COUNTER or matches(key, layout.ignore))
     }
     analog = {key: value for key, value in entries.items() if isinstance(value, AihwkitLayer)}
     for key in analog.keys() & shapes.keys():
@@ -193,14 +194,14 @@ def _needed(model: Model, layer_links: list[_LayerLink], entries: Entries) -> li
         return all(key in entries for key in layer.link.torch)
 
     def targets(layer: _LayerLink) -> set[tuple[int, tuple[int, ...]]]:
-        return {(id(model.arrays[path]), layer.index) for path in layer.link.flax}
+        return {(id(model.arrays[path]), layer.stack_index) for path in layer.link.flax}
 
     filled = {target for layer in filter(is_given, layer_links) for target in targets(layer)}
     return [layer for layer in layer_links if is_given(layer) or targets(layer) - filled]
 
 
 def _checked(entries: Entries, shapes: Shapes) -> Arrays:
-    """Return the entries as arrays, if they have just these keys and shapes. Else list all faults."""
+    """Return the entries as arrays, if they have these keys and shapes, or list all faults."""
     found = {key: tuple(np.shape(entries[key])) for key in shapes if key in entries}  # type: ignore[call-overload]
     faults = {
         "missing": [key for key in shapes if key not in entries],

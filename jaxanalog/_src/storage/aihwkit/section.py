@@ -94,7 +94,7 @@ class Section:
         return self.number(field, 0) or None
 
     def positive(self, field: str) -> float | None:
-        """Return a number that aihwkit switches off with any value up to 0, or None if it is off."""
+        """Return a number that aihwkit switches off with any value up to 0, or None if it is."""
         return value if (value := self.number(field)) > 0 else None
 
     def option(self, field: str, meanings: Mapping[str, T]) -> T:

@@ -87,7 +87,7 @@ def _is_managed_sgd(config: Section) -> bool:
 
 
 def _input_range(limits: Section, clips_outputs: bool) -> InputRange | None:
-    """Translate an `InputRangeParameter`. `clips_outputs` says that the ADC's bound is unmanaged."""
+    """Translate an `InputRangeParameter`. `clips_outputs` means an unmanaged ADC bound."""
     limits.ignore_all()
     if not limits["enable"]:
         return None
