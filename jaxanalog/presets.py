@@ -1,6 +1,11 @@
 """Published hardware, as values. Change one with `.replace`, and use it with any algorithm.
 
-The numbers are those of aihwkit 1.2, which fitted them to the papers named here.
+The numbers are those of aihwkit 1.2, which fitted them to published measurements. `help` on a
+preset shows its source and its units.
+
+>>> import jaxanalog as ja
+>>> ja.presets.ecram.replace(cycle_noise=0.1).step
+0.002
 """
 
 from jaxanalog._src.tile.presets import __getattr__ as __getattr__

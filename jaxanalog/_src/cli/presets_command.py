@@ -2,11 +2,12 @@
 
 import argparse
 
-from jaxanalog import TileConfig, aihwkit, presets
+from jaxanalog import TileConfig, aihwkit
 from jaxanalog._src.base import checks, toml_files
 from jaxanalog._src.base.text_table import as_text
 from jaxanalog._src.cli import config_file
 from jaxanalog._src.storage import config_tables as tables
+from jaxanalog._src.tile import presets
 from jaxanalog.memories import Memory
 
 HELP = "list the presets, or show one"
@@ -38,7 +39,8 @@ def _table(name: str) -> str:
 
 def run(options: argparse.Namespace) -> None:
     """Print the list, or the preset."""
-    theirs, about = aihwkit.preset_names(), presets._descriptions()
+    theirs = aihwkit.preset_names()
+    about = {name: presets.description(name) for name in presets.__all__}
     if options.name is None:
         rows = [[name, _table(name), about[name].partition("\n")[0]] for name in about]
         listed = as_text([["name", "table", "what it is"], *rows], left=(0, 1, 2))

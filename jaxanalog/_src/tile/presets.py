@@ -1,57 +1,99 @@
-"""Published hardware, as values. Change one with `.replace`, and use it with any algorithm.
+"""Published hardware, as values that carry their own descriptions.
 
-The numbers are those of aihwkit 1.2, which fitted them to the papers named here.
+To add a preset, define and describe it here, and name it in this module's `__all__` and in
+`jaxanalog/presets.py`.
 """
 
-import ast as _ast
-import inspect as _inspect
-import itertools as _itertools
-import sys as _sys
-from typing import NoReturn as _NoReturn
+import inspect
+from typing import NoReturn
 
 from jaxanalog._src.base import checks
+from jaxanalog._src.base.frozen_config import Config
 from jaxanalog._src.hardware.devices.constant_step import ConstantStep
 from jaxanalog._src.hardware.devices.exponential_step import ExponentialStep
 from jaxanalog._src.hardware.devices.linear_step import LinearStep
 from jaxanalog._src.hardware.devices.soft_bounds import SoftBounds
+from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.hardware.memories.pcm import PCM
-from jaxanalog._src.read.converters.io_config import IO as _IO
-from jaxanalog._src.read.crossbar.input_ranges import InputRange as _InputRange
-from jaxanalog._src.read.crossbar.tile_config import TileConfig as _TileConfig
-from jaxanalog._src.read.crossbar.weight_scales import WeightScaling as _WeightScaling
+from jaxanalog._src.read.converters.io_config import IO
+from jaxanalog._src.read.crossbar.input_ranges import InputRange
+from jaxanalog._src.read.crossbar.tile_config import TileConfig
+from jaxanalog._src.read.crossbar.weight_scales import WeightScaling
 from jaxanalog._src.write.cells.one_sided import OneSidedPair
 
-__all__ = [
+# In the order in which `jaxanalog presets` lists them.
+__all__ = [  # noqa: RUF022
+    "training_tile",
+    "inference_tile",
+    "pcm_memory",
+    "gokmen_vlasov",
+    "idealized",
     "capacitor",
     "ecram",
     "ecram_mo",
-    "gokmen_vlasov",
-    "idealized",
-    "inference_tile",
-    "pcm",
-    "pcm_memory",
-    "pcm_pair",
-    "reram_array_hfo2",
-    "reram_array_om",
     "reram_es",
     "reram_sb",
-    "training_tile",
+    "reram_array_om",
+    "reram_array_hfo2",
+    "pcm",
+    "pcm_pair",
 ]
 
-_training_io = _IO(
+_TILE_UNITS = """\
+Bounds and noise are in the tile's own units, in which an input of 1 on a weight of 1 gives an
+output of 1."""
+_MEMORY_UNITS = "Conductances are in microsiemens, and times in seconds since programming."
+_DEVICE_UNITS = """\
+Steps and bounds are in weight units. Most variations, and the cycle noise, are standard deviations
+as a share of what they vary; write noise is in steps."""
+
+
+def description(name: str) -> str:
+    """Return what `help` shows for a preset: a one-line summary, its source and its units."""
+    return str(globals()[checks.choice("name", name, options=__all__)].__doc__)
+
+
+def _describe(preset: Config, text: str) -> None:
+    """Give a preset a docstring of its own, which ends with the units of its fields."""
+    if isinstance(preset, TileConfig):
+        units = _TILE_UNITS
+    else:
+        units = _MEMORY_UNITS if isinstance(preset, Memory) else _DEVICE_UNITS
+    # `copy` and `pickle` ask `__getstate__` for the state, so no copy inherits the description.
+    object.__setattr__(preset, "__getstate__", dict(vars(preset)).copy)
+    object.__setattr__(
+        preset,
+        "__doc__",
+        f"{inspect.cleandoc(text)}\n\n{units}\n\nThe numbers are aihwkit 1.2's. The class"
+        f" `{type(preset).__name__}` documents each field.",
+    )
+
+
+def __getattr__(name: str) -> NoReturn:
+    raise AttributeError(f"{name!r} is not a preset; {checks.suggest(name, __all__)}")
+
+
+_training_io = IO(
     dac_bits=7, dac_bound=1.0, adc_bits=9, adc_bound=20.0, out_noise=0.1, input_scaling="abs_max"
 )
 
-training_tile = _TileConfig(
+training_tile = TileConfig(
     forward=_training_io.replace(bound_management="iterative"),
     backward=_training_io,
     max_inputs=512,
     max_outputs=512,
 )
-"""The periphery of aihwkit's training presets, which never repeat a backward read."""
+_describe(
+    training_tile,
+    """The periphery of aihwkit's training presets, for training in memory.
 
-inference_tile = _TileConfig(
-    forward=_IO(
+    Tiles of 512 x 512 have a 7-bit DAC, a 9-bit ADC and output noise of 0.1. A forward read that
+    clips is repeated; a backward read never is. Source: aihwkit 1.2.
+    """,
+)
+
+inference_tile = TileConfig(
+    forward=IO(
         dac_bits=8,
         dac_bound=1.0,
         adc_bits=8,
@@ -62,18 +104,30 @@ inference_tile = _TileConfig(
         ir_drop=1.0,
     ),
     max_inputs=512,
-    weight_scaling=_WeightScaling(),
+    weight_scaling=WeightScaling(),
     out_scale="column",
-    input_range=_InputRange(initial=3.0, learned=True, warm_up=100),
+    input_range=InputRange(initial=3.0, learned=True, warm_up=100),
     block_clipped_errors=True,
 )
-"""The standard tile of Rasch et al., Nat. Commun. 14, 5282 (2023), with a perfect backward pass.
+_describe(
+    inference_tile,
+    """The standard tile for inference, with a perfect backward pass.
 
-Like aihwkit's hardware-aware preset it has no weight noise: add `weight_noise=` for training.
-"""
+    It has 512 inputs, 8-bit converters, output and read noise, IR drop, and learned input ranges.
+    Like aihwkit's hardware-aware preset it has no weight noise: add `weight_noise=` for training.
+    Source: Rasch et al., Nat. Commun. 14, 5282 (2023).
+    """,
+)
 
 pcm_memory = PCM()
-"""Phase-change memory in single pairs, with global drift compensation: Rasch et al. (2023)."""
+_describe(
+    pcm_memory,
+    """Phase-change memory in single pairs, with global drift compensation.
+
+    Conductances are programmed between 0 and 25 microsiemens, and drift by a power law from 20 s
+    on. Source: Rasch et al., Nat. Commun. 14, 5282 (2023).
+    """,
+)
 
 gokmen_vlasov = ConstantStep(
     step=0.0016,
@@ -84,10 +138,22 @@ gokmen_vlasov = ConstantStep(
     cycle_noise=0.3,
     reset_noise=0.01,
 )
-"""The specification, with 1,200 states, of Gokmen and Vlasov, Front. Neurosci. 10, 333 (2016)."""
+_describe(
+    gokmen_vlasov,
+    """The specification of a device that trains with plain SGD, with 1,200 states.
+
+    Source: Gokmen and Vlasov, Front. Neurosci. 10, 333 (2016).
+    """,
+)
 
 idealized = gokmen_vlasov.replace(step=0.0002, asymmetry_variation=None)
-"""A symmetric device with 10,000 states: Rasch, Gokmen and Haensch, IEEE Des. Test (2019)."""
+_describe(
+    idealized,
+    """A symmetric device with 10,000 states.
+
+    Source: Rasch, Gokmen and Haensch, IEEE Des. Test (2019).
+    """,
+)
 
 capacitor = LinearStep(
     step=0.005,
@@ -105,10 +171,14 @@ capacitor = LinearStep(
     lifetime=1e6,
     lifetime_variation=0.3,
 )
-"""A CMOS capacitor cell: Li et al., Symp. VLSI Technol. (2018).
+_describe(
+    capacitor,
+    """A CMOS capacitor cell.
 
-It leaks once for each optimizer step, so set `lifetime` to suit the time that a step would take.
-"""
+    It leaks once for each optimizer step, so set `lifetime` to suit the time that a step would
+    take. Source: Li et al., Symp. VLSI Technol. (2018).
+    """,
+)
 
 ecram = LinearStep(
     step=0.002,
@@ -125,7 +195,13 @@ ecram = LinearStep(
     cycle_noise=0.3,
     reset_noise=0.01,
 )
-"""Lithium electrochemical memory, with its symmetry point at 0: Tang et al., IEDM (2018)."""
+_describe(
+    ecram,
+    """Lithium electrochemical memory, with its symmetry point at 0.
+
+    Source: Tang et al., IEDM (2018).
+    """,
+)
 
 ecram_mo = ecram.replace(
     step=0.00028214,
@@ -135,7 +211,13 @@ ecram_mo = ecram.replace(
     slope_down=0.7342,
     cycle_noise=2.0,
 )
-"""Metal-oxide electrochemical memory: Kim et al., IEDM (2019)."""
+_describe(
+    ecram_mo,
+    """Metal-oxide electrochemical memory.
+
+    Source: Kim et al., IEDM (2019).
+    """,
+)
 
 reram_es = ExponentialStep(
     step=0.00135,
@@ -154,7 +236,13 @@ reram_es = ExponentialStep(
     write_noise=75.0,
     reset_noise=0.01,
 )
-"""Resistive memory, fitted with exponential steps: Gong et al., Nat. Commun. 9, 2102 (2018)."""
+_describe(
+    reram_es,
+    """Resistive memory, fitted with exponential steps.
+
+    Source: Gong et al., Nat. Commun. 9, 2102 (2018).
+    """,
+)
 
 reram_sb = SoftBounds(
     step=0.002,
@@ -169,7 +257,13 @@ reram_sb = SoftBounds(
     write_noise=56.0,
     reset_noise=0.01,
 )
-"""The same memory as `reram_es`, fitted more loosely with soft bounds."""
+_describe(
+    reram_sb,
+    """Resistive memory, fitted with soft bounds, more loosely than `reram_es`.
+
+    Source: Gong et al., Nat. Commun. 9, 2102 (2018).
+    """,
+)
 
 reram_array_om = SoftBounds(
     step=0.0949,
@@ -186,7 +280,13 @@ reram_array_om = SoftBounds(
     reset_adds_symmetry_point=True,
     reset_noise=0.01,
 )
-"""A measured array of resistive memory, of the optimised material: Gong et al., IEDM (2022)."""
+_describe(
+    reram_array_om,
+    """A measured array of resistive memory, of the optimised material.
+
+    Source: Gong et al., IEDM (2022).
+    """,
+)
 
 reram_array_hfo2 = reram_array_om.replace(
     step=0.4622,
@@ -196,7 +296,13 @@ reram_array_hfo2 = reram_array_om.replace(
     cycle_noise=0.2174,
     write_noise=0.5841,
 )
-"""A measured array of hafnium oxide resistive memory: Gong et al., IEDM (2022)."""
+_describe(
+    reram_array_hfo2,
+    """A measured array of hafnium oxide resistive memory.
+
+    Source: Gong et al., IEDM (2022).
+    """,
+)
 
 pcm = ExponentialStep(
     step=0.01,
@@ -217,24 +323,20 @@ pcm = ExponentialStep(
     reset_variation=0.02,
     reset_noise=0.01,
 )
-"""One phase-change device: Nandakumar et al., Front. Neurosci. 14, 406 (2020).
+_describe(
+    pcm,
+    """One phase-change device, for training in memory.
 
-It holds no negative weight, so train on `pcm_pair`.
-"""
+    It holds no negative weight, so train on `pcm_pair`. Source: Nandakumar et al., Front.
+    Neurosci. 14, 406 (2020).
+    """,
+)
 
 pcm_pair = OneSidedPair(device=pcm, refresh_period=1, refresh_io=training_tile.forward)
-"""Two `pcm` devices for each weight, checked for a refresh after every batch."""
+_describe(
+    pcm_pair,
+    """Two `pcm` devices for each weight, checked for a refresh after every batch.
 
-
-def _descriptions() -> dict[str, str]:
-    """Return the text under each preset, which Python does not keep."""
-    body = _ast.parse(_inspect.getsource(_sys.modules[__name__])).body
-    return {
-        _ast.unparse(node.targets[0]): _ast.literal_eval(text.value).strip()
-        for node, text in _itertools.pairwise(body)
-        if isinstance(node, _ast.Assign) and isinstance(text, _ast.Expr)
-    }
-
-
-def __getattr__(name: str) -> _NoReturn:
-    raise AttributeError(f"{name!r} is not a preset; {checks.suggest(name, __all__)}")
+    Source of the device: Nandakumar et al., Front. Neurosci. 14, 406 (2020).
+    """,
+)
