@@ -1,4 +1,8 @@
-"""Memory devices, each described by its response to one pulse."""
+"""Devices for training in memory, each described by its response to one pulse.
+
+Steps and bounds are in weight units. `Device` has the settings that all share, and shows how to
+write a family of your own.
+"""
 
 from jaxanalog._src.hardware.devices.constant_step import ConstantStep
 from jaxanalog._src.hardware.devices.device import Device

@@ -1,6 +1,7 @@
 """Memories that are programmed once and then drift, and how weights lie on them.
 
-Conductances are in microsiemens, and times in seconds since programming.
+Conductances are in microsiemens, and times in seconds since programming. `Memory` has the settings
+that all share, and shows how to write a memory of your own.
 """
 
 from jaxanalog._src.hardware.memories.cmo import CMOReRAM

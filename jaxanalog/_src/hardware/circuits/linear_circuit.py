@@ -10,19 +10,28 @@ Neighbouring blocks are joined in pairs until one is left, in `O(n^3)` operation
 The code runs on NumPy's arrays too, which saves a single solve the seconds of compiling.
 """
 
-import jax
-import numpy as np
+import functools
+from typing import TypeAlias
 
-from jaxanalog._src.hardware.circuits.dense_algebra import Array, solve, times
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+from numpy.typing import NDArray
+
+Matrix: TypeAlias = Array | NDArray[np.floating]
+"""An array of JAX's or of NumPy's. All the arrays of one solve are of one kind."""
 
 _SMALL = 8
 """Blocks of so many cells a side are solved whole, which compiles faster than their joins."""
 
 
-def solved(g: Array, row_ohms: Array, column_ohms: Array) -> Array:
-    """Return the matrix of `g[inputs, outputs]`. The resistances broadcast against it.
+def solved(g: Matrix, row_ohms: Matrix, column_ohms: Matrix) -> Matrix:
+    """Return the effective conductances of `g[inputs, outputs]`, in siemens.
 
-    Each cell has the segment of its row that leads to it, and that of its column that leaves it.
+    The resistances, in ohms, broadcast against `g`. Each cell has the segment of its row that leads
+    to it, and the segment of its column that leaves it.
     """
     (m, n), xp = g.shape, g.__array_namespace__()
     height, width = min(m, _SMALL), min(n, _SMALL)
@@ -30,7 +39,7 @@ def solved(g: Array, row_ohms: Array, column_ohms: Array) -> Array:
     down, along = (1 << ((size - 1) // _SMALL).bit_length() for size in (m, n))
     cells = xp.stack(xp.broadcast_arrays(g, row_ohms, column_ohms))[:, ::-1]
     cells = xp.pad(cells, [(0, 0), (0, down * height - m), (0, along * width - n)])
-    blocks = _small(cells.reshape(3, down, height, along, width))
+    blocks = _small_blocks(cells.reshape(3, down, height, along, width))
     while blocks.shape[:2] != (1, 1):
         if blocks.shape[1] > 1 and (width <= height or blocks.shape[0] == 1):
             blocks, width = _joined(blocks[:, ::2], blocks[:, 1::2], 0, height), 2 * width
@@ -40,10 +49,13 @@ def solved(g: Array, row_ohms: Array, column_ohms: Array) -> Array:
 
 
 matrix = jax.jit(solved)
+"""The effective conductances from `solved`, compiled, for JAX's arrays."""
 
 
-def _small(cells: Array) -> Array:
-    """Return the blocks of `[g and both resistances, blocks, rows, blocks, columns]`.
+def _small_blocks(cells: Matrix) -> Matrix:
+    """Return each small block's port matrix, `[blocks down, blocks along, ports, ports]`.
+
+    `cells` is `[g and both resistances, blocks down, rows, blocks along, columns]`.
 
     Within a block the devices' currents `j` solve `(1 + g K) j = g U x`. `K` is the resistance of
     the path that two cells share, and `U` each device's voltage with no current, for ports `x`.
@@ -68,12 +80,16 @@ def _small(cells: Array) -> Array:
     ends = [xp.zeros_like(r[..., 0]), r[..., -1], xp.zeros_like(c[..., 0, :]), c[..., -1, :]]
     rows, columns = np.arange(2 * height), 2 * height + np.arange(2 * width)
     through = np.eye(u.shape[-1], dtype=g.dtype)[[*np.roll(rows, height), *np.roll(columns, width)]]
-    wires = through[None, None] - xp.concatenate(ends, -1)[..., None] * _eye(u.shape[-1], g)
-    return wires + times(u.mT, solve(_eye(height * width, g) + g * shared, g * u))
+    wires: Matrix = through[None, None] - xp.concatenate(ends, -1)[..., None] * _eye(u.shape[-1], g)
+    return wires + _matmul(u.mT, _solve(_eye(height * width, g) + g * shared, g * u))
 
 
-def _joined(first: Array, second: Array, start: int, wires: int) -> Array:
-    """Connect the far ends of some wires to the next blocks' near ends. `start` is their port."""
+def _joined(first: Matrix, second: Matrix, start: int, wires: int) -> Matrix:
+    """Return the port matrices of pairs of blocks that are joined along so many `wires`.
+
+    The wires' far ends in `first` meet their near ends in `second`. `start` is the number of the
+    first near port of those wires: 0 for rows, and twice the block's height for columns.
+    """
     xp = first.__array_namespace__()
     size, near, far = first.shape[-1], start + np.arange(wires), start + wires + np.arange(wires)
     crossing = np.delete(np.arange(size), [*near, *far]).reshape(2, -1)
@@ -83,18 +99,62 @@ def _joined(first: Array, second: Array, start: int, wires: int) -> Array:
 
     rows = xp.concatenate([first, second], 2).take(np.r_[kept, far, size + near], 2, mode="clip")
     rows = rows.take(kept % size, 3, mode="clip")
-    own, a, b = xp.split(rows, [len(kept), len(kept) + wires], 2)
-    own = xp.where(is_first == is_first.mT, own, 0)
+    outer, a, b = xp.split(rows, [len(kept), len(kept) + wires], 2)
+    unjoined: Matrix = xp.where(is_first == is_first.mT, outer, 0)
     # On the seam, v = a x + z i and i = b x + y v, where x is what is given at the other ports.
     a, b = xp.where(is_first, a, 0), xp.where(is_first, 0, b)
     z, y = (
         block[..., port[0] : port[-1] + 1, port[0] : port[-1] + 1]
         for block, port in ((first, far), (second, near))
     )
-    v = solve(_eye(wires, z) - times(z, y), a + times(z, b))
-    seam = xp.concatenate([b + times(y, v), v], 2)
-    return own + times(xp.concatenate([a, b], 2).mT, seam)
+    v = _solve(_eye(wires, z) - _matmul(z, y), a + _matmul(z, b))
+    seam = xp.concatenate([b + _matmul(y, v), v], 2)
+    return unjoined + _matmul(xp.concatenate([a, b], 2).mT, seam)
 
 
-def _eye(size: int, like: Array) -> Array:
-    return like.__array_namespace__().eye(size, dtype=like.dtype)[None, None]
+def _eye(size: int, like: Matrix) -> Matrix:
+    """Return an identity matrix that broadcasts against a grid of blocks."""
+    eye: Matrix = like.__array_namespace__().eye(size, dtype=like.dtype)
+    return eye[None, None]
+
+
+def _matmul(a: Matrix, b: Matrix) -> Matrix:
+    """Return `a @ b`, never in TF32."""
+    if isinstance(a, np.ndarray):
+        return a @ b
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def _solve(a: Matrix, b: Matrix) -> Matrix:
+    """Return `x` with `a @ x = b`, which is differentiated implicitly."""
+    if isinstance(a, np.ndarray):
+        return np.linalg.solve(a, b)
+
+    def direct(a: Array, _: object, b: Array) -> Array:
+        x: Array = lax.platform_dependent(a, b, cpu=_solve_in_turn, default=jnp.linalg.solve)
+        return x
+
+    solvers = (functools.partial(direct, lax.stop_gradient(side)) for side in (a, a.mT))
+    x: Array = lax.custom_linear_solve(functools.partial(_matmul, a), b, *solvers)
+    return x
+
+
+@custom_vmap
+def _solve_in_turn(a: Array, b: Array) -> Array:
+    """Solve one system at a time, under vmap too.
+
+    jaxlib hands a batch to XLA's threads, and waits on one of them. So as many batches at once as
+    there are threads, such as two layers' on two cores, never end.
+    """
+    flat = tuple(lax.collapse(m, 0, m.ndim - 2) for m in (a, b))
+    x: Array = lax.map(lambda system: jnp.linalg.solve(*system), flat)
+    return x.reshape(b.shape)
+
+
+@_solve_in_turn.def_vmap
+def _as_more_systems(size: int, is_mapped: list[bool], *system: Array) -> tuple[Array, bool]:
+    """Treat an axis that `vmap` adds as one more axis of systems."""
+    pairs = zip(system, is_mapped, strict=True)
+    return _solve_in_turn(
+        *(m if mapped else lax.broadcast(m, (size,)) for m, mapped in pairs)
+    ), True

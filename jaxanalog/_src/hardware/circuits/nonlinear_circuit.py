@@ -7,7 +7,7 @@ conjugate gradients for each step. Their derivative comes from that equation, no
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,22 @@ from jaxanalog._src.base.arrays import abs_max
 from jaxanalog._src.base.jax import loops
 
 STEPS = 60
-_CG_STEPS, _SHORTEST = 2000, 2.0**-20
+"""The default limit on the steps of Newton's method."""
+_CG_STEPS = 2000
+_SHORTEST = 2.0**-20
+"""The smallest share of a Newton step that the line search tries."""
 
 
 class Circuit(NamedTuple):
-    """A crossbar and its input. Each array broadcasts against `g[inputs, outputs]`."""
+    """A crossbar and its input. Each array broadcasts against `g[inputs, outputs]`.
+
+    Attributes:
+        g: The devices' conductances at small voltages, in siemens.
+        volts: The voltage that drives each row.
+        row_ohms: The resistance of the segment of a row that leads to each device.
+        column_ohms: The resistance of the segment of a column that leaves each device.
+        nonlinearity: `a` in 1/V, for devices that carry `g sinh(a V) / a`.
+    """
 
     g: Array
     volts: Array
@@ -38,12 +49,12 @@ class Circuit(NamedTuple):
 
 
 class Method(NamedTuple):
-    """What is static about a solve.
+    """The settings of a solve that shape its compiled program.
 
     Attributes:
         curve: A device's current over its conductance, from its voltage. None means a `sinh`.
         tolerance: The residual that is accepted, as a share of the largest input.
-        steps: The most steps.
+        steps: The most steps of Newton's method.
     """
 
     curve: Callable[[Array], Array] | None = None
@@ -51,7 +62,7 @@ class Method(NamedTuple):
     steps: int = STEPS
 
     def currents(self, circuit: Circuit, d: Array) -> Array:
-        """Return each device's current."""
+        """Return each device's current, for the voltages `d` across the devices."""
         if self.curve:
             return circuit.g * self.curve(d)
         x = circuit.nonlinearity * d
@@ -61,7 +72,7 @@ class Method(NamedTuple):
         return circuit.g * d * jnp.where(is_small, series, jnp.sinh(large) / large)
 
     def residual(self, circuit: Circuit, d: Array) -> Array:
-        """Return what each device's voltage lacks of solving the circuit."""
+        """Return the error in each device's voltage balance, which is 0 at the solution."""
         return d + circuit.drop(self.currents(circuit, d)) - circuit.volts
 
 
@@ -69,13 +80,13 @@ def currents(method: Method, gated: bool, circuit: Circuit) -> tuple[Array, Arra
     """Return each column's current, or NaN, and the residual as a share of the largest input."""
     if gated:
         circuit = circuit._replace(g=jnp.where(circuit.volts == 0, 0, circuit.g))
-    d, miss = _voltages(method, circuit)
-    is_solved = miss <= tolerance_of(method, d)
-    return method.currents(circuit, d).sum(0) * jnp.where(is_solved, 1, jnp.nan), miss
+    d, residual = _voltages(method, circuit)
+    is_solved = residual <= tolerance_of(method, d)
+    return method.currents(circuit, d).sum(0) * jnp.where(is_solved, 1, jnp.nan), residual
 
 
 def tolerance_of(method: Method, like: Array) -> float:
-    """Return the tolerance in force. By default it is a few dozen roundings."""
+    """Return a solve's tolerance for arrays of this type: by default, a few dozen roundings."""
     return method.tolerance or (1e-12 if like.dtype == jnp.float64 else 4e-6)
 
 
@@ -85,47 +96,57 @@ def _largest(a: Array) -> Array:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _voltages(method: Method, circuit: Circuit) -> tuple[Array, Array]:
+    """Return the voltages across the devices, and the residual as a share of the largest input."""
     scale = _largest(circuit.volts)
     scale, tolerance = jnp.where(scale == 0, 1, scale), tolerance_of(method, circuit.g)
 
-    def size(d: Array) -> Array:
+    def squared_error(d: Array) -> Array:
         return jnp.sum((method.residual(circuit, d) / scale) ** 2)
 
-    def miss(d: Array) -> Array:
+    def worst_error(d: Array) -> Array:
         return _largest(method.residual(circuit, d)) / scale
 
-    def step(state: tuple) -> tuple:
+    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
         d, count = state
-        change, before = _linear(method, circuit, d, method.residual(circuit, d)), size(d)
+        change, before = (
+            _solve_linearised(method, circuit, d, method.residual(circuit, d)),
+            squared_error(d),
+        )
 
         def is_too_long(length: Array) -> Array:
-            return ~(size(d - length * change) < before) & (length > _SHORTEST)
+            return ~(squared_error(d - length * change) < before) & (length > _SHORTEST)
 
         length = loops.while_loop(is_too_long, lambda length: length / 2, jnp.ones_like(before))
         return d - length * change, count + 1
 
-    def goes_on(state: tuple) -> Array:
-        return (miss(state[0]) > tolerance) & (state[1] < method.steps)
+    def goes_on(state: tuple[Array, Array]) -> Array:
+        return (worst_error(state[0]) > tolerance) & (state[1] < method.steps)
 
     d, _ = loops.while_loop(goes_on, step, (jnp.zeros_like(circuit.g), jnp.int32(0)))
-    return d, miss(d)
+    return d, worst_error(d)
 
 
 @_voltages.defjvp
-def _implicitly(method: Method, primals: tuple, tangents: tuple) -> tuple:
-    d, miss = _voltages(method, *primals)
-    _, push = jax.jvp(lambda circuit: method.residual(circuit, d), primals, tangents)
-    return (d, miss), (-_linear(method, primals[0], d, push), jnp.zeros_like(miss))
+def _voltages_jvp(
+    method: Method, primals: tuple[Circuit], tangents: tuple[Circuit]
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """Differentiate the voltages through the circuit's equation, and not through Newton's steps."""
+    d, residual = _voltages(method, *primals)
+    _, imbalance = jax.jvp(lambda circuit: method.residual(circuit, d), primals, tangents)
+    return (d, residual), (
+        -_solve_linearised(method, primals[0], d, imbalance),
+        jnp.zeros_like(residual),
+    )
 
 
-def _linear(method: Method, circuit: Circuit, d: Array, b: Array) -> Array:
+def _solve_linearised(method: Method, circuit: Circuit, d: Array, b: Array) -> Array:
     """Solve `(1 + K j'(d)) x = b`, in its symmetric form. If that fails, `x` is NaN."""
     slope = jax.jvp(functools.partial(method.currents, circuit), (d,), (jnp.ones_like(d),))[1]
     root, tolerance = jnp.sqrt(slope), 2 * tolerance_of(Method(), d)
 
-    def solve(apply: Callable[[Array], Array], b: Array) -> Any:
+    def solve(apply: Callable[[Array], Array], b: Array) -> Array:
         scale = jnp.where(_largest(b) == 0, 1, _largest(b))
-        x, _ = cg(apply, b / scale, tol=tolerance, maxiter=_CG_STEPS)
+        x, _ = cg(apply, b / scale, tol=tolerance, maxiter=_CG_STEPS)  # type: ignore[no-untyped-call]
         return jnp.where(_largest(apply(x) - b / scale) <= tolerance**0.5, x * scale, jnp.nan)
 
     def apply(z: Array) -> Array:

@@ -1,8 +1,8 @@
-"""The solvers' public forms, which check their arguments."""
+"""The public functions of `ja.circuits`, which check their arguments and call the solvers."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +12,27 @@ from jax.typing import ArrayLike
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.hardware.circuits import linear_circuit, nonlinear_circuit
+from jaxanalog._src.hardware.circuits.linear_circuit import Matrix
 from jaxanalog._src.hardware.circuits.nonlinear_circuit import Circuit, Method
 
 
 class ConvergenceError(ValueError):
-    """A circuit was not solved to its tolerance."""
+    """The error that `solve`, or a read with `ja.Wires`, raises if it misses its tolerance.
+
+    >>> issubclass(ConvergenceError, ValueError)
+    True
+    """
 
 
 class Solution(NamedTuple):
-    """The result of `solve`.
+    """The output currents that `solve` finds, and how well it found them.
+
+        currents[j] = sum over i of the current through device (i, j)
 
     Attributes:
-        currents: In amperes, `[..., outputs]`. They are NaN for an input that was not solved.
-        converged: Whether each input was, `[...]`.
-        residual: The largest error in a device's voltage balance, over the largest input.
+        currents: Each column's current in amperes, `[..., outputs]`. NaN if it was not solved.
+        converged: Whether the circuit was solved for each input, `[...]`.
+        residual: The largest error in a device's voltage balance, over the largest input, `[...]`.
     """
 
     currents: Array
@@ -38,25 +45,26 @@ def effective_conductance(g: ArrayLike, *, row_ohms: ArrayLike, column_ohms: Arr
 
     Driving the columns, and reading the rows, gives `volts @ matrix.T`. The solve is direct, so it
     has no tolerance and always ends. Its linear systems are differentiated implicitly, with respect
-    to all three arguments. A traced one that is negative gives NaN.
+    to all three arguments. A traced argument that is negative gives NaN.
 
     Args:
         g: Conductances in siemens, `[..., inputs, outputs]`.
-        row_ohms: The resistance of one segment of a row.
-        column_ohms: That of one segment of a column.
+        row_ohms: The resistance of one segment of a row, in ohms.
+        column_ohms: The resistance of one segment of a column, in ohms.
 
     >>> effective_conductance([[0.25]], row_ohms=1, column_ohms=3)
     Array([[0.125]], dtype=float32)
     """
     g = _conductances(g)
     wires, signature = _wires(g, row_ohms, column_ohms), "(m,n)->(m,n)"
+    matrix: Array
     if any(map(checks.is_traced, (g, *wires.values()))) or jax.default_backend() != "cpu":
-        return jnp.vectorize(
-            functools.partial(linear_circuit.matrix, **wires), signature=signature
-        )(g)
-    return jax.device_put(
-        np.vectorize(lambda g: linear_circuit.solved(g, **wires), signature=signature)(g)
-    )
+        with_jax = functools.partial(linear_circuit.matrix, **wires)
+        matrix = jnp.vectorize(with_jax, signature=signature)(g)
+    else:  # NumPy needs no compiling.
+        with_numpy = np.vectorize(lambda g: linear_circuit.solved(g, **wires), signature=signature)
+        matrix = jax.device_put(with_numpy(g))
+    return matrix
 
 
 def solve(
@@ -78,9 +86,9 @@ def solve(
 
     Args:
         g: Conductances in siemens at small voltages, `[inputs, outputs]`.
-        volts: `[..., inputs]`.
-        row_ohms: The resistance of one segment of a row.
-        column_ohms: That of one segment of a column.
+        volts: The voltages that drive the rows, `[..., inputs]`.
+        row_ohms: The resistance of one segment of a row, in ohms.
+        column_ohms: The resistance of one segment of a column, in ohms.
         gated: Whether an input of exactly 0 disconnects its row's devices.
         nonlinearity: `a` in 1/V, for devices that carry `g sinh(a V) / a`.
         curve: A rising function `f(V)` of each element, for devices that carry `g f(V)`.
@@ -107,11 +115,12 @@ def solve(
     )
     if curve is not None:
         checks.result("curve", curve(jnp.zeros_like(g)), g.shape)
-    bend = _amount("nonlinearity", 0 if nonlinearity is None else nonlinearity, g)
+    steepness = _amount("nonlinearity", 0 if nonlinearity is None else nonlinearity, g)
     inputs = volts.reshape(-1, len(g), 1).astype(g.dtype)
-    circuit = Circuit(g, inputs, **_wires(g, row_ohms, column_ohms), nonlinearity=bend)
+    wires = _wires(g, row_ohms, column_ohms).values()
+    circuit = Circuit(*map(jnp.asarray, (g, inputs, *wires, steepness)))
     currents, residual = _each_input(method, checks.flag("gated", gated), circuit)
-    limit, shape = nonlinear_circuit.tolerance_of(method, g), volts.shape[:-1]
+    limit, shape = nonlinear_circuit.tolerance_of(method, circuit.g), volts.shape[:-1]
     if checks.is_anywhere(failed := ~(residual <= limit)):
         raise ConvergenceError(
             f"volts has {failed.sum()} of {len(failed)} inputs that were not solved, with a"
@@ -124,14 +133,18 @@ def solve(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _each_input(method: Method, gated: bool, circuit: Circuit) -> tuple[Array, Array]:
+    """Solve the circuit for each input in turn. `circuit.volts` is `[count, inputs, 1]`."""
     one = functools.partial(nonlinear_circuit.currents, method, gated)
-    return lax.map(lambda volts: one(circuit._replace(volts=volts)), circuit.volts)
+    currents, residual = lax.map(lambda volts: one(circuit._replace(volts=volts)), circuit.volts)
+    return currents, residual
 
 
-def _real(name: str, value: Any) -> Any:
-    """Return floats of at least 32 bits. Those that are known stay on the host."""
+def _real(name: str, value: object) -> Matrix:
+    """Return a value as floats of at least 32 bits: NumPy's, unless it is traced."""
     try:
-        array = (jnp if any(map(checks.is_traced, jax.tree.leaves(value))) else np).asarray(value)
+        array: Matrix = (jnp if any(map(checks.is_traced, jax.tree.leaves(value))) else np).asarray(
+            value
+        )
     except (TypeError, ValueError):
         array = np.array(None)
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
@@ -139,12 +152,13 @@ def _real(name: str, value: Any) -> Any:
     return array.astype(jax.dtypes.canonicalize_dtype(jnp.promote_types(array.dtype, jnp.float32)))
 
 
-def _conductances(value: Any) -> Any:
+def _conductances(value: object) -> Matrix:
+    """Return `g`, if it is a matrix of finite siemens. Bad traced entries become NaN."""
     g = _real("g", value)
     if g.ndim < 2 or not g.size:
         raise ValueError(f"g has shape {g.shape}; use conductances [inputs, outputs]")
     is_bad = ~((g >= 0) & (g < np.inf))
-    if checks.is_anywhere(is_bad):
+    if not checks.is_traced(is_bad) and is_bad.any():
         place = tuple(map(int, np.argwhere(is_bad)[0]))
         raise ValueError(
             f"g is {lax.stop_gradient(g)[place]:g} at {place}; use finite siemens >= 0, and for"
@@ -153,14 +167,15 @@ def _conductances(value: Any) -> Any:
     return jnp.where(is_bad, jnp.nan, g) if checks.is_traced(g) else g
 
 
-def _amount(name: str, value: Any, like: Array) -> Any:
+def _amount(name: str, value: ArrayLike, like: Matrix) -> Matrix:
+    """Return one number that is not negative, in the type of `like`. A bad traced one is NaN."""
     if not checks.is_traced(value):
         return np.asarray(checks.number(name, value, at_least=0), like.dtype)
     if jnp.ndim(value):
         raise ValueError(f"{name} is {checks.describe(value)}; use one number, or jax.vmap")
-    return jnp.where(value >= 0, value, jnp.nan).astype(like.dtype)
+    return jnp.where(jnp.greater_equal(value, 0), value, jnp.nan).astype(like.dtype)
 
 
-def _wires(g: Array, row_ohms: Any, column_ohms: Any) -> dict[str, Array]:
+def _wires(g: Matrix, row_ohms: ArrayLike, column_ohms: ArrayLike) -> dict[str, Matrix]:
     given = {"row_ohms": row_ohms, "column_ohms": column_ohms}
     return {name: _amount(name, value, g) for name, value in given.items()}

@@ -1,34 +1,39 @@
-"""The settings that all devices share, and the methods that make a family of them."""
+"""The base class of devices: the settings that all share, and the methods that a family defines."""
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.frozen_config import Config, setting
+from jaxanalog._src.hardware import user_classes
 from jaxanalog._src.hardware.devices.device_drift import Drift
-from jaxanalog._src.hardware.devices.signatures import check_methods
 
-Own = dict[str, Array]
-"""Each device's own parameters and hidden states, by name."""
+DeviceArrays = dict[str, Array]
+"""Devices' parameters or states, by name. Each array has one element for each device.
+
+It is a dict because a family of devices, a user's too, adds names of its own.
+"""
+Own = DeviceArrays
 
 Shortcut = Literal["constant", "linear", "smooth"]
 
 
-def amount(**limits: float) -> Any:
-    """Declare a size that is off by default."""
-    return setting(None, checks.number, at_least=0, **limits)
+def amount(**limits: float) -> float | None:
+    """Declare a field for the size of an effect, which is None (off) by default."""
+    field: float | None = setting(None, checks.number, at_least=0, **limits)
+    return field
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Device(Config, abc.ABC):
-    """A kind of device. It has no variation or noise unless asked for.
+    """The base class of devices, which model a memory element's response to one pulse.
 
-    A family defines `response`, and if it needs them `parameters`, `hidden_states`, `advance`
-    and `noise`. Each device draws its own parameters once, from standard normals `z1` to `z4`:
+    There is no variation or noise unless it is asked for. Each device of an array draws its own
+    parameters once, from standard normals `z1` to `z4`:
 
         step_up   = step |1 + step_variation z1 + asymmetry_variation z2 + min(asymmetry, 0)|
         step_down = step |1 + step_variation z1 - asymmetry_variation z2 - max(asymmetry, 0)|
@@ -38,6 +43,28 @@ class Device(Config, abc.ABC):
     A pulse adds the response and its noise, and clips the result to the bounds. The model is that
     of Gokmen and Vlasov, Front. Neurosci. 10, 333 (2016), with the conventions of aihwkit 1.2.
 
+    For a family of your own, define `response`, and if you need them `parameters`,
+    `hidden_states`, `advance`, `noise` and `nominal_step`. It gets all the effects below, and runs
+    in every cell and algorithm:
+
+    >>> import dataclasses
+    >>> import jax.numpy as jnp
+    >>> import jaxanalog as ja
+    >>> @dataclasses.dataclass(frozen=True, kw_only=True)
+    ... class Saturating(ja.devices.Device):
+    ...     rate: float = 2.0
+    ...
+    ...     def response(self, w, own):
+    ...         up = own["step_up"] * jnp.exp(-self.rate * w)
+    ...         return up, -own["step_down"] * jnp.exp(self.rate * w)
+    >>> Saturating(step=0.01, cycle_noise=0.3).replace(rate=1.5).rate
+    1.5
+
+    `ja.testing.check_device` tests such a device, and a config file names its class as
+    `kind = "module:Saturating"`. To build a family into the package, put it in a new file in
+    `jaxanalog/_src/hardware/devices`, with a default for each field, and export it from
+    `jaxanalog/devices.py`. Config files, the command and the contract tests then find it by name.
+
     Attributes:
         step: The scale of one pulse's change, in weight units.
         w_min: The nominal lower bound, in weight units.
@@ -46,17 +73,18 @@ class Device(Config, abc.ABC):
             smaller than `step`.
         step_variation: Device-to-device standard deviation of both steps, as a share of `step`.
         step_distribution: "log_normal" uses `exp(step_variation z1)` for `1 + step_variation z1`.
-        asymmetry_variation: As `step_variation`, for the part that is opposite in the two steps.
+        asymmetry_variation: Device-to-device standard deviation of what is added to the up step and
+            taken from the down step, as a share of `step`.
         w_min_variation: Device-to-device standard deviation of `w_min`, as a share of it.
-        w_max_variation: The same for `w_max`.
+        w_max_variation: Device-to-device standard deviation of `w_max`, as a share of it.
         allow_inverted: Drop the absolute values above, so that some devices step the wrong way.
             One whose bounds cross is stuck between them.
-        cycle_noise: Pulse-to-pulse standard deviation of a step, as a share.
-        cycle_noise_kind: A share of that pulse's own step if "proportional", and of `step_up` or
-            `step_down` if "additive".
+        cycle_noise: Pulse-to-pulse standard deviation of a step, as a share of a step.
+        cycle_noise_kind: Which step `cycle_noise` is a share of: the pulse's own mean step if
+            "proportional", and `step_up` or `step_down` if "additive".
         write_noise: Standard deviation, in multiples of `step`, of an error that each write leaves
             on what is read. The next write replaces it, so it does not build up.
-        write_noise_on_set: Whether setting the weights directly leaves that error too.
+        write_noise_on_set: Whether setting the weights directly leaves write noise too.
         stuck_fraction: The probability that a device is stuck at a value that no pulse changes.
         stuck_range: Stuck values are uniform within the device's bounds, and within
             `+-stuck_range` weight units if it is given.
@@ -65,11 +93,13 @@ class Device(Config, abc.ABC):
         reference_variation: Device-to-device standard deviation of the reference, in weight units.
         subtract_symmetry_point: Add to the reference the value at which up and down steps cancel.
             A device that has none between its bounds is left as it is.
-        symmetry_pairs: Estimate that value by this many pairs of pulses from 0, not exactly.
-        reset_value: The weight that a reset gives, and towards which it decays.
-        reset_variation: Its device-to-device standard deviation, in weight units.
-        reset_adds_symmetry_point: Add a subtracted symmetry point to it, as aihwkit 1.2 does.
-        reset_noise: Its reset-to-reset standard deviation, in weight units.
+        symmetry_pairs: Estimate the symmetry point by this many pairs of pulses from 0. None
+            finds it exactly.
+        reset_value: The weight that a reset gives, and towards which a device decays.
+        reset_variation: Device-to-device standard deviation of `reset_value`, in weight units.
+        reset_adds_symmetry_point: Add a subtracted symmetry point to `reset_value`, as aihwkit 1.2
+            does.
+        reset_noise: Reset-to-reset standard deviation of `reset_value`, in weight units.
         lifetime: Each optimizer step takes `1 / lifetime` of the way to the reset value.
         lifetime_variation: Device-to-device standard deviation of `lifetime`, as a share of it.
         diffusion: Standard deviation added at each optimizer step, in weight units.
@@ -112,8 +142,11 @@ class Device(Config, abc.ABC):
     drift: Drift | None = setting(None, checks.instance, kind=Drift, example="ja.devices.Drift()")
 
     shortcut: ClassVar[Shortcut | None] = None
-    """A promise about how `response` and `noise` depend on `w`, which lets the fast engine take
-    many pulses at once. Without one, or with hidden states, every pulse is replayed."""
+    """A promise that `response` and `noise` are "constant", "linear" or "smooth" in `w`.
+
+    It lets the fast engine take many pulses at once. Without one, or with hidden states, every
+    pulse is replayed.
+    """
 
     def __init_subclass__(cls) -> None:
         nearest = next(k for k in cls.__mro__ if {"shortcut", "response", "noise"} & vars(k).keys())
@@ -135,46 +168,51 @@ class Device(Config, abc.ABC):
             self._refuse_idle(name, "subtract_symmetry_point", self.subtract_symmetry_point)
         spans_zero = self.w_min < 0 < self.w_max
         self._refuse_idle("subtract_symmetry_point", "w_min < 0 < w_max", spans_zero)
-        if not type(self).__module__.startswith(f"{__package__}."):
-            check_methods(self)
-            checks.number(f"{type(self).__name__}.nominal_step", self.nominal_step, above=0)
+        if not user_classes.is_built_in(self):
+            _check_user_family(self)
 
     @abc.abstractmethod
-    def response(self, w: Array, own: Own) -> tuple[Array, Array]:
+    def response(self, w: Array, own: DeviceArrays) -> tuple[Array, Array]:
         """Return the mean change of `w` under one up pulse, and under one down pulse.
 
-        `own` holds `step_up`, `step_down`, `w_min`, `w_max`, and the family's parameters and
-        hidden states. All arrays have one shape, and each element is a device.
+        Both changes are signed, in weight units. `own` holds each device's `step_up`, `step_down`,
+        `w_min` and `w_max`, and the family's parameters and hidden states. All arrays have one
+        shape, and each element is a device.
         """
 
-    def parameters(self, key: Array, shape: tuple[int, ...]) -> Own:
-        """Draw the family's own fixed parameters, each an array of this shape."""
+    def parameters(self, key: Array, shape: tuple[int, ...]) -> DeviceArrays:
+        """Draw the fixed parameters that the family adds, each an array of `shape`."""
         return {}
 
     def hidden_states(self) -> dict[str, float]:
         """Return the initial value of each state that a device has besides its weight."""
         return {}
 
-    def advance(self, w: Array, own: Own, is_up: Array) -> Own:
-        """Return the hidden states after a pulse. `w` and `own` are those before it."""
+    def advance(self, w: Array, own: DeviceArrays, is_up: Array) -> DeviceArrays:
+        """Return the hidden states after a pulse. `w` and `own` are from before the pulse."""
         return {}
 
-    def noise(self, w: Array, own: Own, step: Array, is_up: Array) -> Array:
-        """Return the standard deviation of a pulse whose mean is `step`, over `cycle_noise`."""
+    def noise(self, w: Array, own: DeviceArrays, step: Array, is_up: Array) -> Array:
+        """Return the standard deviation of a pulse of mean `step`, for a `cycle_noise` of 1."""
         if self.cycle_noise_kind == "additive":
             return jnp.where(is_up, own["step_up"], own["step_down"])
         return step
-
-    def _scattered(self, w: Array, own: Own, is_up: Array, normal: Array) -> Array:
-        """Return a pulse's noise, with a variance of 1, for a standard normal draw."""
-        return normal
 
     @property
     def nominal_step(self) -> float:
         """The change that algorithms expect of one pulse, when they work out how many to send."""
         return self.step
 
+    def _unit_noise(self, w: Array, own: DeviceArrays, is_up: Array, normal: Array) -> Array:
+        """Turn a standard normal draw into a pulse's noise, with a variance of 1."""
+        return normal
 
+    def _bounds(self, low: Array, high: Array, deviations: DeviceArrays) -> tuple[Array, Array]:
+        """Return each device's final bounds, from those drawn and from its other deviations."""
+        return low, high
+
+
+# Each setting on the left has no effect while the one on the right is None.
 _NEEDS = {
     "step_distribution": "step_variation",
     "cycle_noise_kind": "cycle_noise",
@@ -185,7 +223,23 @@ _NEEDS = {
 }
 
 
-def check_device(name: str, value: Any) -> Device:
+def check_device(name: str, value: object) -> Device:
     """Return `value` if it is a device."""
     example = "a device, such as ja.presets.gokmen_vlasov or ja.devices.SoftBounds()"
-    return checks.instance(name, value, kind=Device, example=example)
+    device: Device = checks.instance(name, value, kind=Device, example=example)
+    return device
+
+
+def _check_user_family(device: Device) -> None:
+    """Raise unless a device of a user's class can be compiled, and its settings have an effect."""
+    family = type(device)
+    user_classes.check_fields(device, class_variables={"shortcut"})
+    if family.shortcut is not None:
+        checks.choice(f"{family.__name__}.shortcut", family.shortcut, options=get_args(Shortcut))
+    if device.cycle_noise is None and "noise" in vars(family):
+        raise ValueError(
+            f"cycle_noise is None, so {family.__name__}.noise would do nothing; set it to 1, or to"
+            " 0 for no noise"
+        )
+    user_classes.check_device_methods(device)
+    checks.number(f"{family.__name__}.nominal_step", device.nominal_step, above=0)

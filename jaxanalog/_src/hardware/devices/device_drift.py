@@ -11,7 +11,7 @@ from jaxanalog._src.base.frozen_config import Config, setting
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Drift(Config):
-    """A power law in the time `t` since a device was written to `w0`.
+    """Drift of a pulsed device, by a power of the time `t` since it was written to `w0`.
 
         w  = rest + (w0 - rest) max(t / onset, 1)^-nu + noise z
         nu = exponent (1 + exponent_variation z1) (1 + exponent_noise z2) - exponent_slope ln g
@@ -23,14 +23,14 @@ class Drift(Config):
     Attributes:
         exponent: The mean exponent.
         onset: The time at which drift starts, in seconds.
-        rest: The weight towards which devices drift.
+        rest: The weight towards which devices drift, in weight units.
         exponent_variation: Device-to-device standard deviation of the exponent, as a share of it.
-        exponent_noise: The same from one call to the next.
+        exponent_noise: Standard deviation of the exponent each time that time passes, as a share.
         exponent_slope: How much the exponent falls for each e-fold of conductance.
-        zero_conductance: The weight at which the conductance would be zero.
+        zero_conductance: The weight at which the conductance would be zero, in weight units.
         unit_conductance: The conductance at which `exponent` holds, in weight units.
         noise: Standard deviation added after the drift, in weight units.
-        tolerance: A change of the weight by more than this counts as a write.
+        tolerance: A change by more than this many weight units counts as a write.
     """
 
     exponent: float = setting(0.05, checks.number, above=0)
@@ -53,7 +53,10 @@ class Drift(Config):
 def drifted(
     seed: Array, drift: Drift, exponent: Array, start: Array, w: Array, seconds: Array
 ) -> Array:
-    """Return the weights `seconds` after they were written to `start`. They are now `w`."""
+    """Return the weights `seconds` after they were written to `start`.
+
+    `w` are the present weights, on which the exponent may depend.
+    """
     if drift.exponent_noise:
         exponent *= 1 + drift.exponent_noise * prng.normal_like(prng.fork(seed, 0), w)
     if drift.exponent_slope:

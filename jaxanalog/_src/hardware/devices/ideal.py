@@ -2,19 +2,24 @@
 
 import dataclasses
 
+import jax.numpy as jnp
 from jax import Array
 
-from jaxanalog._src.hardware.devices.device import Device, Own
+from jaxanalog._src.hardware.devices.device import Device, DeviceArrays
 
+# How the names of the settings that apply to an ideal device start.
 _APPLIES = ("step", "reset_", "lifetime", "diffusion", "drift")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Ideal(Device):
-    """The weight changes by exactly the amount asked for, as a floating-point number would.
+    """A device that changes by exactly the amount asked for, as a floating-point number would.
 
-    It can still decay, diffuse, drift and be reset. `step` is only the unit in which buffered
-    algorithms and mixed precision write to it. Other settings of `Device` are refused.
+        w = w - rate x d
+
+    It can still decay, diffuse, drift and be reset. `step`, in weight units, is only the amount
+    in which buffered algorithms and mixed precision write to it. Other settings of `Device` are
+    refused.
     """
 
     def __post_init__(self) -> None:
@@ -33,5 +38,8 @@ class Ideal(Device):
                     " use ConstantStep"
                 )
 
-    def response(self, w: Array, own: Own) -> tuple[Array, Array]:
+    def response(self, w: Array, own: DeviceArrays) -> tuple[Array, Array]:
         return own["step_up"], -own["step_down"]
+
+    def _bounds(self, low: Array, high: Array, deviations: DeviceArrays) -> tuple[Array, Array]:
+        return low * jnp.inf, high * jnp.inf

@@ -8,24 +8,24 @@ from jax import Array
 
 from jaxanalog._src.base import checks, prng
 from jaxanalog._src.base.frozen_config import setting
-from jaxanalog._src.hardware.devices.device import Device, Own, amount
-from jaxanalog._src.hardware.devices.variation import spreads
+from jaxanalog._src.hardware.devices.device import Device, DeviceArrays, amount
+from jaxanalog._src.hardware.devices.sampling import draw_deviations
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class LinearStep(Device):
-    """The step shrinks linearly towards each bound, by a share that need not be all of it.
+    """A device whose step shrinks linearly towards each bound, but need not vanish there.
 
         up = step_up (1 - slope_up w / w_max)        down = -step_down (1 - slope_down w / w_min)
 
-    Towards a bound of zero the step is constant. Source: aihwkit 1.2, described in Rasch et al.,
-    IEEE AICAS 2021. `Device` lists the other fields.
+    Steps are in weight units. Towards a bound of zero the step is constant. Source: aihwkit 1.2,
+    described in Rasch et al., IEEE AICAS 2021. `Device` lists the other fields.
 
     Attributes:
         slope_up: The share of the up step that is lost at `w_max`.
         slope_down: The share of the down step that is lost at `w_min`.
-        slope_up_variation: Device-to-device standard deviation of `slope_up`, in its units.
-        slope_down_variation: The same for `slope_down`.
+        slope_up_variation: Device-to-device standard deviation of `slope_up`, which is added to it.
+        slope_down_variation: Device-to-device standard deviation of `slope_down`, added to it.
         allow_growing: Keep negative slopes. Otherwise each device takes the absolute value.
         slope_bounds: Whether the equations use the "nominal" bounds, or each device's "own".
         reverse_up: Use `w_min - reverse_margin` for `w_max`, so that up steps grow with `w`.
@@ -57,22 +57,22 @@ class LinearStep(Device):
         is_reversed = self.reverse_up or self.reverse_down
         self._refuse_idle("reverse_margin", "reverse_up or reverse_down", is_reversed)
 
-    def parameters(self, key: Array, shape: tuple[int, ...]) -> Own:
+    def parameters(self, key: Array, shape: tuple[int, ...]) -> DeviceArrays:
         seed, up, down = prng.seeds(key), self.slope_up_variation, self.slope_down_variation
-        spread = spreads(seed, shape, up=up, down=down)
+        deviations = draw_deviations(seed, shape, up=up, down=down)
         slopes = {
-            "slope_up": self.slope_up + spread["up"],
-            "slope_down": self.slope_down + spread["down"],
+            "slope_up": self.slope_up + deviations["up"],
+            "slope_down": self.slope_down + deviations["down"],
         }
         return slopes if self.allow_growing else {k: jnp.abs(v) for k, v in slopes.items()}
 
-    def response(self, w: Array, own: Own) -> tuple[Array, Array]:
-        is_own = self.slope_bounds == "own"
-        low, high = (own["w_min"], own["w_max"]) if is_own else (self.w_min, self.w_max)
+    def response(self, w: Array, own: DeviceArrays) -> tuple[Array, Array]:
+        is_varied = self.slope_bounds == "own"
+        low, high = (own["w_min"], own["w_max"]) if is_varied else (self.w_min, self.w_max)
 
-        def left(slope: Array, end: Array | float) -> Array:
+        def factor(slope: Array, end: Array | float) -> Array:
             return 1 - slope * w / jnp.where(end == 0, jnp.inf, end)
 
-        up = left(own["slope_up"], low - self.reverse_margin if self.reverse_up else high)
-        down = left(own["slope_down"], high + self.reverse_margin if self.reverse_down else low)
+        up = factor(own["slope_up"], low - self.reverse_margin if self.reverse_up else high)
+        down = factor(own["slope_down"], high + self.reverse_margin if self.reverse_down else low)
         return own["step_up"] * up, -own["step_down"] * down

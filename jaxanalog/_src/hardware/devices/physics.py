@@ -1,7 +1,12 @@
 """What happens to devices: one pulse, being set or reset, and the passing of time.
 
-`own` holds their fixed parameters. `state` holds the weight `w`, from which any reference has
-been subtracted, and whatever else changes.
+`fixed` holds the devices' fixed parameters, which `sampling` lists. `state` holds what changes:
+
+- `w`: the weight, which is the device's value less any reference;
+- the hidden states of the device's family;
+- with write noise, `write_error`: what a read adds to `w` until the next write, in weight units;
+- with drift, `drift_seconds`: the time since the last write, `drift_start`: the weight that was
+  written then, and `drift_end`: the weight after the last drift, by which a new write is noticed.
 """
 
 import jax.numpy as jnp
@@ -9,55 +14,64 @@ from jax import Array
 
 from jaxanalog._src.base import prng
 from jaxanalog._src.base.arrays import only_where
-from jaxanalog._src.hardware.devices.device import Device, Own
+from jaxanalog._src.hardware.devices.device import Device, DeviceArrays
 from jaxanalog._src.hardware.devices.device_drift import drifted
 
 
-def bounds(own: Own) -> tuple[Array, Array]:
+def bounds(fixed: DeviceArrays) -> tuple[Array, Array]:
     """Return the lowest and the highest weight that each device can hold."""
-    if "reference" not in own:
-        return own["w_min"], own["w_max"]
-    return own["w_min"] - own["reference"], own["w_max"] - own["reference"]
+    if "reference" not in fixed:
+        return fixed["w_min"], fixed["w_max"]
+    return fixed["w_min"] - fixed["reference"], fixed["w_max"] - fixed["reference"]
 
 
-def confine(w: Array, own: Own) -> Array:
+def confine(w: Array, fixed: DeviceArrays) -> Array:
     """Return the nearest weights that the devices can hold."""
-    return jnp.clip(w, *bounds(own))
+    return jnp.clip(w, *bounds(fixed))
 
 
-def value(w: Array, own: Own) -> Array:
-    """Return the devices' own values, of which their response is a function."""
-    return w + own["reference"] if "reference" in own else w
+def _device_value(w: Array, fixed: DeviceArrays) -> Array:
+    """Return the weights with any reference added back, as a device's equations take them."""
+    return w + fixed["reference"] if "reference" in fixed else w
 
 
-def mean_steps(device: Device, w: Array, own: Own) -> tuple[Array, Array]:
+def mean_steps(device: Device, w: Array, fixed: DeviceArrays) -> tuple[Array, Array]:
     """Return the mean change under an up pulse, and under a down pulse."""
-    up, down = (_usable(step, w, own) for step in device.response(value(w, own), own))
+    up, down = (
+        _unless_stuck(step, w, fixed) for step in device.response(_device_value(w, fixed), fixed)
+    )
     return up, down
 
 
-def step_noise(device: Device, w: Array, own: Own, step: Array, is_up: Array | bool) -> Array:
-    """Return the standard deviation of a pulse whose mean is `step`, with either sign."""
-    share = device.noise(value(w, own), own, step, jnp.broadcast_to(is_up, w.shape))
-    return (device.cycle_noise or 0) * _usable(share, w, own)
+def step_noise(
+    device: Device, w: Array, fixed: DeviceArrays, step: Array, is_up: Array | bool
+) -> Array:
+    """Return the standard deviation of a pulse whose mean is `step`. It may be negative."""
+    share = device.noise(_device_value(w, fixed), fixed, step, jnp.broadcast_to(is_up, w.shape))
+    return (device.cycle_noise or 0) * _unless_stuck(share, w, fixed)
 
 
-def _usable(result: Array, w: Array, own: Own) -> Array:
-    """A family's equations may divide by the range, which is zero in a stuck device."""
-    return jnp.where(own["w_max"] > own["w_min"], result, 0).astype(w.dtype)
+def _unless_stuck(result: Array, w: Array, fixed: DeviceArrays) -> Array:
+    """Return a result with 0 for stuck devices, where a family may divide by a range of 0."""
+    return jnp.where(fixed["w_max"] > fixed["w_min"], result, 0).astype(w.dtype)
 
 
-def pulse(device: Device, own: Own, state: Own, is_up: Array, normal: Array) -> Own:
+def pulse(
+    device: Device, fixed: DeviceArrays, state: DeviceArrays, is_up: Array, normal: Array
+) -> DeviceArrays:
     """Return the weight and the hidden states after one pulse, given a standard normal draw."""
-    w, known = state["w"], own | state
-    change = jnp.where(is_up, *mean_steps(device, w, known))
+    w, arrays = state["w"], fixed | state
+    change = jnp.where(is_up, *mean_steps(device, w, arrays))
     if device.cycle_noise:
-        draw = device._scattered(value(w, own), known, is_up, normal)
-        change += step_noise(device, w, known, change, is_up) * draw
-    return {"w": confine(w + change, own), **device.advance(value(w, own), known, is_up)}
+        draw = device._unit_noise(_device_value(w, fixed), arrays, is_up, normal)
+        change += step_noise(device, w, arrays, change, is_up) * draw
+    return {
+        "w": confine(w + change, fixed),
+        **device.advance(_device_value(w, fixed), arrays, is_up),
+    }
 
 
-def initial(device: Device, like: Array) -> Own:
+def initial(device: Device, like: Array) -> DeviceArrays:
     """Return the state of new devices, before their weights are set."""
     start = {"w": 0.0, **device.hidden_states()}
     if device.write_noise:
@@ -67,13 +81,15 @@ def initial(device: Device, like: Array) -> Own:
     return {name: jnp.full(like.shape, value, like.dtype) for name, value in start.items()}
 
 
-def apparent(state: Own) -> Array:
-    """Return what a perfect read would give."""
+def apparent(state: DeviceArrays) -> Array:
+    """Return the weights as a perfect read gives them, with their write errors."""
     return state["w"] + state["write_error"] if "write_error" in state else state["w"]
 
 
-def written(seed: Array, device: Device, state: Own, where: Array | None = None) -> Own:
-    """Return the state with new write errors."""
+def written(
+    seed: Array, device: Device, state: DeviceArrays, where: Array | None = None
+) -> DeviceArrays:
+    """Return the state with new write errors, for the devices that `where` marks or for all."""
     if not (noise := device.write_noise):
         return state
 
@@ -86,44 +102,48 @@ def written(seed: Array, device: Device, state: Own, where: Array | None = None)
     return state | {"write_error": only_where(where, errors, (position,), old)}
 
 
-def assigned(seed: Array | None, device: Device, own: Own, state: Own, w: Array) -> Own:
+def assigned(
+    seed: Array | None, device: Device, fixed: DeviceArrays, state: DeviceArrays, w: Array
+) -> DeviceArrays:
     """Return the state with the weights set directly. Without a seed they read back exactly."""
-    state = state | {"w": confine(w, own)}
+    state = state | {"w": confine(w, fixed)}
     if device.write_noise:
         state["write_error"] = jnp.zeros_like(w)
     return written(seed, device, state) if seed is not None and device.write_noise_on_set else state
 
 
-def reset(seed: Array, device: Device, own: Own, state: Own) -> Own:
+def reset(seed: Array, device: Device, fixed: DeviceArrays, state: DeviceArrays) -> DeviceArrays:
     """Return the state after a reset pulse. Hidden states, such as wear, outlast it."""
-    w = jnp.zeros_like(state["w"]) + own.get("reset_value", 0)
+    w = jnp.zeros_like(state["w"]) + fixed.get("reset_value", 0)
     if device.reset_noise:
         w += device.reset_noise * prng.normal_like(prng.fork(seed, "reset"), w)
-    return written(seed, device, state | {"w": confine(w, own)})
+    return written(seed, device, state | {"w": confine(w, fixed)})
 
 
-def relaxed(seed: Array, device: Device, own: Own, state: Own) -> Own:
+def relaxed(seed: Array, device: Device, fixed: DeviceArrays, state: DeviceArrays) -> DeviceArrays:
     """Return the state after one optimizer step's diffusion and decay, which count as a write."""
     if not device.diffusion and not device.lifetime:
         return state
     w = state["w"]
     if device.diffusion:
-        w = confine(w + own["diffusion"] * prng.normal_like(prng.fork(seed, "walk"), w), own)
+        w = confine(w + fixed["diffusion"] * prng.normal_like(prng.fork(seed, "walk"), w), fixed)
     if device.lifetime:
-        w = confine(w - own["decay_rate"] * (w - own.get("reset_value", 0)), own)
+        w = confine(w - fixed["decay_rate"] * (w - fixed.get("reset_value", 0)), fixed)
     return written(seed, device, state | {"w": w})
 
 
-def aged(seed: Array, device: Device, own: Own, state: Own, seconds: Array) -> Own:
-    """Return the state after `seconds` more. A device that has changed starts its clock again."""
+def aged(
+    seed: Array, device: Device, fixed: DeviceArrays, state: DeviceArrays, seconds: Array
+) -> DeviceArrays:
+    """Return the state after `seconds` more of drift. A write restarts a device's clock."""
     if device.drift is None:
         return state
     w = state["w"]
-    rounding = 2 * jnp.finfo(w.dtype).eps * jnp.abs(apparent(state))
+    rounding = 2 * jnp.finfo(w.dtype).eps * jnp.abs(apparent(state))  # type: ignore[no-untyped-call]
     is_new = jnp.abs(w - state["drift_end"]) > device.drift.tolerance + rounding
     start = jnp.where(is_new, w, state["drift_start"])
     seconds = jnp.where(is_new, 0, state["drift_seconds"]) + seconds
-    w = drifted(prng.fork(seed, "drift"), device.drift, own["drift_exponent"], start, w, seconds)
-    w = confine(w, own)
+    w = drifted(prng.fork(seed, "drift"), device.drift, fixed["drift_exponent"], start, w, seconds)
+    w = confine(w, fixed)
     clock = {"drift_seconds": seconds, "drift_start": start, "drift_end": jnp.copy(w)}
     return written(seed, device, state | clock | {"w": w})

@@ -1,7 +1,7 @@
 """The phase-change memory of IBM's Hermes chip."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,16 +9,16 @@ from jax import Array
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.frozen_config import continuous, setting
 from jaxanalog._src.hardware.memories.memory import coefficients, polynomial
-from jaxanalog._src.hardware.memories.power_law import PowerLaw
+from jaxanalog._src.hardware.memories.pcm import PowerLaw
 
 
 class _Curve(NamedTuple):
-    """A clipped line in `ln r` below the knee, and a polynomial in `r` from there on."""
+    """A fit in `r = g / g_max`: a clipped line in `ln r`, and past a knee a polynomial in `r`."""
 
-    knee: float
-    line: tuple[float, float]
+    knee: float  # The `r` at which the polynomial takes over.
+    line: tuple[float, float]  # The intercept and the slope.
     limits: tuple[float, float]
-    above: tuple[float, ...]
+    above: tuple[float, ...]  # The polynomial's coefficients, the constant first.
 
     def at(self, share: Array) -> Array:
         below = jnp.clip(polynomial(self.line, jnp.log(share)), *self.limits)
@@ -26,6 +26,8 @@ class _Curve(NamedTuple):
 
 
 class _Fit(NamedTuple):
+    """The chip's measurements for one number of devices, in microsiemens and seconds."""
+
     g_max: float
     onset: float
     programming_noise: tuple[float, ...]
@@ -33,7 +35,7 @@ class _Fit(NamedTuple):
     flicker: _Curve
 
 
-_EXPONENT = _Curve(0.0945, (-0.0182, -0.0387), (0.072, 0.13), (0.0736, -0.0126, -0.0436))
+_MEAN_EXPONENT = _Curve(0.0945, (-0.0182, -0.0387), (0.072, 0.13), (0.0736, -0.0126, -0.0436))
 FITS = {
     1: _Fit(
         10.35,
@@ -50,20 +52,27 @@ FITS = {
         _Curve(0.16, (-0.0069, -0.0117), (0.015, 0.04), (0.0123, 0.0211, -0.028, 0.0069)),
     ),
 }
+"""The fits for one device, and for two in parallel."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Hermes(PowerLaw):
-    """The equations of `PCM`, with the fits measured on the 64-core Hermes chip.
+    """Phase-change memory, as measured on IBM's 64-core Hermes chip.
 
+        g(t) = programmed (1 + t / onset)^-nu (1 + q z)
+
+    The equations are those of `PCM`, with the chip's own fits for the programming noise, the drift
+    exponent `nu` and the read noise `q`. Conductances are in microsiemens, and `t` in seconds.
     Sources: Le Gallo et al., Nat. Electron. 6, 680 (2023); Vasilopoulos et al., IEEE Trans.
     Electron Devices (2023); in the form that aihwkit 1.2 gives them. `PCM` lists the other fields.
 
     Attributes:
         devices: The devices in parallel that make one conductance, 1 or 2.
-        g_max: At most 10.35 for each of them. With one device, give it.
-        onset: By default the chip's: 200 s for one device, and 300 s for two.
-        programming_noise: By default the chip's. It is in microsiemens at the largest `g_max`.
+        g_max: At most 10.35 microsiemens for each device. The default is for two devices.
+        onset: The time between the last pulse and the end of programming. By default it is 200 s
+            for one device, and 300 s for two.
+        programming_noise: The coefficients of a polynomial in `target / g_max`, the constant first,
+            in microsiemens at the largest `g_max`. By default they are the chip's.
     """
 
     devices: int = setting(2, checks.integer, at_least=1, at_most=2)
@@ -81,16 +90,16 @@ class Hermes(PowerLaw):
             )
 
     @property
-    def _onset(self) -> Any:
+    def _onset_seconds(self) -> float:
         return FITS[self.devices].onset if self.onset is None else self.onset
 
-    def _spread(self, share: Array) -> Array:
+    def _programming_deviation(self, share: Array) -> Array:
         fit = FITS[self.devices]
         noise = polynomial(self.programming_noise or fit.programming_noise, share)
         return self.g_max / fit.g_max * noise
 
-    def _exponent(self, share: Array) -> tuple[Array, Array]:
-        return _EXPONENT.at(share), FITS[self.devices].exponent_spread.at(share)
+    def _drift_exponent(self, share: Array) -> tuple[Array, Array]:
+        return _MEAN_EXPONENT.at(share), FITS[self.devices].exponent_spread.at(share)
 
-    def _flicker(self, share: Array) -> Array:
+    def _relative_read_noise(self, share: Array) -> Array:
         return FITS[self.devices].flicker.at(share)

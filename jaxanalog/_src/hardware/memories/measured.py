@@ -1,7 +1,6 @@
 """A memory whose errors are read from tables."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -10,40 +9,44 @@ from jaxanalog._src.base import checks
 from jaxanalog._src.base.frozen_config import continuous, setting
 from jaxanalog._src.hardware.memories.memory import Memory, Written, normal
 
+# The fields that hold nodes, and the fields that are tabulated at those nodes.
 _TABLES = {
     "targets": ("programming_offset", "programming_noise"),
     "levels": ("exponent", "exponent_deviation", "read_noise"),
 }
 
 
-def _column(**limits: float) -> Any:
-    return setting((0.0,), checks.several, each=checks.number, **limits)
+def _column(**limits: float) -> tuple[float, ...]:
+    """Declare a field for one column of a table, which is zero by default."""
+    field: tuple[float, ...] = setting((0.0,), checks.several, each=checks.number, **limits)
+    return field
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Measured(Memory):
-    """Errors and drift by conductance, as `ja.fit.memory` finds them. By default there are none.
+    """A memory whose errors and drift are tables by conductance, as `ja.fit.memory` finds them.
 
         programmed = target + programming_offset + programming_noise z
         nu   = exponent + exponent_deviation z
         g(t) = programmed (1 + t / onset)^-nu (1 + read_noise z)
 
-    A table is interpolated, and constant beyond its ends. Each device keeps its `nu`, which is
-    negative if it drifts upwards. No conductance falls below 0. The power law is that of `PCM`.
-    `Memory` lists the other fields.
+    The defaults give ideal devices. A table is interpolated, and constant beyond its ends. Each
+    device keeps its `nu`, which is negative if it drifts upwards. No conductance falls below 0. The
+    power law is that of `PCM`, with `t` in seconds. `Memory` lists the other fields.
 
     Attributes:
-        targets: Rising target conductances, in microsiemens, for the next two.
-        programming_offset: The mean error at each, in microsiemens.
-        programming_noise: Its standard deviation for each device, in microsiemens.
-        levels: Rising programmed conductances, in microsiemens, for the next three.
-        exponent: The mean of `nu` at each.
-        exponent_deviation: Its device-to-device standard deviation.
-        read_noise: Standard deviation at each call of `drift`, as a share of the conductance.
+        targets: Rising target conductances, in microsiemens.
+        programming_offset: The mean programming error at each of `targets`, in microsiemens.
+        programming_noise: The error's standard deviation at each of `targets`, in microsiemens.
+        levels: Rising programmed conductances, in microsiemens.
+        exponent: The mean of `nu` at each of `levels`.
+        exponent_deviation: The device-to-device standard deviation of `nu` at each of `levels`.
+        read_noise: The standard deviation that each call of `drift` adds at each of `levels`, as a
+            share of the conductance.
         onset: The seconds after which the power law takes hold.
-        programming_noise_scale: A factor on that noise.
+        programming_noise_scale: A factor on `programming_noise`.
         drift_scale: A factor on `nu`.
-        read_noise_scale: A factor on that noise.
+        read_noise_scale: A factor on `read_noise`.
     """
 
     targets: tuple[float, ...] = _column(at_least=0)
@@ -67,20 +70,21 @@ class Measured(Memory):
                 if len(values := getattr(self, column)) not in (1, len(nodes)):
                     raise ValueError(f"{column} is {values}; give one, or one for each of {name}")
 
-    def _at(self, name: str, g: Array) -> list[Any]:
+    def _columns_at(self, name: str, g: Array) -> list[Array | float]:
+        """Interpolate, at conductances `g`, each column whose nodes are the field `name`."""
         nodes = jnp.array(getattr(self, name), g.dtype)
         tables = (getattr(self, column) for column in _TABLES[name])
         return [
             t[0] if len(t) == 1 else jnp.interp(g, nodes, jnp.array(t, g.dtype)) for t in tables
         ]
 
-    def _program(self, key: Array, target: Array) -> Array:
-        offset, noise = self._at("targets", target)
+    def programmed(self, key: Array, target: Array) -> Array:
+        offset, noise = self._columns_at("targets", target)
         noise *= self.programming_noise_scale
         return jnp.maximum(target + offset + noise * normal(key, target), 0)
 
-    def _drift(self, key: Array, written: Written, seconds: Array) -> Array:
-        mean, spread, noise = self._at("levels", g := written.conductance)
+    def drifted(self, key: Array, written: Written, seconds: Array) -> Array:
+        mean, spread, noise = self._columns_at("levels", g := written.conductance)
         exponent = self.drift_scale * (mean + spread * normal(written.key, g))
-        kept = jnp.exp(-exponent * jnp.log1p(seconds / self.onset))
-        return jnp.maximum(g * kept * (1 + self.read_noise_scale * noise * normal(key, g)), 0)
+        remaining = jnp.exp(-exponent * jnp.log1p(seconds / self.onset))
+        return jnp.maximum(g * remaining * (1 + self.read_noise_scale * noise * normal(key, g)), 0)

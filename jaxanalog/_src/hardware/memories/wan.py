@@ -1,7 +1,8 @@
 """The resistive memory of the NeuRRAM chip."""
 
 import dataclasses
-from typing import Any
+import functools
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import Array
@@ -17,36 +18,34 @@ _NOISE = (
 )
 
 
-def _polynomial(name: str, value: Any) -> tuple[float, ...]:
-    return checks.several(name, value, each=checks.number)
-
-
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class WanReRAM(Memory):
-    """Conductances scatter about their targets, by an amount that was measured at a few times.
+    """The NeuRRAM chip's resistive memory, whose scatter was measured at a few times.
 
         g(t) = max(target + noise_scale noise_t(target / g_max) z, 0)
 
-    Programming has the first time's noise. Each time is a new draw, so nothing of the programmed
-    conductances is kept. Between the times the noise is interpolated in `ln t`, and other times are
-    refused. Source: Wan et al., Nature 608, 504 (2022), as aihwkit 1.2 fits it. `Memory` lists the
-    other fields.
+    Conductances are in microsiemens, and `t` in seconds. Programming has the first time's noise.
+    Each time is a new draw, so nothing of the programmed conductances is kept. Between the times
+    the noise is interpolated in `ln t`, and other times are refused. Source: Wan et al., Nature
+    608, 504 (2022), as aihwkit 1.2 fits it. `Memory` lists the other fields.
 
     Attributes:
-        times: Rising times; by default a second, a day and two days.
-        noise: A polynomial for each, the constant first, in microsiemens. The defaults were fitted
-            at a `g_max` of 40.
-        noise_scale: A factor on it.
+        times: Rising times in seconds; by default a second, a day and two days.
+        noise: A polynomial for each time, the constant first, in microsiemens. The defaults were
+            fitted at a `g_max` of 40.
+        noise_scale: A factor on the noise.
     """
 
     g_max: float = continuous(40.0, above=0)
     times: tuple[float, ...] = setting(
         (1.0, 86_400.0, 172_800.0), checks.several, each=checks.number, above=0
     )
-    noise: tuple[tuple[float, ...], ...] = setting(_NOISE, checks.several, each=_polynomial)
+    noise: tuple[tuple[float, ...], ...] = setting(
+        _NOISE, checks.several, each=functools.partial(checks.several, each=checks.number)
+    )
     noise_scale: float = continuous(1.0, at_least=0)
 
-    _drifts_from_programming = False
+    drifts_from_programming = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,17 +55,17 @@ class WanReRAM(Memory):
             raise ValueError(f"noise has {len(self.noise)} polynomials; give one for each time")
 
     @property
-    def _times(self) -> tuple[float, float]:
+    def time_range(self) -> tuple[float, float]:
         return self.times[0], self.times[-1]
 
-    def _scattered(self, key: Array, target: Array, coefficients: Any) -> Array:
+    def _scattered(self, key: Array, target: Array, coefficients: Sequence[Array | float]) -> Array:
         spread = self.noise_scale * polynomial(coefficients, target / self.g_max)
         return jnp.maximum(target + spread * normal(key, target), 0)
 
-    def _program(self, key: Array, target: Array) -> Array:
+    def programmed(self, key: Array, target: Array) -> Array:
         return self._scattered(key, target, self.noise[0])
 
-    def _drift(self, key: Array, written: Written, seconds: Array) -> Array:
+    def drifted(self, key: Array, written: Written, seconds: Array) -> Array:
         length = max(map(len, self.noise))
         table = jnp.array([row + (0.0,) * (length - len(row)) for row in self.noise])
         nodes = jnp.log(jnp.array(self.times))
