@@ -8,22 +8,16 @@ from engine_agreement import QUICK, TOLERANCE, errors
 from support import KEY, assert_close, assert_uncorrelated, keys, normal, refused
 
 import jaxanalog as ja
-from jaxanalog import _pulses
 from jaxanalog._src.base.arrays import pack_flags
 from jaxanalog._src.hardware.devices.sampling import sample
-from jaxanalog._src.write.pulses.block import Block
 from jaxanalog._src.write.pulses.exact_replay import replay, replay_all
 from jaxanalog._src.write.pulses.fast_engine import _ordered_pairs, shortcut
+from jaxanalog._src.write.pulses.trains import Block
 from jaxanalog.devices import ConstantStep, SoftBounds
 
 STEP = 2.0**-10
 LARGE = (65, 33)  # Smaller tiles are always replayed.
 UNMANAGED = {"update_management": False, "length_management": False}
-
-
-@pytest.fixture
-def as_if_large(retune):
-    retune(_pulses.engine, _FEW=0, _FEW_IF_BUSY=0)
 
 
 def changes(state, x, d, rate, pulses, trials):

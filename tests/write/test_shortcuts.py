@@ -19,9 +19,9 @@ from jaxanalog._src.hardware.devices.sampling import sample
 from jaxanalog._src.read.converters import periphery
 from jaxanalog._src.read.line_selection import OUTPUTS
 from jaxanalog._src.tile.tile_state import crossbar_of
-from jaxanalog._src.write.pulses import engine, trips
+from jaxanalog._src.write.pulses import engine, pulse_config
 from jaxanalog._src.write.pulses.drives import Batch, LineWrite
-from jaxanalog._src.write.pulses.one_way import line_counts
+from jaxanalog._src.write.pulses.train_plan import line_counts
 from jaxanalog._src.write.pulses.trains import make_trains
 
 
@@ -100,8 +100,8 @@ def test_the_engines_sizes_change_no_pulse_and_no_draw(algorithm, device, settin
 
     expected = updated()
     retune(engine, _FEW=0, _FEW_IF_BUSY=0)
-    for sizes in (trips.CPU._replace(least_devices=16), trips.ACCELERATOR):
-        retune(trips, CPU=sizes)
+    for sizes in (pulse_config.CPU._replace(least_devices=16), pulse_config.ACCELERATOR):
+        retune(pulse_config, CPU=sizes)
         assert_close(updated(), expected)
 
 
@@ -157,9 +157,9 @@ def test_a_line_gets_the_same_pulses_in_an_accelerators_trips(retune):
     values, seed = normal(0, 1, 6, 1, 1, 9), prng.seeds(KEY)
     write = LineWrite(seed, ja.Pulses(), OUTPUTS, jnp.asarray(values), 0.1, jnp.int32(0))
     expected = line_counts(write, 0.01)
-    retune(trips, CPU=trips.ACCELERATOR)
+    retune(pulse_config, CPU=pulse_config.ACCELERATOR)
     np.testing.assert_array_equal(line_counts(write, 0.01), expected)
-    assert np.abs(expected).max() > trips.ACCELERATOR.slots
+    assert np.abs(expected).max() > pulse_config.ACCELERATOR.slots
 
 
 def test_the_fast_engine_keeps_a_devices_whole_numbers():

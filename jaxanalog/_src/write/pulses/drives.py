@@ -22,15 +22,15 @@ class Batch:
 
     Attributes:
         seed: The source of the trains. The same seed gives the same trains.
-        pulses: Their settings.
+        pulses: The settings of the trains.
         x: Inputs, `[*tiles, rows, inputs]`.
         d: Errors, `[*tiles, rows, outputs]`.
         x_max: Each row's largest input, before any lines were masked, `[*tiles, rows]`.
-        d_max: The same for the errors.
-        rate: Each row's rate, `[*tiles, rows]`.
+        d_max: Each row's largest error, before any lines were masked, `[*tiles, rows]`.
+        rate: Each row's learning rate, or 0 for a row that sends nothing, `[*tiles, rows]`.
         turn: The number of writes to the array before each row's, in this optimizer step, `[rows]`.
         slots: A guess at the slots of a row, which sets the size of the engine's blocks.
-        is_part: Whether other lines get the same trains in another call.
+        is_part: Whether some lines are masked here, and get the same trains in another call.
     """
 
     seed: Array
@@ -75,17 +75,17 @@ class Batch:
 
     @property
     def counted(self) -> Array:
-        """Which rows have a rate, and so advance the clocks."""
+        """Which rows have a rate, and so count towards the periods of transfers and refreshes."""
         return (self.rate > 0).any((0, 1, 2))
 
     @property
     def tiles(self) -> tuple[int, ...]:
-        """The full shape of the leading axes."""
+        """The sizes of the three tile axes, `(input tiles, groups, output tiles)`."""
         return jnp.broadcast_shapes(self.x.shape[:3], self.d.shape[:3])
 
     @property
     def turns(self) -> tuple[Array, Array]:
-        """The tile and the turn of each write, in the shape that `times` takes."""
+        """The number of each write's tile, and its turn, in the shape of a factor for `times`."""
         return prng.counters((*self.tiles, 1)), self.turn[None, None, None]
 
     def times(self, factor: Array | float) -> Self:
@@ -94,17 +94,20 @@ class Batch:
         return dataclasses.replace(self, rate=self.rate * factor)
 
     def lines_times(self, axis: int, factor: Array) -> Self:
-        """Multiply one side by signs or a mask, `[*tiles, rows, lines]`, keeping its management."""
+        """Multiply the inputs or the errors by signs or a mask, `[*tiles, rows, lines]`.
+
+        `x_max` and `d_max` stay as they are, so the trains are planned as before.
+        """
         if axis == INPUTS:
             return dataclasses.replace(self, x=self.x * factor)
         return dataclasses.replace(self, d=self.d * factor)
 
     def padded(self, rows: int) -> Self:
-        """Append rows that send nothing."""
+        """Append so many rows, which send nothing."""
         return self._map_rows(lambda a, axis: _pad(a, axis, rows))
 
     def window(self, start: Array, rows: int) -> Self:
-        """Return some consecutive rows, with trains of their own."""
+        """Return so many consecutive rows from `start` on, with trains of their own."""
         part = self._map_rows(lambda a, axis: lax.dynamic_slice_in_dim(a, start, rows, axis))
         return dataclasses.replace(part, seed=prng.fork(self.seed, start))
 
@@ -123,11 +126,11 @@ class LineWrite:
 
     Attributes:
         seed: The source of the trains.
-        pulses: Their settings.
-        axis: The kind of line.
-        values: In the shape of the weights.
-        rate: A number, or an array that broadcasts against them.
-        turn: The number of writes to the array before each line's, broadcasting likewise.
+        pulses: The settings of the trains.
+        axis: Whether the lines are inputs or outputs: `INPUTS` or `OUTPUTS`.
+        values: The value for each device, in the shape of `Layout.to_tiles`.
+        rate: A number, or an array that broadcasts against `values`.
+        turn: The number of writes to the array before each line's. It broadcasts against `values`.
     """
 
     seed: Array
@@ -139,7 +142,7 @@ class LineWrite:
 
     @property
     def turns(self) -> tuple[Array, Array]:
-        """The tile and the turn of each write, in the shape that `times` takes."""
+        """The number of each write's tile, and its turn, in the shape of a factor for `times`."""
         in_tiles, _, groups, out_tiles, _ = self.values.shape
         return prng.counters((in_tiles, 1, groups, out_tiles, 1)), self.turn
 
@@ -149,17 +152,23 @@ class LineWrite:
 
 
 Drive = Batch | LineWrite
+"""Either kind of write to an array."""
 
 
 class Gate(NamedTuple):
-    """Lets the pulses of one direction through, and sends them on in a direction of its own."""
+    """A switch before a device that passes the pulses of one direction, and may reverse them.
+
+    Attributes:
+        passes_up: Whether the up pulses pass, and not the down pulses.
+        sends_up: Whether the pulses that pass reach the device as up pulses.
+    """
 
     passes_up: Array
     sends_up: Array
 
 
 def route(gate: Gate | None, up: Array, down: Array) -> tuple[Array, Array]:
-    """Return what arrives of up and down pulses, given as masks or as amounts."""
+    """Return the up and the down pulses that leave a gate. They may be bit masks or amounts."""
     if gate is None:
         return up, down
     passed = jnp.where(gate.passes_up, up, down)
@@ -167,7 +176,7 @@ def route(gate: Gate | None, up: Array, down: Array) -> tuple[Array, Array]:
 
 
 def route_signed(gate: Gate | None, amount: Array) -> Array:
-    """Return what arrives of a signed amount."""
+    """Return the amount that leaves a gate, where a positive amount goes up."""
     if gate is None:
         return amount
     up, down = route(gate, jnp.maximum(amount, 0), jnp.maximum(-amount, 0))

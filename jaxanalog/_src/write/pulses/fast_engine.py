@@ -1,8 +1,17 @@
 """The fast engine: one step for many pulses, and exact replay where that step is unsafe.
 
-Each device's mean and variance are carried through the block, and one normal draw ends it.
-A device is unsafe if it might touch a bound on the way, or if its step changes so much within a
-word that a second-order expansion fails. `docs/architecture.md` gives the equations.
+Each device's mean `m` and variance `v` are carried through a block, and one normal draw ends it:
+`clip(m + sqrt(v) z)`. For a constant step that is a sum. Otherwise each word takes one step:
+
+    h = max(u + d - 1, 0) / max(2 (u + d), 1)
+    A = u au + d ad
+    v <- v (1 + A + h A^2)^2 + (u gu^2 + d gd^2) (1 + h A)^2
+    m <- m + u fu + d fd + fu (u (u - 1) / 2 au + P ad) + fd (d (d - 1) / 2 ad + (u d - P) au)
+
+`u` and `d` count the word's up and down pulses, and `P` the pairs with the up pulse first. `fu` and
+`fd` are the signed steps at `m`, `au` and `ad` their slopes, and `gu` and `gd` their cycle noise at
+`m + h (u fu + d fd)`. A device is unsafe if it might touch a bound on the way, or if it passes one
+of the limits below, beyond which this second-order expansion fails.
 """
 
 import functools
@@ -16,9 +25,9 @@ from jax import Array, lax
 from jaxanalog._src.base import prng
 from jaxanalog._src.base.arrays import WORD, count_bits, is_float, pack_flags
 from jaxanalog._src.base.jax import loops
-from jaxanalog._src.hardware.devices.device import Device, Own
+from jaxanalog._src.hardware.devices.device import Device, DeviceArrays
 from jaxanalog._src.hardware.devices.physics import bounds, confine, mean_steps, step_noise
-from jaxanalog._src.write.pulses.block import Block
+from jaxanalog._src.write.pulses.trains import Block
 
 _MARGIN = 3.0
 """Standard deviations of cycle noise that must fit between a device's path and its bounds."""
@@ -33,45 +42,55 @@ _SPARSE = 0.1
 
 
 class _Estimate(NamedTuple):
+    """Each device's weight after a block, and whether it must be replayed instead."""
+
     mean: Array
     variance: Array
     unsafe: Array
 
 
 def shortcut(
-    seed: Array, device: Device, own: Own, w: Array, block: Block, touched: Array
+    seed: Array, device: Device, fixed: DeviceArrays, w: Array, block: Block, touched: Array
 ) -> tuple[Array, Array]:
     """Apply a block where that is safe and pays. Return the weights, and the devices left out.
 
-    `touched`, like the second result, has a bit for each device.
+    `touched` has a bit for each device, set if it gets a pulse. The second result has a bit for
+    each device too, set if its pulses must still be replayed.
     """
 
     def step_all(w: Array) -> tuple[Array, Array]:
         u, d = (count.astype(w.dtype) for count in block.totals())
         if device.shortcut == "constant":
-            new, variance, unsafe = _count(device, own, w, u, d)
+            new, variance, unsafe = _sum_steps(device, fixed, w, u, d)
         else:
-            new, variance, unsafe = _expand(device, own, w, block, u, d)
+            new, variance, unsafe = _second_order_steps(device, fixed, w, block, u, d)
         if device.cycle_noise:
             new += jnp.sqrt(variance) * prng.normal_like(seed, w)
         # After one pulse, clipping is all that a bound does.
         unsafe = (unsafe & (u + d > 1)) | (jnp.isnan(new) & ~jnp.isnan(w))
-        return jnp.where(unsafe, w, confine(new, own)), pack_flags(unsafe.ravel())
+        return jnp.where(unsafe, w, confine(new, fixed)), pack_flags(unsafe.ravel())
 
     is_dense = count_bits(touched).sum() >= int(_SPARSE * w.size)
-    return lax.cond(is_dense, step_all, lambda w: (w, touched), w)
+    w, to_replay = lax.cond(is_dense, step_all, lambda w: (w, touched), w)
+    return w, to_replay
 
 
-def _steps(device: Device, own: Own, w: Array) -> tuple[Array, Array, Array, Array]:
+def _steps(device: Device, fixed: DeviceArrays, w: Array) -> tuple[Array, Array, Array, Array]:
     """Return the mean steps up and down, and their standard deviations."""
-    up, down = mean_steps(device, w, own)
-    return up, down, step_noise(device, w, own, up, True), step_noise(device, w, own, down, False)
+    up, down = mean_steps(device, w, fixed)
+    return (
+        up,
+        down,
+        step_noise(device, w, fixed, up, True),
+        step_noise(device, w, fixed, down, False),
+    )
 
 
-def _may_touch_bound(highest: Array, lowest: Array, variance: Array, own: Own) -> Array:
-    low, high = bounds(own)
-    room = jnp.minimum(high - highest, lowest - low)
-    return (room < 0) | (room * room < _MARGIN**2 * variance)
+def _may_touch_bound(highest: Array, lowest: Array, variance: Array, fixed: DeviceArrays) -> Array:
+    """Return which devices could reach a bound from the extremes of their path, with noise."""
+    low, high = bounds(fixed)
+    distance = jnp.minimum(high - highest, lowest - low)
+    return (distance < 0) | (distance * distance < _MARGIN**2 * variance)
 
 
 def _reach(w: Array, rise: Array, fall: Array) -> tuple[Array, Array]:
@@ -80,16 +99,16 @@ def _reach(w: Array, rise: Array, fall: Array) -> tuple[Array, Array]:
     return highest, w + jnp.minimum(rise, 0) + jnp.minimum(fall, 0)
 
 
-def _count(device: Device, own: Own, w: Array, u: Array, d: Array) -> _Estimate:
+def _sum_steps(device: Device, fixed: DeviceArrays, w: Array, u: Array, d: Array) -> _Estimate:
     """Add up constant steps, which is exact between the bounds."""
-    up, down, up_noise, down_noise = _steps(device, own, w)
+    up, down, up_noise, down_noise = _steps(device, fixed, w)
     variance = u * up_noise**2 + d * down_noise**2
-    unsafe = _may_touch_bound(*_reach(w, u * up, d * down), variance, own)
+    unsafe = _may_touch_bound(*_reach(w, u * up, d * down), variance, fixed)
     return _Estimate(w + (u * up + d * down), variance, unsafe)
 
 
-def _expand(
-    device: Device, given: Own, w: Array, block: Block, ups: Array, downs: Array
+def _second_order_steps(
+    device: Device, parameters: DeviceArrays, w: Array, block: Block, ups: Array, downs: Array
 ) -> _Estimate:
     """Take one second-order step for each word, with its pulses in their true order.
 
@@ -100,40 +119,41 @@ def _expand(
 
     def step(word: Array, state: Array) -> Array:
         mean, variance = state.real, state.imag
-        # Or XLA would store each function of the parameters as an array, before the loop.
-        own = {
+        # Making the parameters depend on the loop's state stops XLA from storing each function of
+        # them as an array, before the loop.
+        fixed = {
             name: jnp.where(jnp.isnan(mean), mean, a) if is_float(a) else a
-            for name, a in given.items()
+            for name, a in parameters.items()
         }
-        steps = functools.partial(_steps, device, own)
+        steps = functools.partial(_steps, device, fixed)
         masks = block.masks(word)
         u, d = (count_bits(mask).astype(w.dtype) for mask in masks)
         (up, down, _, _), slopes = jax.jvp(steps, (mean,), (jnp.ones_like(mean),))
         up_slope, down_slope, up_noise_slope, down_noise_slope = slopes
         # The share of the word's pulses that precedes a pulse, on average.
         half = 0.5 - 0.5 / jnp.maximum(u + d, 1)
-        drift, slope = u * up + d * down, u * up_slope + d * down_slope
-        risky = 2 * half * (u * jnp.abs(up_slope) + d * jnp.abs(down_slope)) > _MAX_BEND
+        change, slope = u * up + d * down, u * up_slope + d * down_slope
+        unsafe = 2 * half * (u * jnp.abs(up_slope) + d * jnp.abs(down_slope)) > _MAX_BEND
         if device.cycle_noise:
-            _, _, up_noise, down_noise = steps(mean + half * drift)
+            _, _, up_noise, down_noise = steps(mean + half * change)
             added = (u * up_noise**2 + d * down_noise**2) * (1 + half * slope) ** 2
             variance = variance * (1 + slope + half * slope**2) ** 2 + added
-            risky |= ups * up_noise_slope**2 + downs * down_noise_slope**2 > _MAX_FEEDBACK
+            unsafe |= ups * up_noise_slope**2 + downs * down_noise_slope**2 > _MAX_FEEDBACK
         highest, lowest = _reach(mean, u * up, d * down)
-        risky |= _may_touch_bound(highest, lowest, variance, own)
+        unsafe |= _may_touch_bound(highest, lowest, variance, fixed)
         if device.shortcut == "smooth":
             spread = _MARGIN * jnp.sqrt(variance)
             for end in (highest + spread, lowest - spread):
-                far_up, far_down = mean_steps(device, end, own)
+                far_up, far_down = mean_steps(device, end, fixed)
                 miss = u * jnp.abs(far_up - up - up_slope * (end - mean))
                 miss += d * jnp.abs(far_down - down - down_slope * (end - mean))
-                risky |= miss > _MAX_CURVE * (highest - lowest)
+                unsafe |= miss > _MAX_CURVE * (highest - lowest)
         # Each pulse changes the step of every later one.
         up_first = _ordered_pairs(*masks).astype(w.dtype)
         bend = up * (u * (u - 1) / 2 * up_slope + up_first * down_slope)
         bend += down * (d * (d - 1) / 2 * down_slope + (u * d - up_first) * up_slope)
-        risky &= (u + d > 0) & (ups + downs > 1)
-        return lax.complex(mean + (drift + bend), jnp.where(risky, jnp.inf, variance))
+        unsafe &= (u + d > 0) & (ups + downs > 1)
+        return lax.complex(mean + (change + bend), jnp.where(unsafe, jnp.inf, variance))
 
     end = loops.fori_loop(0, len(block.x_fires), step, lax.complex(w, jnp.zeros_like(w)))
     return _Estimate(end.real, end.imag, ~jnp.isfinite(end.imag))

@@ -1,7 +1,9 @@
-"""The settings of a pulsed update."""
+"""The settings of a pulsed update: the user's `Pulses`, and the sizes of the engine's loops."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal, NamedTuple
+
+import jax
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.frozen_config import Config, setting
@@ -14,13 +16,16 @@ WITHOUT_PULSES = ("none", "floating_point")
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Pulses(Config):
-    """How each row's inputs and errors become pulse trains.
+    """The settings by which each row's inputs and errors become pulse trains.
 
     In each of a train's `L` slots, input line `i` fires with a probability `p_i` proportional to
     `|x_i|`, and output line `j` with a probability `q_j` proportional to `|d_j|`. A device takes
     one step when both of its lines fire, so its expected number of steps is
     `L p_i q_j = rate |x_i d_j| / step`, up to `L`. Sources: Gokmen and Vlasov, Front. Neurosci.
     10, 333 (2016); Gokmen, Onen and Haensch, Front. Neurosci. 11, 538 (2017); aihwkit 1.2.
+
+    >>> Pulses(max_length=15, engine="exact")
+    Pulses(max_length=15, engine='exact')
 
     Attributes:
         scheme: "stochastic" draws each slot. "mean_count" sends `round(round(L p) round(L q) / L)`
@@ -36,7 +41,7 @@ class Pulses(Config):
             `max_length`.
         input_resolution: Round each `p` to a multiple of this.
         error_resolution: Round each `q` to a multiple of this.
-        rounding: "nearest" or "stochastic", for those two.
+        rounding: "nearest" or "stochastic", for `input_resolution` and `error_resolution`.
         engine: "exact" replays every pulse in order, and is the definition. "fast" takes many
             stochastic pulses in one step, and replays only the devices for which that is unsafe.
     """
@@ -71,6 +76,40 @@ class Pulses(Config):
         self._refuse_idle("rounding", "input_resolution or error_resolution", is_rounded)
 
 
-def check_pulses(name: str, value: Any) -> Pulses:
+def check_pulses(name: str, value: object) -> Pulses:
     """Return `value` if it is a `Pulses`."""
-    return checks.instance(name, value, kind=Pulses, example="ja.Pulses(...)")
+    pulses: Pulses = checks.instance(name, value, kind=Pulses, example="ja.Pulses(...)")
+    return pulses
+
+
+class LoopSizes(NamedTuple):
+    """How much work one trip of each of the engine's loops does. No size changes the physics.
+
+    On a CPU a trip costs under a microsecond, and what counts is idle work and the compiler's time.
+    On an accelerator a loop whose length depends on the data costs a launch and a synchronisation
+    at each trip, so trips are large.
+
+    Attributes:
+        pulses: The pulses that exact replay gives each device in a trip; even, and at most 16.
+        parts: The number of parts in which replay gathers the devices, if all of them need it.
+        least_devices: The fewest devices in such a part.
+        slots: The slots of a line's write that are drawn in a trip.
+    """
+
+    pulses: int
+    parts: int
+    least_devices: int
+    slots: int
+
+    def devices_per_part(self, total: int) -> int:
+        """Return how many devices replay gathers at a time, out of `total`."""
+        return min(max(total // self.parts, self.least_devices), total)
+
+
+CPU = LoopSizes(pulses=2, parts=64, least_devices=64, slots=1)
+ACCELERATOR = LoopSizes(pulses=16, parts=8, least_devices=2**16, slots=8)
+
+
+def loop_sizes() -> LoopSizes:
+    """Return the loop sizes for JAX's default back end."""
+    return CPU if jax.default_backend() == "cpu" else ACCELERATOR

@@ -1,4 +1,8 @@
-"""The length of each train, and the probabilities with which its lines fire."""
+"""Planning trains: their lengths, their lines' firing probabilities, and their coincidences.
+
+Where all of a device's pulses go one way, only their number matters, and it is counted here. That
+holds for a line's write and for one row. `trains` draws the slots of a whole stochastic batch.
+"""
 
 from typing import NamedTuple
 
@@ -6,12 +10,22 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxanalog._src.base import prng
+from jaxanalog._src.base.arrays import abs_max, only_where
+from jaxanalog._src.base.jax import loops
 from jaxanalog._src.base.quantization import level
-from jaxanalog._src.write.pulses.pulse_config import MAX_LENGTH, Pulses
+from jaxanalog._src.read.line_selection import INPUTS, across
+from jaxanalog._src.write.pulses.drives import Batch, LineWrite
+from jaxanalog._src.write.pulses.pulse_config import MAX_LENGTH, Pulses, loop_sizes
 
 
 class Plan(NamedTuple):
-    """For each train: its slots, and the firing probability for an input or an error of 1."""
+    """The plan of each train.
+
+    Attributes:
+        length: The number of slots.
+        x_gain: The firing probability of an input line whose value is 1.
+        d_gain: The firing probability of an output line whose error is 1.
+    """
 
     length: Array
     x_gain: Array
@@ -19,7 +33,7 @@ class Plan(NamedTuple):
 
 
 def plan(x_max: Array, d_max: Array, rate: Array, pulses: Pulses) -> Plan:
-    """Plan trains with `rate |x_i d_j|` expected coincidences, from each one's largest values."""
+    """Plan trains with `rate |x_i d_j|` expected coincidences, from their rows' largest values."""
     rate = jnp.float32(rate)
     needed = rate * x_max * (pulses.error_weight * d_max)  # At the train's busiest device.
     granted = jnp.minimum(needed, pulses.max_length)
@@ -40,16 +54,18 @@ def plan(x_max: Array, d_max: Array, rate: Array, pulses: Pulses) -> Plan:
     return Plan(length.astype(jnp.int32), x_gain, d_gain)
 
 
-def chances(seed: Array, values: Array, gain: Array, step: float | None, pulses: Pulses) -> Array:
-    """Return the lines' firing probabilities, rounded to a step, with their values' signs."""
+def firing_chances(
+    seed: Array, values: Array, gain: Array, resolution: float | None, pulses: Pulses
+) -> Array:
+    """Return the lines' firing probabilities, rounded to a resolution, with their signs."""
     chance = jnp.where(values == 0, 0, jnp.abs(values) * gain)
-    if step:
+    if resolution:
         draw = prng.uniform_like(seed, chance) if pulses.rounding == "stochastic" else None
-        chance = level(chance / step, draw) * step
+        chance = level(chance / resolution, draw) * resolution
     return jnp.sign(values) * jnp.minimum(chance, 1)
 
 
-def fixed_count(x_chance: Array, d_chance: Array, length: Array, pulses: Pulses) -> Array:
+def _deterministic_count(x_chance: Array, d_chance: Array, length: Array, pulses: Pulses) -> Array:
     """Return the signed number of coincidences under a deterministic scheme."""
     slots = length.astype(jnp.float32)
     if pulses.scheme == "implicit":
@@ -60,3 +76,49 @@ def fixed_count(x_chance: Array, d_chance: Array, length: Array, pulses: Pulses)
     excess = 2 * (product - nearest * slots)
     is_odd_tie = (jnp.abs(excess) == slots) & (nearest % 2 == 1)
     return (nearest + jnp.where(is_odd_tie, jnp.sign(excess), 0)).astype(jnp.int32)
+
+
+def line_counts(write: LineWrite, step: float) -> Array:
+    """Return each device's signed number of pulses from a line's write, for a nominal `step`."""
+    pulses, values = write.pulses, jnp.float32(write.values)
+    peak = jnp.expand_dims(abs_max(values, across(write.axis)), across(write.axis))
+    one = jnp.ones_like(peak)
+    x, x_max, d, d_max = (
+        (one, one, values, peak) if write.axis == INPUTS else (values, peak, one, one)
+    )
+    length, x_gain, d_gain = plan(x_max, d_max, jnp.float32(write.rate / step), pulses)
+    p = firing_chances(prng.fork(write.seed, 0), x, x_gain, pulses.input_resolution, pulses)
+    q = firing_chances(prng.fork(write.seed, 1), d, d_gain, pulses.error_resolution, pulses)
+    if pulses.scheme != "stochastic":
+        return _deterministic_count(p, q, length, pulses)
+
+    def coincidences(p: Array, q: Array, length: Array, *lines: Array) -> Array:
+        def slot(number: Array, count: Array) -> Array:
+            x_fires, d_fires = (
+                prng.uniform(write.seed, lines[i], 2 * number + i) < jnp.abs(a)
+                for i, a in enumerate((p, q))
+            )
+            return count + (x_fires & d_fires & (number < length))
+
+        def trip(number: Array, count: Array) -> Array:
+            for i in range(size):
+                count = slot(size * number + i, count)
+            return count
+
+        size = min(loop_sizes().slots, pulses.max_length)
+        return loops.fori_loop(0, -(-length.max() // size), trip, jnp.zeros_like(p * q, jnp.int32))
+
+    arrays = (p, q, length, prng.counters(p.shape), prng.counters(q.shape))
+    count = only_where(values != 0, coincidences, arrays, jnp.zeros_like(values, jnp.int32))
+    return jnp.where(values < 0, -count, count)
+
+
+def row_counts(batch: Batch, step: float) -> Array:
+    """Return each device's signed number of pulses from one row, under a deterministic scheme."""
+    pulses = batch.pulses
+    length, x_gain, d_gain = plan(batch.x_max, batch.d_max, batch.rate / step, pulses)
+    x_seed, d_seed = (prng.fork(batch.seed, side) for side in (0, 1))
+    p = firing_chances(x_seed, batch.x[..., 0, :], x_gain, pulses.input_resolution, pulses)
+    q = firing_chances(d_seed, batch.d[..., 0, :], d_gain, pulses.error_resolution, pulses)
+    count = _deterministic_count(p[..., None], q[..., None, :], length[..., None], pulses)
+    return -count.transpose(0, 3, 1, 2, 4)
