@@ -105,7 +105,7 @@ def drifted_tile(memory: Any) -> Any:
 def converted_linen() -> Any:
     """Differentiate a converted Linen model, and read it after an hour on PCM."""
     digital = nn.Sequential([nn.Dense(7), jnp.tanh, nn.Dense(3)])
-    model, variables = ja.linen.convert(digital, digital.init(KEY, X), INFERENCE, X)
+    model, variables = ja.linen.convert(digital, INFERENCE, digital.init(KEY, X), X)
     rngs = {"noise": KEY}
 
     def loss(params: Any) -> Any:
