@@ -1,16 +1,28 @@
-"""Getting a model ready for a chip, and measurements into and out of one.
+"""Calibrating and programming a model, and getting measurements into and out of it.
 
-A `model` is an NNX module, Linen's variables, or a `ja.tile.TileState`. Each function returns a new
-one of the same kind. `program` and `drift` are in `ja.nnx`, `ja.linen` and `ja.tile`.
+A `model` is an NNX module, Linen's variables, a `ja.tile.TileState`, a `ja.AnalogMatrix`, or a
+list, tuple or dict of modules or of tiles. A function that changes a model returns a new one of the
+same kind. Only `override` changes an NNX module in place.
 """
 
 from jaxanalog._src.frontends.inference import (
     calibrate,
     conductances,
     configure,
+    drift,
     override,
+    program,
     redraw,
     with_conductances,
 )
 
-__all__ = ["calibrate", "conductances", "configure", "override", "redraw", "with_conductances"]
+__all__ = [
+    "calibrate",
+    "conductances",
+    "configure",
+    "drift",
+    "override",
+    "program",
+    "redraw",
+    "with_conductances",
+]

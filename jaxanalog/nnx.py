@@ -1,18 +1,23 @@
 """Analog layers, their gradients and their programming, for Flax NNX."""
 
 from jaxanalog._src.frontends.nnx.nnx_convert import convert, to_digital
-from jaxanalog._src.frontends.nnx.nnx_deploy import drift, program, recalibrate_batch_norm
+from jaxanalog._src.frontends.nnx.nnx_front_end import (
+    drift,
+    from_torch,
+    program,
+    recalibrate_batch_norm,
+    to_torch,
+)
 from jaxanalog._src.frontends.nnx.nnx_grad import grad, value_and_grad
 from jaxanalog._src.frontends.nnx.nnx_layers import (
     AnalogConv,
     AnalogConvTranspose,
     AnalogEinsum,
     AnalogEmbed,
-    AnalogLinear,
     AnalogLinearGeneral,
+    AnalogRNN,
 )
-from jaxanalog._src.frontends.nnx.nnx_torch import from_torch, to_torch
-from jaxanalog._src.frontends.nnx.recurrent import AnalogRNN
+from jaxanalog._src.frontends.nnx.nnx_linear import AnalogLinear
 from jaxanalog._src.frontends.nnx.variables import AnalogParam, TileVariable
 
 __all__ = [

@@ -155,6 +155,30 @@ def test_a_subclass_keeps_its_behaviour():
     assert_close(abs(ja.nnx.convert(digital, clipping)(X)).max(), 0.01)
 
 
+def test_a_subclass_may_reach_its_parent_in_any_way():
+    class Helped(nnx.Linear):
+        def __call__(self, x):
+            return self._product(x)
+
+        def _product(self, x):
+            return super().__call__(x)
+
+    class Nested(nnx.Linear):
+        def __call__(self, x):
+            return jax.vmap(lambda row: super(Nested, self).__call__(row))(x)
+
+    class Initialised(nnx.Linear):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+
+        def __call__(self, x):
+            return x @ self.kernel[...]
+
+    model = [kind(4, 4, rngs=nnx.Rngs(0)) for kind in (Helped, Nested, Initialised)]
+    with pytest.warns(ja.DigitalLayerWarning, match=r"2 \(Initialised\).*makes its own product"):
+        assert list(tiles_of(ja.nnx.convert(model, IDEAL))) == ["0", "1"]
+
+
 def test_a_programmed_subclass_may_not_swap_its_kernel():
     class Centred(nnx.Linear):
         def __call__(self, x):

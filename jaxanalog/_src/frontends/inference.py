@@ -1,8 +1,7 @@
-"""Operations on a model of any framework."""
+"""Configuring, calibrating, programming and drifting a model of any front end."""
 
-import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -10,113 +9,196 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxanalog._src.base import checks
-from jaxanalog._src.frontends.adapters import adapter_of, is_nnx
-from jaxanalog._src.model import calibration, reconfiguration
+from jaxanalog._src.base.arrays import PyTree
+from jaxanalog._src.frontends.adapters import adapter_of
+from jaxanalog._src.hardware.memories.memory import Memory
+from jaxanalog._src.model import calibration, programming, reconfiguration
 from jaxanalog._src.model.conductance_maps import exported, imported
 from jaxanalog._src.model.programming import Crossbars
 from jaxanalog._src.read.crossbar.tile_config import TileConfig
-from jaxanalog._src.tile import bare_tile
-from jaxanalog._src.tile.analog_matrix import AnalogMatrix
 
 M = TypeVar("M")
+T = TypeVar("T")
 
 
-def configure(model: M, changes: Mapping[str, Any] | TileConfig, *, key: Array | None = None) -> M:
-    """Return the model on other tiles: a whole config, or changes by dotted path.
+def program(model: M, memory: Memory, *, key: Array) -> M:
+    """Return a copy of the model with each analog layer programmed into a memory.
 
-    Weights and ranges are kept. Naming "input_range" starts those anew, and naming its "initial"
-    sets them to that. Calibrated ADC ranges follow a new weight scaling, and refuse other changes
-    to what they see. Overrides are dropped, and so are stored weight scales if the scaling or the
-    tiles' size changes.
-    Linen's variables then go with their module as it is, or as it would be with the new tile.
-    `key` is needed if a layer gets noise or fixed variations that it had no source for.
+    The copy's parameters stay the target weights, and it cannot be trained.
+    `ja.models.set_weights` writes other weights into its devices.
+
+    Args:
+        model: An NNX module in evaluation mode, Linen's variables, a `ja.tile.TileState`, a
+            `ja.AnalogMatrix`, or a container of modules or of tiles.
+        memory: The model of the devices, such as `ja.presets.pcm_memory`.
+        key: The source of the programming errors. Each layer's errors also depend on its path.
+
+    >>> import jax.numpy as jnp, jaxanalog as ja
+    >>> tile = ja.tile.init(None, jnp.eye(2))
+    >>> programmed = ja.inference.program(tile, ja.presets.pcm_memory, key=jax.random.key(0))
+    >>> ja.models.layers(programmed)[""].memory == ja.presets.pcm_memory
+    True
     """
-    adapter = adapter_of(model)
-    changed = adapter.with_crossbars(
-        model, reconfiguration.configure(adapter.crossbars(model), changes, key)
-    )
-    return adapter.with_streams(changed, key, only_missing=True) if is_nnx(model) else changed
+    front_end = adapter_of(model)
+    model = front_end.for_inference(model)
+    changed = programming.program(front_end.crossbars(model), memory, key)
+    return front_end.with_crossbars(model, changed)
+
+
+def drift(model: M, *, seconds: ArrayLike, key: Array, memory: Memory | None = None) -> M:
+    """Return a copy of a programmed model as it is some time after its programming.
+
+    Args:
+        model: A programmed model, of any kind that `program` takes.
+        seconds: The time since programming, so the times of two calls never add up. A traced time
+            that is out of the memory's range gives NaN.
+        key: The source of the noise that has built up by then.
+        memory: If given, the model is first programmed into this memory, with the same key.
+
+    >>> import jax.numpy as jnp, jaxanalog as ja
+    >>> tile, pcm = ja.tile.init(None, jnp.eye(2)), ja.presets.pcm_memory
+    >>> later = ja.inference.drift(tile, seconds=86_400, key=jax.random.key(0), memory=pcm)
+    >>> bool(ja.inference.conductances(later)["tile_0_0"].max() < pcm.g_max)
+    True
+    """
+    front_end = adapter_of(model)
+    model = front_end.for_inference(model)
+    changed = programming.drift(front_end.crossbars(model), seconds, key, memory)
+    return front_end.with_crossbars(model, changed)
+
+
+def configure(
+    model: M, changes: Mapping[str, object] | TileConfig, *, key: Array | None = None
+) -> M:
+    """Return the model on other tiles, with its weights and its input ranges.
+
+    Calibrated ADC ranges follow a new weight scaling. Any other change to the signals that a
+    calibrated ADC sees is refused. Overrides are dropped. Stored weight scales are dropped if the
+    scaling or the tiles' size changes. Linen's new variables work with their module unchanged, and
+    with the same module built for the new tile.
+
+    Args:
+        model: Any model that `program` takes.
+        changes: A whole config, or new values by dotted path. Naming "input_range" starts the
+            ranges anew, and naming "input_range.initial" sets them to that value.
+        key: Needed if a layer gets noise or fixed variations that it had no source for.
+
+    >>> import jax.numpy as jnp, jaxanalog as ja
+    >>> tile = ja.tile.init(None, jnp.eye(2))
+    >>> ja.inference.configure(tile, {"forward.out_noise": 0.1}).config.forward.out_noise
+    0.1
+    """
+    front_end = adapter_of(model)
+    changed = reconfiguration.configure(front_end.crossbars(model), changes, key)
+    return front_end.with_streams(front_end.with_crossbars(model, changed), key, only_missing=True)
 
 
 def override(model: M, values: Mapping[str, ArrayLike]) -> M:
-    """Give continuous fields, such as "weight_noise.strength", values that may be traced.
+    """Give continuous fields of the tiles, by dotted path, values that may be traced.
 
-    They change without compiling again. Layers that lack the effect are passed over. An NNX module
-    is changed in place, and returned. For Linen or a tile, call this inside the loss.
+    Such a value changes without a new compilation. Layers that lack the field's effect are passed
+    over. An NNX module is changed in place, and returned. For Linen's variables or a bare tile,
+    call this inside the loss.
+
+    >>> import jax.numpy as jnp, jaxanalog as ja
+    >>> tile = ja.tile.init(None, jnp.eye(2), ja.TileConfig(forward=ja.IO(out_gain=2.0)))
+    >>> def read(gain):
+    ...     changed = ja.inference.override(tile, {"forward.out_gain": gain})
+    ...     return ja.tile.forward(None, changed, jnp.ones(2))
+    >>> jax.jit(read)(3.0).tolist()
+    [3.0, 3.0]
     """
-    adapter = adapter_of(model)
-    changed = reconfiguration.override(adapter.crossbars(model), values)
-    if is_nnx(model):
-        return adapter.set_values(model, changed)
-    return adapter.with_crossbars(model, changed)
+    front_end = adapter_of(model)
+    changed = reconfiguration.override(front_end.crossbars(model), values)
+    return front_end.with_overrides(model, changed)
 
 
 def redraw(model: M, *, key: Array) -> M:
-    """Return the model on another copy of its periphery: with other fixed variations.
+    """Return the model with a new draw of its peripheries' fixed variations.
 
     NNX layers get new streams of read noise too.
+
+    >>> import jaxanalog as ja
+    >>> from flax import nnx
+    >>> layer = ja.nnx.AnalogLinear(4, 2, tile=ja.presets.training_tile, rngs=nnx.Rngs(0))
+    >>> other = ja.inference.redraw(layer, key=jax.random.key(1))
+    >>> bool(other.noise_rngs.key[...] == layer.noise_rngs.key[...])
+    False
     """
-    adapter, key = adapter_of(model), checks.key("key", key)
-    changed = adapter.with_crossbars(model, reconfiguration.redraw(adapter.crossbars(model), key))
-    return adapter.with_streams(changed, key) if is_nnx(model) else changed
+    front_end, key = adapter_of(model), checks.key("key", key)
+    changed = reconfiguration.redraw(front_end.crossbars(model), key)
+    return front_end.with_streams(front_end.with_crossbars(model, changed), key)
 
 
 def calibrate(
     model: M,
-    batches: Any,
+    batches: PyTree,
     *,
     inputs: str | None = "auto",
     adc: str | None = "auto",
     quantile: float | None = None,
     sigmas: float | None = None,
-    apply: Callable[..., Any] | None = None,
+    apply: Callable[..., object] | None = None,
 ) -> M:
     """Return the model with its input ranges and its ADC ranges set from data.
 
-    Each layer sees the activations of the digital network, less any rows of zeros. An ADC's range
-    is that of its inputs before the output noise. A range that sees only zeros is left alone.
+    Each layer sees the activations of the digital network, less any rows of zeros. An input range
+    is in the units of its layer's input. An ADC's range covers its inputs before the output noise.
+    A range that sees only zeros is left alone.
 
     Args:
-        model: An NNX module is run as in evaluation.
+        model: Any model that `program` takes. An NNX module is run in evaluation mode.
         batches: An array, or an iterable of arrays or of tuples of arguments.
-        inputs: The largest magnitude ("max"), a "quantile" of the magnitudes, or the mean over the
-            batches of some standard deviations ("std"). None leaves the input ranges alone. The
-            default is "quantile", if there are any.
-        adc: The same for the ADC ranges.
-        quantile: By default 0.99995. It is found to within about 1 %.
-        sigmas: By default 3.
+        inputs: How input ranges are set: to the largest magnitude ("max"), to a "quantile" of the
+            magnitudes, or to the mean over the batches of `sigmas` standard deviations ("std").
+            None leaves them alone. The default is "quantile", if the model has input ranges.
+        adc: How ADC ranges are set, with the choices and the default of `inputs`.
+        quantile: The quantile of the magnitudes, by default 0.99995. It is found to about 1 %.
+        sigmas: The number of standard deviations, by default 3.
         apply: `f(model, *batch)`, if calling the model is not enough. In Linen, `module.apply`.
+
+    >>> import jax.numpy as jnp, jaxanalog as ja
+    >>> tile = ja.tile.init(None, jnp.eye(2), ja.TileConfig(input_range=ja.InputRange()))
+    >>> ja.inference.calibrate(tile, jnp.array([[0.5, -2.0]]), inputs="max").input_range.tolist()
+    [2.0]
     """
-    adapter, data = adapter_of(model), calibration.as_batches(batches)
-    if apply is None and isinstance(model, Mapping):
-        raise ValueError("apply is None, but variables cannot be called; pass apply=module.apply")
+    front_end, data = adapter_of(model), calibration.as_batches(batches)
+    key = jax.random.key(0)  # The digital network draws nothing from it.
+    if apply is None and front_end.as_function(model, key) is None:
+        raise ValueError(
+            "apply is None, but the model cannot be called; pass apply=module.apply in Linen, and"
+            " otherwise a function of (model, *batch)"
+        )
 
-    def call(model: Any, *batch: Any) -> None:
-        if is_nnx(model):
-            adapter.evaluate(model)
-            own = model
-        elif isinstance(model, AnalogMatrix):
-            own = model.with_key(jax.random.key(0)).__matmul__
-        else:
-            own = functools.partial(bare_tile.forward, None, model)
-        calibration.call(own, batch) if apply is None else apply(model, *batch)
+    def call(model: M, *batch: PyTree) -> None:
+        front_end.evaluate(model)
+        if apply is not None:
+            apply(model, *batch)
+        elif (function := front_end.as_function(model, key)) is not None:
+            calibration.call(function, batch)
 
-    def run(hooked: Crossbars, watch: Callable[..., Any]) -> Iterator[Any]:
-        observed = adapter.with_crossbars(model, hooked)
+    def run(observing: Crossbars, watch: Callable[..., T]) -> Iterator[T]:
+        observed = front_end.with_crossbars(model, observing)
         return (watch(call, observed, *batch) for batch in data)
 
     methods = {"inputs": inputs, "adc": adc}
-    changed = calibration.calibrate(adapter.crossbars(model), run, methods, quantile, sigmas)
-    return adapter.with_crossbars(model, changed)
+    changed = calibration.calibrate(front_end.crossbars(model), run, methods, quantile, sigmas)
+    return front_end.with_crossbars(model, changed)
 
 
-def conductances(model: Any) -> dict[str, np.ndarray]:
-    """Return what a programmed model's devices hold now, in microsiemens.
+def conductances(model: PyTree) -> dict[str, np.ndarray]:
+    """Return the present conductances of a programmed model's devices, in microsiemens.
 
     Each tile has an entry such as "denses/0/tile_1_0", for its layer, its place among the inputs
-    and its place among the outputs. That is `[devices, inputs, outputs]`, after the axes of any
-    stacked layers. A pair's devices are plus and minus, and an analog bias is the last input.
-    Sliced tiles' names end in "/slice_0" and so on, and an offset column is their first output.
+    and its place among the outputs. The entry has the shape `[*stack, devices, inputs, outputs]`.
+    A pair's devices are plus and minus, and an analog bias is the last input. Sliced tiles' names
+    end in "/slice_0" and so on, and an offset column is their first output.
+
+    >>> import jax.numpy as jnp, jaxanalog as ja
+    >>> tile = ja.tile.init(None, jnp.eye(2))
+    >>> programmed = ja.inference.program(tile, ja.presets.pcm_memory, key=jax.random.key(0))
+    >>> {name: g.shape for name, g in ja.inference.conductances(programmed).items()}
+    {'tile_0_0': (2, 2, 2)}
     """
     return exported(adapter_of(model).crossbars(model))
 
@@ -124,8 +206,17 @@ def conductances(model: Any) -> dict[str, np.ndarray]:
 def with_conductances(model: M, conductances: Mapping[str, ArrayLike]) -> M:
     """Return a programmed model with the conductances of some tiles replaced by measured ones.
 
-    If it has not drifted, they count as the result of programming, and can drift from there. If it
-    has, they count as a later measurement, and the drift compensation is worked out from them.
+    They are in microsiemens, with the names and shapes that `ja.inference.conductances` gives. If
+    the model has not drifted, they count as the result of programming, and can drift from there.
+    Otherwise they count as a later measurement, from which the drift compensation is worked out.
+
+    >>> import jax.numpy as jnp, jaxanalog as ja
+    >>> tile = ja.tile.init(None, jnp.eye(2))
+    >>> programmed = ja.inference.program(tile, ja.presets.pcm_memory, key=jax.random.key(0))
+    >>> measured = {"tile_0_0": np.stack([24 * np.eye(2), np.zeros((2, 2))])}
+    >>> programmed = ja.inference.with_conductances(programmed, measured)
+    >>> float(ja.inference.conductances(programmed)["tile_0_0"].max())
+    24.0
     """
-    adapter = adapter_of(model)
-    return adapter.with_crossbars(model, imported(adapter.crossbars(model), conductances))
+    front_end = adapter_of(model)
+    return front_end.with_crossbars(model, imported(front_end.crossbars(model), conductances))

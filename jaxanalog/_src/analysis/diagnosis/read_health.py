@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,21 +10,28 @@ import numpy as np
 from jax import Array
 
 from jaxanalog._src.base import prng
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import meshes, taps
+from jaxanalog._src.frontends.adapters import Arguments, adapter_of
 from jaxanalog._src.model.calibration import observed
 from jaxanalog._src.read.crossbar import passes
 from jaxanalog._src.read.crossbar.layer_state import Crossbar
 
 
 def _sums(seed: Array, crossbar: Crossbar, mask: Array | None, x: Array) -> Array:
-    """Return the rows, their shares of clipped inputs and outputs, their signal and their error."""
-    exact, y = (
-        passes.forward(passes.Call(), passes.Seeds(seed, seed, seed), one, mask, x)[0]
-        for one in (
-            crossbar.with_tile(crossbar.placement.tile.replace(bypass=True)),
-            crossbar,
-        )
-    )
+    """Return five sums over the rows `x` of one layer's read.
+
+    They are the number of rows, the rows' shares of clipped inputs and of clipped outputs, the
+    power of the exact product, and the power of the analog product's error.
+    """
+    seeds = passes.Seeds(seed, seed, seed)
+
+    def read(crossbar: Crossbar) -> Array:
+        y: Array = passes.forward(passes.Call(), seeds, crossbar, mask, x)[0]
+        return y
+
+    exact = read(crossbar.with_tile(crossbar.placement.tile.replace(bypass=True)))
+    y = read(crossbar)
     powers = [(a**2).sum(1) for a in (exact, y - exact)]
     table = jnp.stack([jnp.ones(len(x)), *passes.clipping(seed, crossbar, mask, x), *powers])
     return table.sum(1, where=(x != 0).any((1, 2))[None])  # Rows of zeros are padding.
@@ -34,6 +40,7 @@ def _sums(seed: Array, crossbar: Crossbar, mask: Array | None, x: Array) -> Arra
 def _observe(
     path: str, seed: Array, number: Array, crossbar: Crossbar, mask: Array | None, x: Array
 ) -> Array:
+    """Report the sums of a layer's read under its path, and return its inputs unchanged."""
     if not len(x) or crossbar.placement.tile.bypass:
         return x
     seed = prng.fork(seed, path, number.astype(jnp.int32))
@@ -41,20 +48,24 @@ def _observe(
 
 
 def measured(
-    adapter: Any, model: Any, call: Callable[..., Any], data: list[tuple], key: Array
+    model: PyTree, call: Callable[..., None], data: list[Arguments], key: Array
 ) -> Iterator[tuple[str, int, dict[str, float]]]:
-    """Yield the path, the number in its stack and the entries of each layer that was read."""
-    crossbars, seed = adapter.crossbars(model), prng.seeds(key)
+    """Run `call(model, key, *batch)` on each batch, and yield the health of the layers' reads.
+
+    Each item has the layer's path, its number in its stack, and its entries of a diagnosis's row.
+    """
+    front_end = adapter_of(model)
+    crossbars, seed = front_end.crossbars(model), prng.seeds(key)
     hooks = {path: functools.partial(_observe, path, seed) for path in crossbars}
     hooked = {path: observed(c, hooks[path], is_digital=False) for path, c in crossbars.items()}
-    model = adapter.with_crossbars(model, hooked)
+    model = front_end.with_crossbars(model, hooked)
     totals = {path: np.zeros((math.prod(c.stack), 5)) for path, c in crossbars.items()}
 
     def record(sums: dict[str, Array], path: str, number: Array, new: Array) -> dict[str, Array]:
         return sums | {path: sums[path].at[number.astype(jnp.int32)].add(new.astype(jnp.float32))}
 
     @jax.jit
-    def watch(*arguments: Any) -> dict[str, Array]:
+    def watch(*arguments: PyTree) -> dict[str, Array]:
         start = {path: jnp.zeros(total.shape, jnp.float32) for path, total in totals.items()}
         return taps.folded(record, start, call, *arguments)
 

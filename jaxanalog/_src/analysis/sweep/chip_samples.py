@@ -1,8 +1,7 @@
-"""Making one chip of a model, and measuring it."""
+"""Drawing one chip for a model, and measuring the model on it with a user's metric."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,110 +9,128 @@ from jax import Array, lax
 
 from jaxanalog._src.analysis.sweep.pairing import paired
 from jaxanalog._src.base import checks
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.frontends import inference
-from jaxanalog._src.frontends.adapters import adapter_of, is_nnx
+from jaxanalog._src.frontends.adapters import Arguments, adapter_of
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.model import programming
 from jaxanalog._src.model.programming import Crossbars
-from jaxanalog._src.read.crossbar.layer_state import Crossbar
 
-Measure = Callable[[Any, Array, tuple], dict[Any, Array]]
-"""`measure(chip, read_key, data)` returns numbers by name."""
+Measure = Callable[[PyTree, Array, Arguments], dict[str, Array]]
+"""`measure(model, read_key, data)` returns scalars by name."""
 
 
-def checked(name: str, metric: Any, model: Any, data: Any, batch_size: int | None) -> tuple:
-    """Refuse a metric, a model and data that do not go together. Return the data as arrays."""
-    if is_nnx(model):
-        adapter_of(model).check_evaluating(model)
-    data = jax.tree.map(jnp.asarray, tuple(data) if isinstance(data, tuple | list) else (data,))
+def checked(
+    name: str, metric: object, model: PyTree, data: PyTree, batch_size: int | None
+) -> Arguments:
+    """Refuse a metric, a model and data that do not go together. Return the data as JAX arrays."""
+    front_end = adapter_of(model)
+    front_end.for_inference(model)  # This refuses a model in training mode.
+    given = tuple(data) if isinstance(data, tuple | list) else (data,)
+    arrays: Arguments = jax.tree.map(jnp.asarray, given)
     if batch_size is not None:
         checks.integer("batch_size", batch_size, at_least=1)
-        lengths = {a.shape[:1] for a in jax.tree.leaves(data)}
+        lengths = {a.shape[:1] for a in jax.tree.leaves(arrays)}
         if len(lengths) != 1 or lengths & {(), (0,)}:
             raise ValueError(
                 f"batch_size is {batch_size}, but data has first axes of {sorted(lengths)}; give"
                 " arrays of one length"
             )
-    arguments = ("chip", *(() if is_nnx(model) else ("key",)), *["data"] * len(data))
+    arguments = ("chip", *front_end.key_argument("key"), *["data"] * len(arrays))
     checks.function(name, metric, arguments=arguments)
-    return data
+    return arrays
 
 
-def configured(model: Any, changes: Mapping[str, Any], key: Array) -> Any:
-    """Return the model with changes to its tiles. It keeps the overrides of other fields."""
+def configured(model: PyTree, changes: Mapping[str, object], key: Array) -> PyTree:
+    """Return the model with changes to its tiles, and with its overrides of all other fields."""
     if not changes:
         return model
-    adapter, changed = adapter_of(model), inference.configure(model, changes, key=key)
-    old, new = adapter.crossbars(model), adapter.crossbars(changed)
-
-    def kept(crossbar: Crossbar) -> dict[str, Array] | None:
-        values = (crossbar.overrides or {}).items()
-        named = tuple(f"{name}." for name in changes)
-        return {name: value for name, value in values if not f"{name}.".startswith(named)} or None
-
-    overridden = {
-        path: replace(new[path], overrides=kept(old[path])) for path in old if kept(old[path])
-    }
-    return adapter.with_crossbars(changed, overridden) if overridden else changed
+    front_end, result = adapter_of(model), inference.configure(model, changes, key=key)
+    crossbars, prefixes = front_end.crossbars(result), tuple(f"{name}." for name in changes)
+    overridden = {}
+    for path, old in front_end.crossbars(model).items():
+        overrides = (old.overrides or {}).items()
+        if kept := {name: v for name, v in overrides if not f"{name}.".startswith(prefixes)}:
+            overridden[path] = dataclasses.replace(crossbars[path], overrides=kept)
+    return front_end.with_crossbars(result, overridden) if overridden else result
 
 
 def made(
-    model: Any,
+    model: PyTree,
     memory: Memory | None,
     key: Array,
     number: Array,
     changed: Callable[[Crossbars], Crossbars],
     seconds: Callable[[str], Array] | None,
-) -> tuple[Any, Array]:
-    """Return the chip with this number, and its read key. `seconds` gives each layer's time."""
+) -> tuple[PyTree, Array]:
+    """Return the model on one chip, and the key of its reads.
+
+    Args:
+        model: A model of any front end.
+        memory: The memory that the model is programmed into, or None to leave it as it is.
+        key: The source of all chips.
+        number: Which chip to draw.
+        changed: Applies a sweep's point to the crossbars, before they are programmed.
+        seconds: Gives the time of drift for each layer's path. With None nothing drifts.
+    """
     read_key, program_key, drift_key = jax.random.split(jax.random.fold_in(key, number), 3)
-    adapter, model = adapter_of(model), inference.redraw(model, key=read_key)
-    crossbars = changed(adapter.crossbars(model))
+    front_end, model = adapter_of(model), inference.redraw(model, key=read_key)
+    crossbars = changed(front_end.crossbars(model))
     if memory is not None:
         crossbars = programming.program(crossbars, memory, program_key)
     if seconds is not None:
         for path, crossbar in crossbars.items():
             crossbars |= programming.drift({path: crossbar}, seconds(path), drift_key, None)
-    return adapter.with_crossbars(model, crossbars), read_key
+    return front_end.with_crossbars(model, crossbars), read_key
 
 
-def measure_of(name: str, metric: Callable[..., Any]) -> Measure:
-    """Return the measure that calls a user's function. A lone number has the name ""."""
+def measure_of(name: str, metric: Callable[..., object]) -> Measure:
+    """Return the measure that calls a user's metric. A lone number gets the name ""."""
 
-    def measure(chip: Any, key: Array, data: tuple) -> dict[Any, Array]:
-        result = metric(chip, *data) if is_nnx(chip) else metric(chip, key, *data)
-        named = dict(result) if isinstance(result, Mapping) else {"": result}
-        for value in named.values() or [result]:
+    def measure(model: PyTree, key: Array, data: Arguments) -> dict[str, Array]:
+        result = metric(model, *adapter_of(model).key_argument(key), *data)
+        values = dict(result) if isinstance(result, Mapping) else {"": result}
+        for value in values.values() or [result]:
             if getattr(value, "shape", () if isinstance(value, int | float) else None) != ():
                 raise ValueError(
                     f"{name} returns {checks.describe(value)}; return one number, or a dict of them"
                 )
-        return {str(name): jnp.asarray(value, float) for name, value in named.items()}
+        return {str(label): jnp.asarray(value, float) for label, value in values.items()}
 
     return measure
 
 
-def averaged(measure: Measure, size: int | None, chip: Any, key: Array, data: tuple) -> dict:
-    """Return a measure's mean over batches of any size, each with read noise of its own."""
+def averaged(
+    measure: Measure, batch_size: int | None, model: PyTree, key: Array, data: Arguments
+) -> dict[str, Array]:
+    """Return a measure's mean over the data, in batches that each have their own read noise.
 
-    def on(chip: Any, key: Array, data: tuple) -> dict:
-        def run(key: Array, data: tuple) -> dict:
-            return measure(adapter_of(chip).evaluating(chip) if is_nnx(chip) else chip, key, data)
+    The last batch may be shorter. With a `batch_size` of None, all the data is one batch.
+    """
+    front_end = adapter_of(model)
 
-        return paired(run, key, data)
+    def measured(model: PyTree, key: Array, data: Arguments) -> dict[str, Array]:
+        def run(key: Array, data: Arguments) -> dict[str, Array]:
+            return measure(front_end.for_inference(model), key, data)
 
-    if size is None:
-        return on(chip, key, data)
-    count = len(jax.tree.leaves(data)[0])
-    whole, rest = divmod(count, size)
+        values: dict[str, Array] = paired(run, key, data)
+        return values
 
-    def part(length: int, number: Array | int) -> dict[str, Array]:
-        own = jax.random.fold_in(key, number)
-        batch = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, number * size, length), data)
-        model = adapter_of(chip).with_streams(chip, own) if is_nnx(chip) else chip
-        return {k: v * (length / count) for k, v in on(model, own, batch).items()}
+    if batch_size is None:
+        return measured(model, key, data)
+    examples = len(jax.tree.leaves(data)[0])
+    full_batches, rest = divmod(examples, batch_size)
 
-    each = jax.checkpoint(lambda number: part(size, number), prevent_cse=False)
-    parts = [lax.map(each, jnp.arange(whole))] if whole else []
-    parts += [part(rest, whole)] if rest else []
-    return {name: jnp.stack([one[name].sum() for one in parts]).sum() for name in parts[0]}
+    def share(length: int, number: Array | int) -> dict[str, Array]:
+        """Return one batch's term of the mean."""
+        batch_key = jax.random.fold_in(key, number)
+        batch = jax.tree.map(
+            lambda a: lax.dynamic_slice_in_dim(a, number * batch_size, length), data
+        )
+        values = measured(front_end.with_streams(model, batch_key), batch_key, batch)
+        return {name: value * (length / examples) for name, value in values.items()}
+
+    full_share = jax.checkpoint(lambda number: share(batch_size, number), prevent_cse=False)
+    shares = [lax.map(full_share, jnp.arange(full_batches))] if full_batches else []
+    shares += [share(rest, full_batches)] if rest else []
+    return {name: jnp.stack([one[name].sum() for one in shares]).sum() for name in shares[0]}

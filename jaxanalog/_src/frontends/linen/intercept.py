@@ -1,25 +1,46 @@
-"""Taking over the layers of a model whose code stays as it is."""
+"""Running some layers of a Linen model on tiles, while the model's code stays as it is.
 
+A converted model is of a subclass that has a `Plan`. Its methods run under `nn.intercept_methods`,
+which hands the calls of the plan's layers to `on_tiles`.
+"""
+
+import collections
 import contextlib
 import contextvars
+import dataclasses
+import functools
+import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import jax
 from flax import linen as nn
 from flax.core import FrozenDict
+from flax.linen.module import InterceptorContext
+from jax import Array
 
-from jaxanalog._src.frontends.linen.layer_kinds import bare_call, twin_of
+from jaxanalog._src.base.arrays import PyTree
+from jaxanalog._src.frontends.adapters import Arguments, Keywords
+from jaxanalog._src.frontends.linen import lifts
+from jaxanalog._src.frontends.linen.linen_dense import bare_call, digital_call, on_tiles, twin_of
 from jaxanalog._src.frontends.linen.linen_layers import LAYERS
 from jaxanalog._src.read.calls import READS
+from jaxanalog._src.read.crossbar.tile_config import TileConfig
+from jaxanalog._src.traces.analog_weight import is_analog
 
-_CURRENT: contextvars.ContextVar["Interception | None"] = contextvars.ContextVar("_", default=None)
+T = TypeVar("T")
+Module = TypeVar("Module", bound=nn.Module)
+Method = Callable[..., PyTree]
+
+_CURRENT: contextvars.ContextVar["Interception | None"] = contextvars.ContextVar(
+    "interception", default=None
+)
 _ANALOG_CALLS = [bare_call(kind) for kind in LAYERS]
 
 
-class Novel:
-    """A flag under which `nn.jit` traces every call anew."""
+class NeverCached:
+    """A flag whose hash is new each time, so that `nn.jit` traces every call anew."""
 
     _numbers = itertools.count()
 
@@ -27,7 +48,7 @@ class Novel:
         return next(self._numbers)
 
 
-def children(module: Any) -> list[Any]:
+def _children(module: nn.Module) -> list[nn.Module]:
     """Return the bound submodules that are attributes of a module."""
     attributes = [value for name, value in vars(module).items() if not name.startswith("_parent")]
     found = (leaf for leaf in jax.tree.leaves(attributes) if isinstance(leaf, nn.Module))
@@ -38,23 +59,23 @@ class Interception:
     """Hands each layer within a converted module to `on_layer`, by its path from that module.
 
     `nn.jit` knows nothing of interceptors, and would reuse a program that was traced under another
-    one, or for another path. It does tell scopes apart by their flags, so each gets `flag`.
+    interceptor, or for another path. It does tell scopes apart by their flags, so each gets `flag`.
     """
 
     def __init__(self, kind: type, prefix: tuple[str, ...], flag: Hashable) -> None:
         self._kind, self._prefix, self._flag = kind, prefix, flag
 
-    def flag(self, module: Any) -> None:
+    def flag(self, module: nn.Module) -> None:
         """Flag a module's scope, and those of its attributes. Later submodules inherit it."""
-        for one in (module, *children(module)):
-            one.scope.flags = FrozenDict({**one.scope.flags, "jaxanalog": self._flag})
+        for scope in (bound.scope for bound in (module, *_children(module)) if bound.scope):
+            scope.flags = FrozenDict({**scope.flags, "jaxanalog": self._flag})  # type: ignore[no-untyped-call]
 
-    def on_layer(self, path: str, layer: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-        """Return the output of a layer that has a product."""
-        return bare_call(twin_of(type(layer)))(layer, *args, **kwargs)
+    def on_layer(self, path: str, layer: nn.Module, args: Arguments, kwargs: Keywords) -> Array:
+        """Return the output of a layer that has a product. By default the layer runs digitally."""
+        return digital_call(layer, args, kwargs)
 
-    def on_module(self, path: str, module: Any) -> None:
-        """See any module, after one of its methods."""
+    def on_module(self, path: str, module: nn.Module) -> None:
+        """Look at a module of any kind, after one of its methods has run."""
 
     def looks_into(self, path: str) -> bool:
         """Return whether any layer within a module is of interest."""
@@ -62,23 +83,26 @@ class Interception:
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
-        """Intercept, within this."""
+        """Intercept the methods of all Linen modules, within the context."""
         with _current(self), nn.intercept_methods(self._intercept):
             yield
 
-    def _path(self, module: Any) -> str | None:
+    def path_of(self, module: nn.Module) -> str | None:
+        """Return a module's path from the converted module, or None if it lies outside that."""
         depth = len(self._prefix)
         is_within = module.scope is not None and module.path[:depth] == self._prefix
         return "/".join(module.path[depth:]) if is_within else None
 
-    def _intercept(self, call: Callable[..., Any], args: tuple, kwargs: dict, context: Any) -> Any:
-        module, method = context.module, context.orig_method.func
+    def _intercept(
+        self, call: Method, args: Arguments, kwargs: Keywords, context: InterceptorContext
+    ) -> PyTree:
+        module, method = context.module, getattr(context.orig_method, "func", None)
         if _CURRENT.get() is not self or context.method_name == "setup":
             return call(*args, **kwargs)
-        if module.scope is not None and not module.path and not self._is_own(module):
+        if module.scope is not None and not module.path and not self._is_this_model(module):
             with _current(None):  # Another model's `apply`, whose paths start anew.
                 return call(*args, **kwargs)
-        if (path := self._path(module)) is None:
+        if (path := self.path_of(module)) is None:
             return call(*args, **kwargs)
 
         self.flag(module)
@@ -90,24 +114,27 @@ class Interception:
         else:
             if isinstance(module, nn.RNN) and READS not in module.split_rngs:
                 # The module is a copy that is bound for this call, not the user's own.
-                streams: Any = FrozenDict({**module.split_rngs, READS: True})
-                object.__setattr__(module, "split_rngs", streams)
+                streams = {**module.split_rngs, READS: True}
+                object.__setattr__(module, "split_rngs", FrozenDict(streams))  # type: ignore[no-untyped-call]
             result = call(*args, **kwargs)
         self.on_module(path, module)
         return result
 
-    def _is_own(self, root: Any) -> bool:
-        """A lifted class runs as its parent. The unconverted class is another model's."""
+    def _is_this_model(self, root: nn.Module) -> bool:
+        """Return whether a root module is the intercepted model, and not another model.
+
+        A lifted class runs as its parent class. But the unconverted class is another model's.
+        """
         is_unconverted = type(root) is self._kind.__base__
         return not self._prefix and issubclass(self._kind, type(root)) and not is_unconverted
 
 
-def is_intercepted(module: Any) -> bool:
-    """Return whether the module around this one already decides about its layers."""
+def _is_intercepted(module: nn.Module) -> bool:
+    """Return whether a converted module around this module already decides about its layers."""
     current = _CURRENT.get()
-    if current is None or current._path(module) is None:
+    if current is None or current.path_of(module) is None:
         return False
-    return bool(module.path) or current._is_own(module)
+    return bool(module.path) or current._is_this_model(module)
 
 
 @contextlib.contextmanager
@@ -117,3 +144,136 @@ def _current(interception: Interception | None) -> Iterator[None]:
         yield
     finally:
         _CURRENT.reset(token)
+
+
+class Plan(NamedTuple):
+    """Which layers of a converted model are analog. All others are digital.
+
+    Attributes:
+        tiles: Each analog layer's path and tile.
+        lifted: The path of each analog layer inside a lifted transformation, and whether that
+            transformation's steps share the layer's kernel.
+        has_analog_classes: Whether the model's own code makes analog layers.
+    """
+
+    tiles: tuple[tuple[str, TileConfig], ...] = ()
+    lifted: tuple[tuple[str, bool], ...] = ()
+    has_analog_classes: bool = True
+
+    def within(self, path: str) -> "Plan":
+        """Return the plan of a submodule."""
+
+        def part(pairs: tuple[tuple[str, T], ...]) -> tuple[tuple[str, T], ...]:
+            kept = (pair for pair in pairs if f"{pair[0]}/".startswith(f"{path}/"))
+            return tuple((name[len(path) + 1 :], value) for name, value in kept)
+
+        return self._replace(tiles=part(self.tiles), lifted=part(self.lifted))
+
+
+class _PlanInterception(Interception):
+    """Runs the layers of a converted module's plan on their tiles."""
+
+    def __init__(self, module: nn.Module) -> None:
+        flag = NeverCached() if module.is_initializing() else hash(module._plan)
+        super().__init__(type(module), module.path, flag)
+        self.flag(module)
+        self._tiles = dict(module._plan.tiles)
+        self._turns: collections.Counter[str] = collections.Counter()
+
+    def on_layer(self, path: str, layer: nn.Module, args: Arguments, kwargs: Keywords) -> Array:
+        if path in self._tiles:
+            self._turns[path] += 1
+            return on_tiles(layer, self._tiles[path], args, kwargs, self._turns[path])
+        if is_analog(layer.get_variable("params", "kernel")):
+            raise ValueError(
+                f"{path or 'the layer'} is digital in this model, but analog in its variables; use"
+                " the model and the variables that convert returned together"
+            )
+        return super().on_layer(path, layer, args, kwargs)
+
+    def looks_into(self, path: str) -> bool:
+        return any(name.rpartition("/")[0] == path for name in self._tiles)
+
+
+def _with_plan(method: Method) -> Method:
+    """Return a version of a method that runs its module's layers as the module's plan says."""
+
+    @functools.wraps(method)
+    def wrapped(module: nn.Module, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        if module.scope is None or _is_intercepted(module):
+            return method(module, *args, **kwargs)
+        lifted = dict(module._plan.lifted)
+        with _PlanInterception(module).active():
+            if lifted and not module.is_initializing():
+                return lifts.carrying(module, lifted, lambda inner: method(inner, *args, **kwargs))
+            result = method(module, *args, **kwargs)
+        if lifted:
+            lifts.store_missing(module)
+        return result
+
+    return wrapped
+
+
+def _give_children_plans(module: nn.Module) -> None:
+    """Give submodules their plans, so that those of a bound model can be called directly."""
+    if module.scope is None:
+        return
+    for child in _children(module):
+        kind = _converted(_original(type(child)), module._plan.within(child.path[-1]))
+        object.__setattr__(child, "__class__", kind)
+        _give_children_plans(child)
+
+
+@functools.cache
+def _converted(kind: type, plan: Plan) -> type:
+    """Return a subclass of a module's class, whose methods follow a plan."""
+
+    def then_children(name: str) -> Callable[..., None]:
+        def method(self: nn.Module) -> None:
+            getattr(kind, name)(self)
+            _give_children_plans(self)
+
+        return nn.nowrap(method)
+
+    def with_method(name: str) -> Method:
+        """Wrap `apply` or `init_with_output`, whose `method=` may be any function of the module."""
+
+        def run(self: nn.Module, *args: PyTree, method: object = None, **kwargs: PyTree) -> PyTree:
+            method = _with_plan(getattr(method, "__func__", method)) if callable(method) else method
+            return getattr(kind, name)(self, *args, method=method, **kwargs)
+
+        return nn.nowrap(functools.wraps(getattr(kind, name))(run))
+
+    known = {*dir(nn.Module), *(field.name for field in dataclasses.fields(kind))}
+    methods = {
+        name: nn.nowrap(_with_plan(method))
+        for name in dir(kind)
+        if name not in known and (name == "__call__" or not name.startswith("__"))
+        if inspect.isfunction(method := inspect.getattr_static(kind, name))
+    }
+    methods |= {name: then_children(name) for name in ("__post_init__", "setup")}
+    methods |= {name: with_method(name) for name in ("apply", "init_with_output")}
+    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
+    members = {**methods, **names, "_plan": plan, "_kind": kind}
+    converted: type = type(kind)(kind.__name__, (kind,), members)
+    return converted
+
+
+def _original(kind: type) -> type:
+    """Return the class that a converted class was made from, or else `kind` itself."""
+    original: type = vars(kind)["_kind"] if "_plan" in vars(kind) else kind
+    return original
+
+
+def plan_of(model: nn.Module) -> Plan | None:
+    """Return the plan of a converted model, or None if the model is not converted."""
+    plan: Plan | None = vars(type(model)).get("_plan")
+    return plan
+
+
+def following(model: Module, plan: Plan) -> Module:
+    """Return a copy of the model that follows a plan."""
+    kind, copy = _original(type(model)), model.clone()
+    is_plain = not (plan.tiles or plan.has_analog_classes)
+    object.__setattr__(copy, "__class__", kind if is_plain else _converted(kind, plan))
+    return copy

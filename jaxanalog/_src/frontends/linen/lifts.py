@@ -1,11 +1,11 @@
 """Getting keys and state to layers inside `nn.scan` and `nn.vmap`, whose filters name neither.
 
-For the length of a call they travel in the kernel's box, and so are sliced as the kernel is.
+A lifted transformation, or lift, drops the streams and collections that it does not name. So for
+the length of a call, keys and state travel in the kernel's box, and are sliced as the kernel is.
 """
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import jax
 from flax import linen as nn
@@ -13,11 +13,12 @@ from flax.core import Scope
 from jax import Array
 
 from jaxanalog._src.base import call_stack
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.frontends.linen.linen_crossbars import (
     COLLECTION,
-    at,
     crossbars,
     marked_layers,
+    subtree,
     unfrozen,
     with_crossbars,
 )
@@ -26,30 +27,32 @@ from jaxanalog._src.read.calls import READS, WEIGHTS
 from jaxanalog._src.traces.analog_weight import AnalogWeight, is_analog
 
 CARRIED = "carried"
+"""The name under which a kernel's box carries its layer's keys and state."""
 
 
-def key_from_outside(layer: Any, stream: str) -> Array | None:
+def key_from_outside(scope: Scope, stream: str) -> Array | None:
     """Return a layer's key from a stream that `apply` got, and a lift around the layer dropped.
 
-    It is the same at each step of the lift.
+    `scope` is the layer's. The key is the same at each step of the lift, or None if `apply` did not
+    get the stream.
     """
-    outer = _scope_around(layer.scope)
+    outer = _scope_around(scope)
     while outer is not None and not outer.has_rng(stream):
         outer = _scope_around(outer)
     if outer is None:
         return None
-    if _lifts(layer.scope, "jit") > _lifts(outer, "jit"):  # Its program would keep this one key.
+    if _lifts(scope, "jit") > _lifts(outer, "jit"):  # Its program would keep this one key.
         raise ValueError(
-            f"{'/'.join(layer.path)} lies in nn.jit, within a lift that drops the stream"
+            f"{'/'.join(scope.path)} lies in nn.jit, within a lift that drops the stream"
             f" {stream!r}; name that in the lift's split_rngs"
         )
     outer.rng_counters[stream] += 1
     purpose = f"{stream} {outer.rng_counters[stream]}"
-    return layer_key(outer.rngs[stream].as_jax_rng(), "/".join(layer.path), purpose)
+    return layer_key(outer.rngs[stream].as_jax_rng(), "/".join(scope.path), purpose)
 
 
 def _scope_around(scope: Scope) -> Scope | None:
-    """Return the scope outside the lift in which this one lies. A lift hands on its counters."""
+    """Return the scope just outside the lift around `scope`. It has the same counters of keys."""
     root = scope.root
     for other in _scopes_in_use() if _lifts(root) else ():
         if other.rng_counters is root.rng_counters and _lifts(other) < _lifts(root):
@@ -71,39 +74,42 @@ def _scopes_in_use() -> Iterator[Scope]:
 
 
 def _lifts(scope: Scope, kind: str = "") -> int:
-    """Return the number of lifts around a scope."""
+    """Return the number of lifts around a scope, of one kind such as "scan" or of any."""
     return "/".join(scope.debug_path).count(f"{kind}(")
 
 
-def carrying(module: Any, lifted: Mapping[str, bool], function: Callable[[Any], Any]) -> Any:
-    """Return `function(module)`. `lifted` says of each such layer whether its steps share a kernel.
+def carrying(
+    module: nn.Module, lifted: Mapping[str, bool], function: Callable[[nn.Module], PyTree]
+) -> PyTree:
+    """Return `function(module)`, with keys and state in the kernels' boxes of the lifted layers.
 
-    Those get no key for their reads, since steps with equal inputs would repeat the noise.
+    `lifted` says for each such layer's path whether its lift's steps share one kernel. If they do,
+    the layer gets no key for its reads, since steps with equal inputs would repeat the noise.
     """
     keys = {name: module.make_rng(name) for name in (READS, WEIGHTS) if module.has_rng(name)}
     state = module.variables.get(COLLECTION, {})
 
-    def pack(variables: Any) -> Any:
+    def pack(variables: PyTree) -> PyTree:
         variables = unfrozen(variables)
         for path, params in marked_layers(variables.get("params", {})):
             box, name = params["kernel"], "/".join(path)
             if name in lifted:
                 stack = box.shape[: len(box.shape) - len(box._placement.shape)]
-                carried = dict(at(state, path)) | {
+                carried = dict(subtree(state, path)) | {
                     stream: jax.random.split(layer_key(key, name, stream), stack)
                     for stream, key in keys.items()
                     if stream == WEIGHTS or not lifted[name]
                 }
-                held = (box._held or {}) | {CARRIED: carried}
-                params["kernel"] = dataclasses.replace(box, _held=held)
+                attachments = (box._held or {}) | {CARRIED: carried}
+                params["kernel"] = dataclasses.replace(box, _held=attachments)
         return variables
 
-    def unpack(variables: Any) -> Any:
-        def bare(box: Any) -> Any:
+    def unpack(variables: PyTree) -> PyTree:
+        def bare(box: PyTree) -> PyTree:
             if not isinstance(box, AnalogWeight) or not box._held:
                 return box
-            held = {name: value for name, value in box._held.items() if name != CARRIED}
-            return dataclasses.replace(box, _held=held or None)
+            attachments = {name: value for name, value in box._held.items() if name != CARRIED}
+            return dataclasses.replace(box, _held=attachments or None)
 
         return jax.tree.map(bare, variables, is_leaf=is_analog)
 
@@ -111,10 +117,10 @@ def carrying(module: Any, lifted: Mapping[str, bool], function: Callable[[Any], 
     return nn.map_variables(function, "params", pack, unpack, mutable=is_mutable)(module)
 
 
-def store_missing(module: Any) -> None:
+def store_missing(module: nn.Module) -> None:
     """After `init`, create the state that layers could not create inside their lifts."""
     if not module.is_mutable_collection(COLLECTION) or not module.variables.get("params"):
         return
-    state = crossbars(module.variables, module.make_rng("params"), needs_any=False)
+    state = crossbars(module.variables, module.make_rng("params"), required=False)
     for name, tree in with_crossbars(module.variables, state).get(COLLECTION, {}).items():
         module.put_variable(COLLECTION, name, tree)

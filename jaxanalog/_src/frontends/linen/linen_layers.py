@@ -1,66 +1,31 @@
-"""Linen layers whose products run on tiles."""
+"""The analog Linen layers other than `AnalogDense`."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
 
 from flax import linen as nn
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxanalog._src.base import checks
-from jaxanalog._src.frontends.linen.layer_kinds import refuse_hooks
-from jaxanalog._src.frontends.linen.linen_base import on_tiles
-from jaxanalog._src.read.crossbar.tile_config import TileConfig, check_tile
+from jaxanalog._src.frontends.linen.linen_dense import AnalogDense, check_arguments, on_tiles
+from jaxanalog._src.read.crossbar.tile_config import TileConfig
 from jaxanalog._src.read.layers.window import Window
 
 
-def _tile() -> Any:
-    return dataclasses.field(default=TileConfig(), kw_only=True)
+class AnalogDenseGeneral(nn.DenseGeneral):
+    """`nn.DenseGeneral` on tiles. Each entry along a batch axis has tiles of its own.
 
-
-def _check_arguments(layer: Any, sizes: Any) -> None:
-    check_tile("tile", layer.tile)
-    for size in sizes if isinstance(sizes, Sequence) else [sizes]:
-        checks.integer("features", size, at_least=1)
-    refuse_hooks(layer)
-
-
-class AnalogDense(nn.Dense):
-    """`nn.Dense` on tiles. It takes the same arguments, but for the `dot_general` hooks.
-
-    The kernel is stored in a `ja.AnalogWeight`. A noisy tile needs the RNG stream "noise". Weight
-    noise is on exactly when the stream "weight_noise" is given.
-
-    Attributes:
-        tile: The periphery and size of the tiles.
+    It takes Flax's arguments except the `dot_general` hooks, and the `tile` of `AnalogDense`.
 
     >>> import jax, jax.numpy as jnp, jaxanalog as ja
-    >>> layer, x = ja.linen.AnalogDense(10, tile=ja.presets.training_tile), jnp.ones((32, 784))
-    >>> variables = layer.init(jax.random.key(0), x)
-    >>> layer.apply(variables, x, rngs={"noise": jax.random.key(1)}).shape
-    (32, 10)
+    >>> layer, x = ja.linen.AnalogDenseGeneral((2, 3)), jnp.ones((5, 4))
+    >>> jax.eval_shape(layer.init_with_output, jax.random.key(0), x)[0].shape
+    (5, 2, 3)
     """
 
-    tile: TileConfig = _tile()
+    tile: TileConfig = dataclasses.field(default=TileConfig(), kw_only=True)
 
     def __post_init__(self) -> None:
-        _check_arguments(self, [self.features])
-        super().__post_init__()
-
-    @nn.compact
-    def __call__(self, inputs: ArrayLike) -> Array:
-        """Apply the layer to the last axis."""
-        return on_tiles(self, self.tile, (inputs,), {})
-
-
-class AnalogDenseGeneral(nn.DenseGeneral):
-    """`nn.DenseGeneral` on tiles, as `AnalogDense`. Each batch entry has tiles of its own."""
-
-    tile: TileConfig = _tile()
-
-    def __post_init__(self) -> None:
-        _check_arguments(self, self.features)
+        check_arguments(self, self.features)
         super().__post_init__()
 
     @nn.compact
@@ -70,16 +35,21 @@ class AnalogDenseGeneral(nn.DenseGeneral):
 
 
 class AnalogEinsum(nn.Einsum):
-    """`nn.Einsum` on tiles, as `AnalogDense`.
+    """`nn.Einsum` on tiles, whose rows are the summed axes.
 
-    The summed axes are the rows. An axis that both operands and the result have, such as heads or
-    experts, has tiles of its own for each entry.
+    An axis that both operands and the result have, such as heads or experts, has tiles of its own
+    for each entry. It takes Flax's arguments, and the `tile` of `AnalogDense`.
+
+    >>> import jax, jax.numpy as jnp, jaxanalog as ja
+    >>> layer, x = ja.linen.AnalogEinsum((2, 4, 3), "bhd,hdk->bhk"), jnp.ones((5, 2, 4))
+    >>> jax.eval_shape(layer.init_with_output, jax.random.key(0), x)[0].shape
+    (5, 2, 3)
     """
 
-    tile: TileConfig = _tile()
+    tile: TileConfig = dataclasses.field(default=TileConfig(), kw_only=True)
 
     def __post_init__(self) -> None:
-        _check_arguments(self, self.shape)
+        check_arguments(self, self.shape)
         super().__post_init__()
 
     @nn.compact
@@ -89,15 +59,20 @@ class AnalogEinsum(nn.Einsum):
 
 
 class AnalogConv(nn.Conv):
-    """`nn.Conv` on tiles, as `AnalogDense`, without the `conv_general_dilated` hooks.
+    """`nn.Conv` on tiles. Each patch is one read, and each feature group has tiles of its own.
 
-    Each patch is one read, and each feature group has tiles of its own.
+    It takes Flax's arguments except the `conv_general_dilated` hooks, and `AnalogDense`'s `tile`.
+
+    >>> import jax, jax.numpy as jnp, jaxanalog as ja
+    >>> layer, x = ja.linen.AnalogConv(4, (3, 3)), jnp.ones((1, 8, 8, 2))
+    >>> jax.eval_shape(layer.init_with_output, jax.random.key(0), x)[0].shape
+    (1, 8, 8, 4)
     """
 
-    tile: TileConfig = _tile()
+    tile: TileConfig = dataclasses.field(default=TileConfig(), kw_only=True)
 
     def __post_init__(self) -> None:
-        _check_arguments(self, [self.features])
+        check_arguments(self, [self.features])
         Window.of(vars(self))
         super().__post_init__()
 
@@ -108,15 +83,20 @@ class AnalogConv(nn.Conv):
 
 
 class AnalogConvTranspose(nn.ConvTranspose):
-    """`nn.ConvTranspose` on tiles, as `AnalogDense`.
+    """`nn.ConvTranspose` on tiles. It takes Flax's arguments, and the `tile` of `AnalogDense`.
 
-    Each output position is one read, of a patch of the input after it is spread out with zeros.
+    The input is spread out with zeros, and each output position is one read of a patch of that.
+
+    >>> import jax, jax.numpy as jnp, jaxanalog as ja
+    >>> layer, x = ja.linen.AnalogConvTranspose(4, (3, 3), (2, 2)), jnp.ones((1, 8, 8, 2))
+    >>> jax.eval_shape(layer.init_with_output, jax.random.key(0), x)[0].shape
+    (1, 16, 16, 4)
     """
 
-    tile: TileConfig = _tile()
+    tile: TileConfig = dataclasses.field(default=TileConfig(), kw_only=True)
 
     def __post_init__(self) -> None:
-        _check_arguments(self, [self.features])
+        check_arguments(self, [self.features])
         Window.transposed(vars(self))
         super().__post_init__()
 

@@ -1,33 +1,46 @@
-"""Making a model's layers analog, and digital again."""
+"""Making an NNX model's layers analog, and digital again."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TypeVar, cast
 
 from flax import nnx
 from jax import Array
 
-from jaxanalog._src.frontends.nnx import module_graph
-from jaxanalog._src.frontends.nnx.class_swaps import become, mixed, unmixed
-from jaxanalog._src.frontends.nnx.nnx_base import ATTRIBUTES, OnTiles
-from jaxanalog._src.frontends.nnx.nnx_crossbars import M, copied, found_layers, with_streams
-from jaxanalog._src.frontends.nnx.nnx_layers import TWINS, twin_of
+from jaxanalog._src.base.arrays import PyTree
+from jaxanalog._src.frontends.nnx import nnx_crossbars as graph
+from jaxanalog._src.frontends.nnx.class_swaps import (
+    analog_class,
+    become,
+    digital_class,
+    users_class,
+)
+from jaxanalog._src.frontends.nnx.nnx_layers import TWINS, AnalogRNN, twin_of
+from jaxanalog._src.frontends.nnx.nnx_linear import (
+    ATTRIBUTES,
+    AnalogLayer,
+    is_on_tiles,
+    needs_rngs,
+    noise_source,
+)
 from jaxanalog._src.frontends.nnx.product_check import unwatch, watch
-from jaxanalog._src.frontends.nnx.recurrent import AnalogRNN
-from jaxanalog._src.frontends.nnx.streams import draws, source
+from jaxanalog._src.frontends.nnx.variables import unmark
 from jaxanalog._src.model.conversion import kernel_placement
 from jaxanalog._src.model.conversion.subclasses import OWN_PRODUCT, REWRITTEN, UNKNOWN, calls_parent
 from jaxanalog._src.model.conversion.tile_rules import Candidate, Rules, choose, joined
 from jaxanalog._src.model.programming import named
-from jaxanalog._src.read.crossbar.layer_state import Crossbar
+from jaxanalog._src.read.crossbar.layer_state import Crossbar, Placement
 from jaxanalog._src.read.crossbar.tile_config import TileConfig
+
+M = TypeVar("M")
 
 _LOOKUP = (
     "a lookup is no product. If attend is used as a tied head, a rule for its type or its path puts"
     " that on tiles"
 )
-_NORMALISERS = (nnx.WeightNorm, nnx.SpectralNorm)
+_WEIGHT_NORMS = (nnx.WeightNorm, nnx.SpectralNorm)
 _MODE_FLAGS = ("deterministic", "use_running_average")
-_SHARED = ("weight_scale", "out_scale")
+_KERNEL_SCALES = ("weight_scale", "out_scale")
+"""The variables that belong to a kernel, so that layers which share it share them too."""
 
 
 def convert(
@@ -35,18 +48,19 @@ def convert(
 ) -> M:
     """Return a copy of the model whose dense layers, einsums and convolutions run on tiles.
 
-    Attention and recurrent cells consist of those. An analog layer gets the new tile, keeps its
-    weights and input ranges, and loses any programming. The copy has the mode of the model's
-    dropouts, batch norms and analog layers. If it has none of those, `eval()` has left no mark on
-    it. The copy then trains while it is differentiated, and otherwise evaluates, until you call
-    `train()` or `eval()`.
+    Attention and recurrent cells consist of such layers. A layer that is already analog gets the
+    new tile, keeps its weights and input ranges, and loses any programming.
 
-    A weight product that is on no tile, as with a kernel that the model reads itself, raises when
-    the copy is first called, unless a rule keeps that weight digital.
+    The copy has the mode of the model's dropouts, batch norms and analog layers. Flax's other
+    layers keep no mode. The copy of a model of those alone trains while it is differentiated, and
+    otherwise evaluates, until you call `train()` or `eval()`.
+
+    A weight product that is on no tile, such as one with a kernel that the model reads itself,
+    raises when the copy is first called, unless a rule keeps that weight digital.
 
     Args:
         model: A module, or a container of them.
-        tile: That of the layers that no rule matches. With None they are digital.
+        tile: The tile of the layers that no rule matches. With None they are digital.
         rngs: The source of the layers' streams of noise: its "noise", or else its default stream.
         rules: Pairs of a selector and a tile, or None for digital. The first match wins. A selector
             is a type, or a path such as "blocks/*/mlp", and matches all within such a module.
@@ -58,99 +72,102 @@ def convert(
     >>> [type(layer).__name__ for layer in model.layers[::2]]
     ['AnalogLinear', 'Linear']
     """
-    module_graph.modules(model)
-    module_graph.refuse_abstract(model, "convert the real one, or convert inside nnx.eval_shape")
+    graph.modules_of(model)  # This refuses what is not an NNX model.
+    graph.refuse_abstract(model, "convert the real one, or convert inside nnx.eval_shape")
     unwatch(model := nnx.clone(model))
-    found = module_graph.modules(model)
-    chosen, stuck = choose(list(_candidates(model, found)), tile, rules)
-    analog = found_layers(model)
-    old = {path: layer._crossbar() for path, layer in analog.items()}
-    is_evaluating, model = _is_evaluating(found, analog), _digital(model)
-    found, key = (
-        module_graph.modules(model),
-        source(rngs)() if any(map(draws, chosen.values())) else None,
-    )
-    firsts: dict[Any, Any] = {}
-    for path, own_tile in chosen.items():
-        layer: Any = found[path]
-        _mount(path, layer, own_tile, key, old.get(path), is_evaluating)
-        first = firsts.setdefault((id(layer._params()[0]), layer._placement()), layer)
-        for name in vars(first).keys() & _SHARED:  # A kernel's scales belong to it.
+    tiles, obstacles = choose(list(_candidates(model)), tile, rules)
+    old, is_evaluating = graph.crossbars_of(model), _is_evaluating(model)
+    model = _digital(model)
+    modules = graph.modules_of(model)
+    key = noise_source(rngs)() if any(map(needs_rngs, tiles.values())) else None
+    first_users: dict[tuple[int, Placement], AnalogLayer] = {}
+    for path, layer_tile in tiles.items():
+        layer = _put_on_tiles(path, modules[path], layer_tile, key, old.get(path), is_evaluating)
+        first = first_users.setdefault((id(layer._params()[0]), layer._placement()), layer)
+        for name in vars(first).keys() & _KERNEL_SCALES:
             setattr(layer, name, getattr(first, name))
-    for module in found.values():
-        if isinstance(module, nnx.RNN) and found_layers(module):
-            become(module, mixed(type(module), AnalogRNN, nnx.RNN))
-    watch(model, stuck)
-    return copied(with_streams(model, key))
+    for module in modules.values():
+        if isinstance(module, nnx.RNN) and graph.analog_layers(module):
+            become(module, analog_class(type(module), AnalogRNN, nnx.RNN))
+    watch(model, obstacles)
+    return graph.copied(graph.with_streams(model, key))
 
 
 def to_digital(model: M) -> M:
-    """Return a copy of the model with Flax's own layers.
+    """Return a copy of the model with Flax's own layers in place of the analog ones.
 
-    Learned output scales move into the weights. A programmed model gives its targets.
+    Learned output scales move into the weights. A programmed model gives its target weights.
+
+    >>> import jaxanalog as ja
+    >>> type(to_digital(ja.nnx.AnalogLinear(4, 2, rngs=nnx.Rngs(0)))) is nnx.Linear
+    True
     """
-    return copied(_digital(model))
+    return graph.copied(_digital(model))
 
 
-def _candidates(model: Any, found: dict[str, nnx.Module]) -> Iterator[Candidate]:
-    shared = module_graph.aliases(model)
+def _candidates(model: PyTree) -> Iterator[Candidate]:
+    """Yield the layers of a kind that can be analog, and then the other weight matrices."""
+    modules = graph.modules_of(model)
+    aliases = [list(map(joined, paths)) for paths in nnx.find_duplicates(model)]
 
     def candidate(path: str, obstacle: str | None, is_on_request: bool = False) -> Candidate:
         paths = [path]
-        for first, *others in shared:
+        for first, *others in aliases:
             if f"{path}/".startswith(f"{first}/"):
                 paths += [other + path.removeprefix(first) for other in others]
-        outers = dict.fromkeys(outer for one in paths for outer in module_graph.around(one, found))
-        return Candidate(
-            tuple(paths), tuple(type(found[p]) for p in outers), obstacle, is_on_request
-        )
+        outers = dict.fromkeys(outer for one in paths for outer in graph.enclosing(one, modules))
+        kinds = tuple(type(modules[outer]) for outer in outers)
+        return Candidate(tuple(paths), kinds, obstacle, is_on_request)
 
-    for path, module in found.items():
-        if (twin := twin_of(module)) is not None:
-            method, base = _product(twin), TWINS[twin]
-            kind = vars(type(module)).get("_made_from", type(module))
-            if not calls_parent(kind, base if issubclass(kind, base) else twin, method):
-                yield candidate(path, OWN_PRODUCT.replace("__call__", method))
-            elif any(isinstance(found[p], _NORMALISERS) for p in module_graph.around(path, found)):
-                yield candidate(path, REWRITTEN)
-            elif twin is nnx.Embed and path not in found_layers(model):
-                yield candidate(path, _LOOKUP, is_on_request=True)
-            else:
-                yield candidate(path, None)
-    for path in module_graph.loose_matrices(model):
+    for path, module in modules.items():
+        if (twin := twin_of(module)) is None:
+            continue
+        method, analog, kind = _product_method(twin), TWINS[twin], users_class(type(module))
+        if not calls_parent(kind, analog if issubclass(kind, analog) else twin, method):
+            yield candidate(path, OWN_PRODUCT.replace("__call__", method))
+        elif any(isinstance(modules[p], _WEIGHT_NORMS) for p in graph.enclosing(path, modules)):
+            yield candidate(path, REWRITTEN)
+        elif twin is nnx.Embed and not is_on_tiles(module):
+            yield candidate(path, _LOOKUP, is_on_request=True)
+        else:
+            yield candidate(path, None)
+    for path in graph.loose_matrices(model):
         yield candidate(path, UNKNOWN)
 
 
-def _product(twin: type) -> str:
-    """Return the name of the method that makes a layer's product."""
+def _product_method(twin: type) -> str:
+    """Return the name of the method that makes a Flax layer's product."""
     return "attend" if twin is nnx.Embed else "__call__"
 
 
-def _is_evaluating(found: dict[str, Any], layers: dict[str, OnTiles]) -> bool | None:
-    """Return the model's mode, or None if none of its modules has one."""
+def _is_evaluating(model: PyTree) -> bool | None:
+    """Return the analog layers' mode, or else the other modules', or None if none has one."""
 
-    def flags(modules: Iterable[Any]) -> list[bool]:
+    def flags(modules: Iterable[nnx.Module]) -> list[bool]:
         values = (vars(module).get(name) for module in modules for name in _MODE_FLAGS)
         return [value for value in values if isinstance(value, bool)]
 
-    known = flags(layers.values()) or flags(found.values())
+    known = flags(graph.analog_layers(model).values()) or flags(graph.modules_of(model).values())
     return all(known) if known else None
 
 
-def _mount(
+def _put_on_tiles(
     path: str,
-    layer: Any,
+    module: nnx.Module,
     tile: TileConfig,
     key: Array | None,
     old: Crossbar | None,
-    mode: bool | None,
-) -> None:
-    twin: Any = twin_of(layer)
-    become(layer, mixed(type(layer), TWINS[twin], twin))
+    is_evaluating: bool | None,
+) -> AnalogLayer:
+    """Make a digital layer analog in place, with the input ranges of its `old` crossbar."""
+    twin = twin_of(module)
+    assert twin is not None
+    become(module, analog_class(type(module), TWINS[twin], twin))
+    layer = cast(AnalogLayer, module)
     kernel, bias = layer._params()
     try:
         layer._refuse_hooks(vars(layer))
-        geometry = layer._measure(layer)
+        geometry = layer._measure()
         if taken := [name for name in ATTRIBUTES if hasattr(layer, name)]:
             raise ValueError(f"{taken[0]} is an attribute that analog layers need; rename it")
         if not isinstance(kernel, nnx.Param):
@@ -161,44 +178,47 @@ def _mount(
     crossbar = kernel_placement.placed(path, geometry, tile, weights, key, old)
     if hasattr(layer, "deterministic"):
         layer._had_mode = True
-    layer._adopt(tile, getattr(layer, "deterministic", mode))
+    layer._place(tile, getattr(layer, "deterministic", is_evaluating))
     layer.noise_rngs = nnx.data(None)
     for name, value in crossbar.variables.items():
-        layer._set(name, value)
+        layer._set_variable(name, value)
+    return layer
 
 
 def _digital(model: M) -> M:
-    """Return a digital model that shares the arrays."""
+    """Return a digital clone of the model, which shares the model's arrays."""
     unwatch(model := nnx.clone(model))
-    layers = found_layers(model)
-    crossbars = {path: layer._crossbar() for path, layer in layers.items()}
-    _refuse_untied(
-        model, [p for p, c in crossbars.items() if kernel_placement.has_learned_scales(c)]
-    )
-    for path, layer in layers.items():
-        for param, value in zip(
-            layer._params(), kernel_placement.digital(crossbars[path]), strict=True
-        ):
-            if value is not None:
-                param.set_value(value)
-        layer._unmark()
-        added = "_had_mode" if "_had_mode" in vars(layer) else "deterministic"
-        for name in vars(layer).keys() & {*ATTRIBUTES, added}:
-            delattr(layer, name)
-        twin: Any = twin_of(layer)
-        become(layer, unmixed(type(layer), TWINS[twin], twin, _product(twin)))
-    for module in module_graph.modules(model).values():
+    crossbars = graph.crossbars_of(model)
+    scaled = [p for p, c in crossbars.items() if kernel_placement.has_learned_scales(c)]
+    _refuse_untied(model, scaled)
+    for path, layer in graph.analog_layers(model).items():
+        _take_off_tiles(layer, crossbars[path])
+    for module in graph.modules_of(model).values():
         if isinstance(module, AnalogRNN):
-            become(module, unmixed(type(module), AnalogRNN, nnx.RNN))
+            become(module, digital_class(type(module), AnalogRNN, nnx.RNN))
     return model
 
 
-def _refuse_untied(model: Any, scaled: list[str]) -> None:
-    """Refuse output scales that would move into a kernel whose other users lack them."""
-    found = module_graph.modules(model)
+def _take_off_tiles(layer: AnalogLayer, crossbar: Crossbar) -> None:
+    """Make an analog layer digital in place."""
+    for param, value in zip(layer._params(), kernel_placement.digital(crossbar), strict=True):
+        if param is not None and value is not None:
+            param.set_value(value)
+        unmark(param)
+    added = "_had_mode" if "_had_mode" in vars(layer) else "deterministic"
+    for name in vars(layer).keys() & {*ATTRIBUTES, added}:
+        delattr(layer, name)
+    twin = twin_of(layer)
+    assert twin is not None
+    become(layer, digital_class(type(layer), TWINS[twin], twin, _product_method(twin)))
+
+
+def _refuse_untied(model: PyTree, scaled: list[str]) -> None:
+    """Refuse output scales that would move into a kernel whose other layers lack those scales."""
+    modules = graph.modules_of(model)
     for places in nnx.find_duplicates(model, only=nnx.Param) if scaled else ():
         owners = [joined(place[:-1]) for place in places]
-        scales = {id(vars(found[owner]).get("out_scale")) for owner in owners if owner in found}
+        scales = {id(vars(modules[owner]).get("out_scale")) for owner in owners if owner in modules}
         if len(scales) > 1 and (touched := set(owners) & set(scaled)):
             raise ValueError(
                 f"out_scale of {named(min(touched))} would move into a weight that another layer"

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TypedDict
 
 import jax
 from flax import nnx
 
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import replicas
 from jaxanalog._src.traces import gradients
 from jaxanalog._src.traces.recomputation import Saving
@@ -15,8 +16,17 @@ from jaxanalog._src.traces.recomputation import Saving
 ArgNums = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 
 
+class _Options(TypedDict):
+    """The keywords that are passed on to `ja.value_and_grad`."""
+
+    axis_name: replicas.AxisName
+    indirect: gradients.Indirect
+    saving: Saving
+    traces: bool
+
+
 def value_and_grad(
-    fun: Callable[..., Any] | None = None,
+    fun: Callable[..., PyTree] | None = None,
     *,
     argnums: ArgNums = 0,
     has_aux: bool = False,
@@ -24,38 +34,45 @@ def value_and_grad(
     indirect: gradients.Indirect = "error",
     saving: Saving = Saving(),
     traces: bool = True,
-) -> Callable[..., Any]:
-    """Like `nnx.value_and_grad`, but each analog parameter's gradient holds a `Trace`.
+) -> Callable[..., PyTree]:
+    """Return `fun` with its gradient, as `nnx.value_and_grad` does, with traces for analog weights.
+
+    Each analog parameter's gradient holds a `Trace`: the rows that an in-memory optimizer writes.
 
     A module's gradient is a `nnx.State` of its `nnx.Param`s, or of what a `nnx.DiffState`
     selects. Changes that `fun` makes to variables, such as RNG counts and batch statistics,
     reach the arguments. With `axis_name`, each `nnx.BatchStat` that changes becomes its mean
     over the replicas. `ja.value_and_grad` describes the options.
+
+    >>> import jax.numpy as jnp, jaxanalog as ja
+    >>> layer = ja.nnx.AnalogLinear(4, 2, rngs=nnx.Rngs(0))
+    >>> loss, grads = ja.nnx.value_and_grad(lambda layer: layer(jnp.ones((3, 4))).sum())(layer)
+    >>> grads["kernel"].get_value().n_rows
+    3
     """
-    options: dict[str, Any] = {"indirect": indirect, "saving": saving, "traces": traces}
-    options["axis_name"] = axis_name
+    options = _Options(axis_name=axis_name, indirect=indirect, saving=saving, traces=traces)
     if fun is None:
         return functools.partial(value_and_grad, argnums=argnums, has_aux=has_aux, **options)
     asked = argnums if isinstance(argnums, Sequence) else [argnums]
     wanted = [a if isinstance(a, nnx.DiffState) else nnx.DiffState(a, nnx.Param) for a in asked]
 
     @functools.wraps(fun)
-    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
         chosen = gradients.positions([diff.argnum for diff in wanted], len(args))
         leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=_is_stateful)
         stateful = list(filter(_is_stateful, leaves))
 
-        def pure(*differentiated: Any) -> tuple[Any, Any]:
+        def pure(*differentiated: PyTree) -> tuple[PyTree, PyTree]:
             copies = nnx.clone(stateful)
             supply = iter(copies)
-            own_args, own_kwargs = jax.tree.unflatten(
+            call_args, call_kwargs = jax.tree.unflatten(
                 structure, [next(supply) if _is_stateful(leaf) else leaf for leaf in leaves]
             )
-            own_args = list(own_args)
+            call_args = list(call_args)
             for i, values in zip(chosen, differentiated, strict=True):
-                own_args[i] = jax.tree.map(_load, own_args[i], values, is_leaf=_is_stateful)
+                call_args[i] = jax.tree.map(_load, call_args[i], values, is_leaf=_is_stateful)
             with _pooling_statistics(copies, replicas.named(axis_name)):
-                value, aux = gradients.split_result(fun(*own_args, **own_kwargs), has_aux)
+                value, aux = gradients.split_result(fun(*call_args, **call_kwargs), has_aux)
             return value, (aux, [nnx.state(copy) for copy in copies])
 
         seen: set[int] = set()
@@ -70,7 +87,7 @@ def value_and_grad(
 
 
 def grad(
-    fun: Callable[..., Any] | None = None,
+    fun: Callable[..., PyTree] | None = None,
     *,
     argnums: ArgNums = 0,
     has_aux: bool = False,
@@ -78,10 +95,18 @@ def grad(
     indirect: gradients.Indirect = "error",
     saving: Saving = Saving(),
     traces: bool = True,
-) -> Callable[..., Any]:
-    """Like `nnx.grad`, but each analog parameter's gradient holds a `Trace`."""
-    options: dict[str, Any] = {"indirect": indirect, "saving": saving, "traces": traces}
-    options["axis_name"] = axis_name
+) -> Callable[..., PyTree]:
+    """Return the gradient of `fun`, as `nnx.grad` does, with a `Trace` for each analog parameter.
+
+    `ja.nnx.value_and_grad` describes the arguments and the result.
+
+    >>> import jax.numpy as jnp, jaxanalog as ja
+    >>> layer = ja.nnx.AnalogLinear(4, 2, rngs=nnx.Rngs(0))
+    >>> grads = ja.nnx.grad(lambda layer: layer(jnp.ones((3, 4))).sum())(layer)
+    >>> isinstance(grads["kernel"].get_value(), ja.Trace)
+    True
+    """
+    options = _Options(axis_name=axis_name, indirect=indirect, saving=saving, traces=traces)
     if fun is None:
         return functools.partial(grad, argnums=argnums, has_aux=has_aux, **options)
     both = value_and_grad(fun, argnums=argnums, has_aux=has_aux, **options)
@@ -89,7 +114,8 @@ def grad(
 
 
 @contextlib.contextmanager
-def _pooling_statistics(nodes: list[Any], axes: replicas.Axes) -> Iterator[None]:
+def _pooling_statistics(nodes: list[object], axes: replicas.Axes) -> Iterator[None]:
+    """Replace each `nnx.BatchStat` that changes within the context by its mean over replicas."""
     found = [v for _, v in nnx.iter_graph(nodes) if isinstance(v, nnx.BatchStat)] if axes else []
     before = [variable.get_raw_value() for variable in found]
     yield
@@ -98,17 +124,17 @@ def _pooling_statistics(nodes: list[Any], axes: replicas.Axes) -> Iterator[None]
             variable.set_value(replicas.mean(variable.get_value(), axes))
 
 
-def _is_stateful(node: Any) -> bool:
+def _is_stateful(node: object) -> bool:
     return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
-def _select(argument: Any, wrt: Any, seen: set[int]) -> Any:
+def _select(argument: PyTree, wrt: nnx.filterlib.Filter, seen: set[int]) -> PyTree:
     """Replace each module by its state to differentiate. A shared variable goes to the first."""
 
-    def is_new(path: Any, variable: Any) -> bool:
+    def is_new(path: object, variable: object) -> bool:
         return id(variable) not in seen
 
-    def select(node: Any) -> Any:
+    def select(node: PyTree) -> PyTree:
         if not isinstance(node, nnx.Pytree):
             return node
         state = nnx.state(node, nnx.All(wrt, is_new))
@@ -118,7 +144,8 @@ def _select(argument: Any, wrt: Any, seen: set[int]) -> Any:
     return jax.tree.map(select, argument, is_leaf=_is_stateful)
 
 
-def _load(node: Any, value: Any) -> Any:
+def _load(node: PyTree, value: PyTree) -> PyTree:
+    """Return a module or variable after updating it from `value`; for another leaf, `value`."""
     if not _is_stateful(node):
         return value
     nnx.update(node, value)

@@ -1,19 +1,26 @@
-"""NNX layers whose products run on tiles."""
+"""The analog NNX layers other than `AnalogLinear`, and the table of all layers' Flax twins."""
 
+import contextlib
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxanalog._src.base import checks
-from jaxanalog._src.frontends.nnx.nnx_base import OnTiles
+from jaxanalog._src.base.arrays import PyTree
+from jaxanalog._src.frontends.nnx.nnx_linear import (
+    AnalogLayer,
+    AnalogLinear,
+    OutSharding,
+    check_sizes,
+    is_on_tiles,
+    resharded,
+)
+from jaxanalog._src.frontends.nnx.variables import Param
 from jaxanalog._src.read.crossbar.tile_config import TileConfig
 from jaxanalog._src.read.layers.conv import conv
-from jaxanalog._src.read.layers.dense import dense
 from jaxanalog._src.read.layers.einsum import Equation, einsum
 from jaxanalog._src.read.layers.geometry import Geometry
 from jaxanalog._src.read.layers.window import Window
@@ -21,59 +28,16 @@ from jaxanalog._src.read.layers.window import Window
 _ATTEND = Equation.of("...d,vd->...v", (0, 0))
 
 
-def _check_sizes(in_features: Any, out_features: Any) -> None:
-    for name, sizes in {"in_features": in_features, "out_features": out_features}.items():
-        for size in sizes if isinstance(sizes, Sequence) else [sizes]:
-            checks.integer(name, size, at_least=1)
+class AnalogLinearGeneral(AnalogLayer, nnx.LinearGeneral):
+    """`nnx.LinearGeneral` on tiles. Each entry along a batch axis has tiles of its own.
 
+    It takes Flax's arguments except the `dot_general` hooks, and the `tile` of `AnalogLinear`.
 
-def _placed(y: Array, sharding: Any) -> Array:
-    return y if sharding is None else jax.sharding.reshard(y, sharding)
-
-
-class AnalogLinear(OnTiles, nnx.Linear):
-    """`nnx.Linear` on tiles. It takes the same arguments, but for `dot_general`.
-
-    Args:
-        tile: The periphery and size of the tiles.
-        rngs: A noisy tile takes a stream of its own from "noise", or else from the default one.
-
-    >>> import jax.numpy as jnp, jaxanalog as ja
-    >>> layer = ja.nnx.AnalogLinear(784, 10, tile=ja.presets.training_tile, rngs=nnx.Rngs(0))
-    >>> layer(jnp.ones((32, 784))).shape
-    (32, 10)
+    >>> import jaxanalog as ja
+    >>> layer = ja.nnx.AnalogLinearGeneral(4, (2, 3), rngs=nnx.Rngs(0))
+    >>> nnx.eval_shape(lambda layer: layer(jnp.ones((5, 4))), layer).shape
+    (5, 2, 3)
     """
-
-    _HOOKS: ClassVar = {"dot_general": lax.dot_general}
-
-    def __init__(
-        self,
-        in_features: int,
-        out_features: int,
-        *,
-        tile: TileConfig = TileConfig(),
-        rngs: nnx.Rngs,
-        **kwargs: Any,
-    ) -> None:
-        _check_sizes([in_features], [out_features])
-        self._refuse_hooks(kwargs)
-        super().__init__(in_features, out_features, rngs=rngs, **kwargs)
-        self._put_on_tiles(tile, rngs)
-
-    @staticmethod
-    def _measure(layer: Any) -> Geometry:
-        return Geometry.dense(layer.in_features, layer.out_features, layer.bias is not None)
-
-    def __call__(
-        self, inputs: ArrayLike, out_sharding: Any = None, *, rngs: nnx.Rngs | None = None
-    ) -> Array:
-        """Apply the layer to the last axis. `rngs` replaces its own stream for this call."""
-        weights = self._weights(rngs)
-        return _placed(dense(inputs, weights), out_sharding)
-
-
-class AnalogLinearGeneral(OnTiles, nnx.LinearGeneral):
-    """`nnx.LinearGeneral` on tiles, as `AnalogLinear`. Each batch entry has tiles of its own."""
 
     _HOOKS: ClassVar = {"dot_general": lax.dot_general, "dot_general_cls": None}
 
@@ -84,36 +48,39 @@ class AnalogLinearGeneral(OnTiles, nnx.LinearGeneral):
         *,
         tile: TileConfig = TileConfig(),
         rngs: nnx.Rngs,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
-        _check_sizes(in_features, out_features)
+        check_sizes(in_features, out_features)
         self._refuse_hooks(kwargs)
-        super().__init__(in_features, out_features, rngs=rngs, **kwargs)
-        self._put_on_tiles(tile, rngs)
+        super().__init__(in_features, out_features, rngs=rngs, **kwargs)  # type: ignore[arg-type]
+        self._init_tiles(tile, rngs)
 
-    @staticmethod
-    def _measure(layer: Any) -> Geometry:
-        batch = tuple(layer.batch_axis.values())
-        rank, outputs = len(batch) + len(layer.in_features), len(layer.out_features)
+    def _measure(self) -> Geometry:
+        batch = tuple(self.batch_axis.values())  # type: ignore[no-untyped-call]
+        rank, outputs = len(batch) + len(self.in_features), len(self.out_features)
         equation = Equation.general(rank, range(len(batch), rank), range(len(batch)), outputs)
-        shape = (*batch, *layer.in_features, *layer.out_features)
-        return Geometry.einsum(equation, shape, layer.bias is not None)
+        shape = (*batch, *self.in_features, *self.out_features)
+        return Geometry.einsum(equation, shape, self.bias is not None)
 
     def __call__(
-        self, inputs: ArrayLike, out_sharding: Any = None, *, rngs: nnx.Rngs | None = None
+        self, inputs: ArrayLike, out_sharding: OutSharding = None, *, rngs: nnx.Rngs | None = None
     ) -> Array:
-        """Apply the layer. `rngs` replaces its own stream for this call."""
+        """Apply the layer. `rngs` replaces its stream for this call."""
         axes = self.axis, tuple(self.batch_axis)
         equation = Equation.general(jnp.ndim(inputs), *axes, len(self.out_features))
-        weights = self._weights(rngs)
-        return _placed(einsum(inputs, weights, equation), out_sharding)
+        return resharded(einsum(inputs, self._weights(rngs), equation), out_sharding)
 
 
-class AnalogEinsum(OnTiles, nnx.Einsum):
-    """`nnx.Einsum` on tiles, as `AnalogLinear`, without `einsum_op`.
+class AnalogEinsum(AnalogLayer, nnx.Einsum):
+    """`nnx.Einsum` on tiles, whose rows are the summed axes.
 
-    The summed axes are the rows. An axis that both operands and the result have, such as heads or
-    experts, has tiles of its own for each entry.
+    An axis that both operands and the result have, such as heads or experts, has tiles of its own
+    for each entry. It takes Flax's arguments except `einsum_op`, and the `tile` of `AnalogLinear`.
+
+    >>> import jaxanalog as ja
+    >>> layer = ja.nnx.AnalogEinsum("bhd,hdk->bhk", (2, 4, 3), rngs=nnx.Rngs(0))
+    >>> len(ja.models.tiles(layer))
+    2
     """
 
     _HOOKS: ClassVar = {"einsum_op": jnp.einsum}
@@ -126,41 +93,45 @@ class AnalogEinsum(OnTiles, nnx.Einsum):
         *,
         tile: TileConfig = TileConfig(),
         rngs: nnx.Rngs,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         self._refuse_hooks(kwargs)
-        super().__init__(einsum_str, kernel_shape, bias_shape, rngs=rngs, **kwargs)
-        self._put_on_tiles(tile, rngs)
+        super().__init__(einsum_str, kernel_shape, bias_shape, rngs=rngs, **kwargs)  # type: ignore[arg-type]
+        self._init_tiles(tile, rngs)
 
-    @staticmethod
-    def _measure(layer: Any, einsum_str: str | None = None) -> Geometry:
-        equation = Equation.of(einsum_str or layer.einsum_str, layer.kernel_shape)
-        geometry = Geometry.einsum(equation, layer.kernel_shape, False)
-        return geometry._replace(bias_shape=None if layer.bias is None else tuple(layer.bias_shape))
+    def _measure(self, einsum_str: str | None = None) -> Geometry:
+        equation = Equation.of(einsum_str or self.einsum_str, self.kernel_shape)
+        geometry = Geometry.einsum(equation, self.kernel_shape, False)
+        has_bias = self.bias is not None
+        return geometry._replace(bias_shape=tuple(self.bias_shape or ()) if has_bias else None)
 
     def __call__(
         self,
         inputs: ArrayLike,
         einsum_str: str | None = None,
-        out_sharding: Any = None,
+        out_sharding: OutSharding = None,
         *,
         rngs: nnx.Rngs | None = None,
     ) -> Array:
         """Apply the layer. Another `einsum_str` must give the kernel's axes the same roles."""
-        if einsum_str and self._measure(self, einsum_str) != self._geometry:
+        if einsum_str and self._measure(einsum_str) != self._geometry:
             raise ValueError(
                 f"einsum_str is {einsum_str!r}, but the kernel lies on its tiles for"
                 f" {self.einsum_str!r}; sum over the same axes, or use a layer for each"
             )
         equation = Equation.of(einsum_str or self.einsum_str, self.kernel_shape)
-        weights = self._weights(rngs)
-        return _placed(einsum(inputs, weights, equation), out_sharding)
+        return resharded(einsum(inputs, self._weights(rngs), equation), out_sharding)
 
 
-class AnalogConv(OnTiles, nnx.Conv):
-    """`nnx.Conv` on tiles, as `AnalogLinear`, without `conv_general_dilated`.
+class AnalogConv(AnalogLayer, nnx.Conv):
+    """`nnx.Conv` on tiles. Each patch is one read, and each feature group has tiles of its own.
 
-    Each patch is one read, and each feature group has tiles of its own.
+    It takes Flax's arguments except `conv_general_dilated`, and the `tile` of `AnalogLinear`.
+
+    >>> import jaxanalog as ja
+    >>> layer = ja.nnx.AnalogConv(2, 4, (3, 3), rngs=nnx.Rngs(0))
+    >>> ja.models.tiles(layer)["tile_0_0"].weights.shape
+    (18, 4)
     """
 
     _HOOKS: ClassVar = {"conv_general_dilated": lax.conv_general_dilated}
@@ -174,32 +145,35 @@ class AnalogConv(OnTiles, nnx.Conv):
         *,
         tile: TileConfig = TileConfig(),
         rngs: nnx.Rngs,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
-        _check_sizes([in_features], [out_features])
+        check_sizes([in_features], [out_features])
         self._refuse_hooks(kwargs)
         geometry = {"kernel_size": kernel_size, "strides": strides, **kwargs}
         Window.of(geometry).kernel_shape(in_features, out_features)
-        super().__init__(in_features, out_features, kernel_size, strides, rngs=rngs, **kwargs)
-        self._put_on_tiles(tile, rngs)
+        super().__init__(in_features, out_features, kernel_size, strides, rngs=rngs, **kwargs)  # type: ignore[arg-type]
+        self._init_tiles(tile, rngs)
 
-    @staticmethod
-    def _measure(layer: Any) -> Geometry:
-        sizes = layer.in_features, layer.out_features
-        return Geometry.conv(Window.of(vars(layer)), *sizes, layer.bias is not None)
+    def _measure(self) -> Geometry:
+        sizes = self.in_features, self.out_features
+        return Geometry.conv(Window.of(vars(self)), *sizes, self.bias is not None)
 
     def __call__(
-        self, inputs: ArrayLike, out_sharding: Any = None, *, rngs: nnx.Rngs | None = None
+        self, inputs: ArrayLike, out_sharding: OutSharding = None, *, rngs: nnx.Rngs | None = None
     ) -> Array:
         """Apply the layer to `[..., *size, features]`. `rngs` replaces its stream for this call."""
-        weights = self._weights(rngs)
-        return _placed(conv(inputs, weights, Window.of(vars(self))), out_sharding)
+        return resharded(conv(inputs, self._weights(rngs), Window.of(vars(self))), out_sharding)
 
 
-class AnalogConvTranspose(OnTiles, nnx.ConvTranspose):
-    """`nnx.ConvTranspose` on tiles, as `AnalogLinear`.
+class AnalogConvTranspose(AnalogLayer, nnx.ConvTranspose):
+    """`nnx.ConvTranspose` on tiles. It takes Flax's arguments, and the `tile` of `AnalogLinear`.
 
-    Each output position is one read, of a patch of the input after it is spread out with zeros.
+    The input is spread out with zeros, and each output position is one read of a patch of that.
+
+    >>> import jaxanalog as ja
+    >>> layer = ja.nnx.AnalogConvTranspose(2, 4, (3, 3), strides=(2, 2), rngs=nnx.Rngs(0))
+    >>> ja.models.tiles(layer)["tile_0_0"].weights.shape
+    (18, 4)
     """
 
     def __init__(
@@ -211,25 +185,31 @@ class AnalogConvTranspose(OnTiles, nnx.ConvTranspose):
         *,
         tile: TileConfig = TileConfig(),
         rngs: nnx.Rngs,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
-        _check_sizes([in_features], [out_features])
-        super().__init__(in_features, out_features, kernel_size, strides, rngs=rngs, **kwargs)
-        self._put_on_tiles(tile, rngs)
+        check_sizes([in_features], [out_features])
+        super().__init__(in_features, out_features, kernel_size, strides, rngs=rngs, **kwargs)  # type: ignore[arg-type]
+        self._init_tiles(tile, rngs)
 
-    @staticmethod
-    def _measure(layer: Any) -> Geometry:
-        sizes = layer.in_features, layer.out_features
-        return Geometry.conv(Window.transposed(vars(layer)), *sizes, layer.bias is not None)
+    def _measure(self) -> Geometry:
+        sizes = self.in_features, self.out_features
+        return Geometry.conv(Window.transposed(vars(self)), *sizes, self.bias is not None)
 
     def __call__(self, inputs: ArrayLike, *, rngs: nnx.Rngs | None = None) -> Array:
         """Apply the layer to `[..., *size, features]`. `rngs` replaces its stream for this call."""
-        weights = self._weights(rngs)
-        return conv(inputs, weights, Window.transposed(vars(self)))
+        return conv(inputs, self._weights(rngs), Window.transposed(vars(self)))
 
 
-class AnalogEmbed(OnTiles, nnx.Embed):
-    """`nnx.Embed` as a tied head: `attend` runs on tiles, and the lookup stays digital."""
+class AnalogEmbed(AnalogLayer, nnx.Embed):
+    """`nnx.Embed` as a tied head: `attend` runs on tiles, and the lookup stays digital.
+
+    It takes Flax's arguments, and the `tile` of `AnalogLinear`.
+
+    >>> import jaxanalog as ja
+    >>> layer = ja.nnx.AnalogEmbed(10, 4, rngs=nnx.Rngs(0))
+    >>> ja.models.tiles(layer)["tile_0_0"].weights.shape
+    (4, 10)
+    """
 
     _KERNEL = "embedding"
 
@@ -240,30 +220,47 @@ class AnalogEmbed(OnTiles, nnx.Embed):
         *,
         tile: TileConfig = TileConfig(),
         rngs: nnx.Rngs,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
-        super().__init__(num_embeddings, features, rngs=rngs, **kwargs)
-        self._put_on_tiles(tile, rngs)
+        super().__init__(num_embeddings, features, rngs=rngs, **kwargs)  # type: ignore[arg-type]
+        self._init_tiles(tile, rngs)
 
-    @staticmethod
-    def _measure(layer: Any) -> Geometry:
-        return Geometry.einsum(_ATTEND, (layer.num_embeddings, layer.features), False)
+    def _measure(self) -> Geometry:
+        return Geometry.einsum(_ATTEND, (self.num_embeddings, self.features), False)
 
-    def __call__(self, inputs: Array, *args: Any, **kwargs: Any) -> Array:
-        """Look up rows. They have their output scales, and so stay tied to the head's."""
+    def __call__(self, inputs: Array, *args: OutSharding, **kwargs: OutSharding) -> Array:
+        """Look up embeddings, times their output scales, so that they stay tied to the head."""
         rows = super().__call__(inputs, *args, **kwargs)
         scale = self._crossbar().output_factors if "out_scale" in vars(self) else None
         return rows if scale is None else (rows * scale[inputs][..., None]).astype(rows.dtype)
 
     def attend(
-        self, query: ArrayLike, out_sharding: Any = None, *, rngs: nnx.Rngs | None = None
+        self, query: ArrayLike, out_sharding: OutSharding = None, *, rngs: nnx.Rngs | None = None
     ) -> Array:
         """Return the product with each embedding. `rngs` replaces its stream for this call."""
-        weights = self._weights(rngs)
-        return _placed(einsum(query, weights, _ATTEND), out_sharding)
+        return resharded(einsum(query, self._weights(rngs), _ATTEND), out_sharding)
 
 
-TWINS: dict[type, type[OnTiles]] = {
+class AnalogRNN(nnx.RNN):
+    """`nnx.RNN` around a cell that has analog layers. It takes the arguments of `nnx.RNN`.
+
+    Each layer keeps one draw of weight noise over the sequence. Read noise is new at each step.
+
+    >>> import jaxanalog as ja
+    >>> cell = ja.nnx.convert(nnx.SimpleCell(4, 3, rngs=nnx.Rngs(0)), ja.TileConfig())
+    >>> list(ja.models.layers(ja.nnx.AnalogRNN(cell)))
+    ['cell/dense_h', 'cell/dense_i']
+    """
+
+    def __call__(self, inputs: Array, *args: PyTree, **kwargs: PyTree) -> PyTree:
+        """Run the cell over a sequence."""
+        with contextlib.ExitStack() as stack:
+            for layer in filter(is_on_tiles, (node for _, node in nnx.iter_graph(self.cell))):
+                stack.enter_context(layer._in_sequence(jnp.asarray(inputs)))
+            return super().__call__(inputs, *args, **kwargs)
+
+
+TWINS: dict[type, type[AnalogLayer]] = {
     nnx.Linear: AnalogLinear,
     nnx.LinearGeneral: AnalogLinearGeneral,
     nnx.Einsum: AnalogEinsum,
@@ -271,8 +268,20 @@ TWINS: dict[type, type[OnTiles]] = {
     nnx.ConvTranspose: AnalogConvTranspose,
     nnx.Embed: AnalogEmbed,
 }
+"""The analog class of each Flax layer that has one. The Flax layer is that class's twin."""
 
 
-def twin_of(module: Any) -> type | None:
-    """Return the Flax layer that a module is, if that has an analog twin."""
+def twin_of(module: object) -> type | None:
+    """Return the Flax layer in `TWINS` of which a module is an instance, or None."""
     return next((twin for twin in TWINS if isinstance(module, twin)), None)
+
+
+def kernel_of(layer: nnx.Module, twin: type) -> Param:
+    """Return the kernel of an instance of `twin`, whether that is analog or digital."""
+    kernel: Param = getattr(layer, TWINS[twin]._KERNEL)
+    return kernel
+
+
+def geometry_of(layer: nnx.Module, twin: type) -> Geometry:
+    """Return the geometry of an instance of `twin`, whether that is analog or digital."""
+    return TWINS[twin]._measure(cast(AnalogLayer, layer))

@@ -1,73 +1,81 @@
 """Making a converted model refuse a weight product that it would make digitally.
 
-NNX's `convert` sees no inputs. So the user's modules, and those with a weight that stayed digital,
-look at their traced program when they are first called.
+NNX's `convert` sees no inputs. So the user's modules, and the modules with a weight that stayed
+digital, are watched: each looks at its traced program when it is first called.
 """
 
 import contextvars
 import functools
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 from flax import nnx
 
-from jaxanalog._src.frontends.nnx import module_graph
-from jaxanalog._src.frontends.nnx.class_swaps import become
-from jaxanalog._src.frontends.nnx.nnx_base import OnTiles
-from jaxanalog._src.frontends.nnx.nnx_layers import TWINS, twin_of
+from jaxanalog._src.base.arrays import PyTree
+from jaxanalog._src.frontends.adapters import Arguments, Keywords
+from jaxanalog._src.frontends.nnx import nnx_crossbars as graph
+from jaxanalog._src.frontends.nnx.class_swaps import become, subclass
+from jaxanalog._src.frontends.nnx.nnx_layers import kernel_of, twin_of
+from jaxanalog._src.frontends.nnx.nnx_linear import AnalogLayer
 from jaxanalog._src.frontends.nnx.variables import AnalogParam
 from jaxanalog._src.model.conversion import digital_products
 from jaxanalog._src.model.conversion.operation_counts import is_array
 from jaxanalog._src.model.conversion.tile_rules import DigitalLayerWarning, joined
 
+Reason = tuple[str, str]
+"""The selector of a rule that would keep a weight digital, and why that weight is on no tile."""
+Method = Callable[..., object]
+
+_WATCHED = "_watched"
+"""The attribute in which a watched module keeps a `Reason` for each weight that it follows."""
 _IS_WITHIN = contextvars.ContextVar("is_within_a_watched_call", default=False)
 _passed: set[int] = set()
-"""The hashes of the calls that have been looked at."""
+"""The hashes of the calls that have passed the check."""
 
 
-def watch(model: Any, stuck: Mapping[str, str]) -> None:
-    """Watch the model's analog kernels, and the weights that stayed digital for these reasons."""
-    found, variables = module_graph.modules(model), module_graph.parameters(model)
-    reasons = {id(variables[path]): (path, why) for path, why in stuck.items() if path in variables}
+def watch(model: PyTree, obstacles: Mapping[str, str]) -> None:
+    """Watch the model's analog kernels, and the weights that stayed digital for these obstacles."""
+    modules, variables = graph.modules_of(model), graph.parameters(model)
+    reasons = {
+        id(variables[path]): (path, why) for path, why in obstacles.items() if path in variables
+    }
     excluded = set()
-    for path, module in found.items():
+    for path, module in modules.items():
         if twin := twin_of(module):
-            kernel = id(getattr(module, TWINS[twin]._KERNEL))
-            if isinstance(module, OnTiles) or path in stuck:
-                reasons.setdefault(kernel, (path, stuck.get(path, digital_products.READ_DIRECTLY)))
+            kernel = id(kernel_of(module, twin))
+            if isinstance(module, AnalogLayer) or path in obstacles:
+                reasons.setdefault(
+                    kernel, (path, obstacles.get(path, digital_products.READ_DIRECTLY))
+                )
             else:
                 excluded.add(kernel)
 
-    for module in found.values():
-        own = {
+    for module in modules.values():
+        followed = {
             path: reasons[id(variable)]
-            for path, variable in module_graph.parameters(module).items()
+            for path, variable in graph.parameters(module).items()
             if id(variable) in reasons.keys() - excluded
         }
-        is_plain = type(module).__module__.startswith(("flax.", "jaxanalog."))
-        is_owner = any(selector in stuck for selector, _ in own.values()) and not _is_list(module)
-        if own and (is_owner or not is_plain):
+        is_library = type(module).__module__.startswith(("flax.", "jaxanalog."))
+        is_container = isinstance(module, nnx.Sequential | nnx.List | nnx.Dict)
+        has_obstacle = any(selector in obstacles for selector, _ in followed.values())
+        if followed and (not is_library or (has_obstacle and not is_container)):
             become(module, _watching(type(module)))
-            module._watched = nnx.static(tuple(own.items()))  # type: ignore[attr-defined]
+            setattr(module, _WATCHED, nnx.static(tuple(followed.items())))
 
 
-def _is_list(module: Any) -> bool:
-    return isinstance(module, nnx.Sequential | nnx.List | nnx.Dict)
-
-
-def unwatch(model: Any) -> None:
-    """Undo `watch`."""
-    for module in module_graph.modules(model).values():
+def unwatch(model: PyTree) -> None:
+    """Give each watched module of a model its own class again, in place."""
+    for module in graph.modules_of(model).values():
         if "_unwatched" in vars(type(module)):
             become(module, vars(type(module))["_unwatched"])
-            del module._watched  # type: ignore[attr-defined]
+            delattr(module, _WATCHED)
 
 
 @functools.cache
-def _watching(kind: Any) -> type:
-    """Return the subclass whose public methods are checked."""
+def _watching(kind: type) -> type:
+    """Return a subclass of a module's class, whose public methods check their products."""
     methods = {
         name: _checked(getattr(kind, name))
         for owner in kind.__mro__[: kind.__mro__.index(nnx.Module)]
@@ -77,35 +85,35 @@ def _watching(kind: Any) -> type:
         if callable(getattr(kind, name))
     }
 
-    def reduced(self: Any, protocol: int) -> tuple:
-        return _blank, (kind,), self.__getstate__()
+    def reduced(self: nnx.Module, protocol: int) -> tuple[object, ...]:
+        return _blank, (kind,), self.__getstate__()  # type: ignore[no-untyped-call]
 
-    names = {"__module__": kind.__module__, "__qualname__": kind.__qualname__}
-    names |= {"__doc__": kind.__doc__, "__reduce_ex__": reduced, "_unwatched": kind}
-    options = {} if getattr(kind, "_pytree__is_pytree", True) else {"pytree": False}
-    return type(kind)(kind.__name__, (kind,), methods | names, **options)
+    members = {"__doc__": kind.__doc__, "__reduce_ex__": reduced, "_unwatched": kind}
+    return subclass(kind, (kind,), {**methods, **members})
 
 
-def _blank(kind: type) -> Any:
-    """Return what a pickle of a watched module is loaded into."""
+def _blank(kind: type) -> object:
+    """Return the empty object that a pickle of a watched module is loaded into."""
     return object.__new__(_watching(kind))
 
 
-def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
+def _checked(method: Method) -> Method:
+    """Return a method that checks its products first, unless a watched call around it has."""
+
     @functools.wraps(method)
-    def call(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def call(module: nnx.Module, /, *args: PyTree, **kwargs: PyTree) -> object:
         if _IS_WITHIN.get():
             return method(module, *args, **kwargs)
         token = _IS_WITHIN.set(True)
         try:
-            obstacle = _check(method, module, args, kwargs)
-            if obstacle is None:
+            failure = _check(method, module, args, kwargs)
+            if failure is None:
                 return method(module, *args, **kwargs)
         finally:
             _IS_WITHIN.reset(token)
         result = method(module, *args, **kwargs)  # The modules within it check themselves.
         warnings.warn(
-            f"{method.__qualname__} cannot be traced ({obstacle}), so a weight product that it"
+            f"{method.__qualname__} cannot be traced ({failure}), so a weight product that it"
             " makes itself would stay digital unnoticed; make it work under nnx.jit",
             DigitalLayerWarning,
             stacklevel=2,
@@ -115,20 +123,20 @@ def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _check(method: Callable[..., Any], module: Any, args: tuple, kwargs: dict) -> str | None:
-    """Refuse a call's digital products. If it cannot be traced, return the kind of the error."""
+def _check(method: Method, module: nnx.Module, args: Arguments, kwargs: Keywords) -> str | None:
+    """Refuse a call's digital products. If the call cannot be traced, return the error's name."""
     leaves, structure = jax.tree.flatten((args, kwargs))
     if not any(map(is_array, leaves)):
         return None
-    reasons = dict(vars(module).get("_watched", ()))
+    reasons = dict(vars(module).get(_WATCHED, ()))
     kinds = [a.shape if is_array(a) else a if isinstance(a, bool | str) else None for a in leaves]
     try:
-        graph, state = nnx.split(module)
-        if (signature := hash((method, graph, structure, *kinds))) in _passed:
+        definition, state = nnx.split(module)
+        if (signature := hash((method, definition, structure, *kinds))) in _passed:
             return None
 
-        def call(state: Any, args: tuple, kwargs: dict[str, Any]) -> None:
-            method(nnx.merge(graph, state, copy=True), *args, **kwargs)
+        def call(state: PyTree, args: Arguments, kwargs: Keywords) -> None:
+            method(nnx.merge(definition, state, copy=True), *args, **kwargs)
 
         paths = [
             joined(path) if _is_followed(variable, reasons.get(joined(path))) else None
@@ -143,8 +151,8 @@ def _check(method: Callable[..., Any], module: Any, args: tuple, kwargs: dict) -
     return None
 
 
-def _is_followed(variable: Any, reason: tuple[str, str] | None) -> bool:
-    """A layer that has been made digital again since the conversion is not."""
+def _is_followed(variable: object, reason: Reason | None) -> bool:
+    """Return whether a weight is checked. A kernel that has since been made digital is not."""
     if reason is None:
         return False
     return reason[1] != digital_products.READ_DIRECTLY or isinstance(variable, AnalogParam)

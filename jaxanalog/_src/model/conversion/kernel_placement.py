@@ -28,7 +28,11 @@ def placed(
     key: Array | None,
     old: Crossbar | None = None,
 ) -> Crossbar:
-    """Return the crossbar of a kernel and a bias. It has the input ranges of `old`."""
+    """Return the crossbar of a layer's kernel and bias on these tiles.
+
+    `key` draws any fixed variations. If the layer was analog before, its `old` crossbar gives the
+    input ranges.
+    """
     kernel, bias = weights
     _check_stack(path, geometry, kernel)
     try:
@@ -45,9 +49,12 @@ def placed(
 
 
 def restarted(path: str, crossbar: Crossbar, *more: str) -> Crossbar:
-    """Return a crossbar for new weights: unprogrammed, with its scales and `more` as at first."""
-    void = dict.fromkeys(("weight_scale", "out_scale", *more))
-    return completed(path, crossbar.unprogrammed.with_variables(void), None)
+    """Return a crossbar that is ready for new weights: unprogrammed, and with its initial scales.
+
+    `more` names other variables of the crossbar that start again too.
+    """
+    removed = dict.fromkeys(("weight_scale", "out_scale", *more))
+    return completed(path, crossbar.unprogrammed.with_variables(removed), None)
 
 
 def has_learned_scales(crossbar: Crossbar) -> bool:
@@ -61,4 +68,6 @@ def digital(crossbar: Crossbar) -> tuple[Array, Array | None]:
     if not has_learned_scales(crossbar):
         return crossbar.kernel, crossbar.bias
     kernel, bias = crossbar.over_stack(Crossbar.folded)
-    return like(crossbar.kernel, kernel), None if bias is None else like(crossbar.bias, bias)
+    return like(crossbar.kernel, kernel), None if bias is None or crossbar.bias is None else like(
+        crossbar.bias, bias
+    )
