@@ -8,6 +8,7 @@ from jax import lax
 from support import KEY, assert_close, normal, refused
 
 import jaxanalog as ja
+from jaxanalog._src.traces.trace import rows_of
 
 X = jnp.asarray(normal(0, 3, 4, 5))
 STATE = ja.tile.init(None, 0.5 * normal(1, 5, 5))
@@ -90,7 +91,7 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 def test_a_trace_holds_every_use(use):
-    f, state, held, real = USES[use]
+    f, state, n_rows, real = USES[use]
 
     def loss(state, x):
         return jnp.sin(f(state, x)).sum()
@@ -100,8 +101,8 @@ def test_a_trace_holds_every_use(use):
         (value, ja.traces.dense(grads)), jax.jit(jax.value_and_grad(loss, (0, 1)))(state, X)
     )
     trace = grads[0].kernel
-    assert trace.n_rows == held
-    assert (trace._rows.real.sum(-1) == real).all()
+    assert trace.n_rows == n_rows
+    assert (rows_of(trace).real.sum(-1) == real).all()
 
 
 def test_rows_come_in_the_order_of_the_backward_pass():
@@ -112,7 +113,9 @@ def test_rows_come_in_the_order_of_the_backward_pass():
         return lax.map(lambda x: ja.tile.mvm(None, state, x), X).sum()
 
     for loss in (looped, mapped):
-        np.testing.assert_array_equal(ja.grad(loss)(STATE).kernel._rows.x[:, 0], np.vstack(X[::-1]))
+        np.testing.assert_array_equal(
+            rows_of(ja.grad(loss)(STATE).kernel).x[:, 0], np.vstack(X[::-1])
+        )
 
 
 def test_a_trace_holds_the_noisy_errors_that_arrived():
@@ -121,7 +124,7 @@ def test_a_trace_holds_the_noisy_errors_that_arrived():
     def loss(first, second):
         return ja.tile.mvm(KEY, second, ja.tile.mvm(KEY, first, X[0])).sum()
 
-    rows = ja.grad(loss)(state, state).kernel._rows
+    rows = rows_of(ja.grad(loss)(state, state).kernel)
     assert_close(rows.d, ja.tile.backward(KEY, state, jnp.ones((4, 5))))
 
 

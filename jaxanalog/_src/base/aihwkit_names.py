@@ -275,10 +275,13 @@ COUNTERPARTS: dict[str, dict[str, str]] = {
         "CustomPairConductanceConverter": "Table",
     },
 }
-"""By their owner here. Names are joined by "or", and a remark follows a comma."""
+"""aihwkit's names with their counterparts, under what has those counterparts in jaxanalog.
+
+Several counterparts are joined by "or", and a remark follows a comma.
+"""
 
 _COMMON = ("a", "b", "gamma", "granularity", "momentum", "nu", "res", "reset", "sigma", "step")
-"""Words that are not aihwkit's alone."""
+"""Names too common to be taken for aihwkit's wherever they appear."""
 
 
 def among(name: str, known: Collection[str]) -> str | None:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,9 @@ WORD = 32
 """Bits in a word of packed flags or pulse slots."""
 
 _RUN = 32
+"""The longest axis that XLA reduces with vector instructions on a CPU."""
 _MANY = 2**14
+"""The fewest elements for which `only_where` gathers."""
 
 T = TypeVar("T")
 PyTree = Any
@@ -23,16 +25,21 @@ Tree = dict[str, Any]
 """Arrays by name, perhaps in nested dictionaries."""
 
 
-def is_float(leaf: Any) -> bool:
+def map_arrays(function: Callable[..., object], tree: T, *others: object) -> T:
+    """Return `jax.tree.map(function, tree, *others)`, which has the type of `tree`."""
+    return cast(T, jax.tree.map(function, tree, *others))
+
+
+def is_float(leaf: object) -> bool:
     """Return whether a leaf can have a gradient, unlike an integer, a boolean or a key."""
     if hasattr(leaf, "dtype"):
         return jnp.issubdtype(leaf.dtype, jnp.inexact)
     return isinstance(leaf, float | complex)
 
 
-def is_key(leaf: Any) -> bool:
+def is_key(leaf: object) -> bool:
     """Return whether a leaf holds typed PRNG keys."""
-    return hasattr(leaf, "dtype") and dtypes.issubdtype(leaf.dtype, dtypes.prng_key)
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, dtypes.prng_key)
 
 
 def abs_max(x: Array, axis: int) -> Array:
@@ -64,12 +71,12 @@ def when(condition: Array, change: Callable[[T], T], state: T) -> T:
 
 
 def choose(condition: Array, new: T, old: T) -> T:
-    """Return `new` where the condition holds, in each array of its rank; others stay `old`."""
+    """Return `where(condition, new, old)` for each leaf of the condition's rank, or else `old`."""
 
     def pick(new: Array, old: Array) -> Array:
         return jnp.where(condition, new, old) if old.ndim == condition.ndim else old
 
-    return jax.tree.map(pick, new, old)
+    return map_arrays(pick, new, old)
 
 
 def count_bits(words: Array) -> Array:
@@ -92,6 +99,10 @@ class SetBits(NamedTuple):
     """The set bits of a vector of words, to be visited a fixed number at a time.
 
     Unlike `jnp.nonzero`, this works on 32 flags at once.
+
+    Attributes:
+        words: The packed flags, `[words]`.
+        ends: The number of set bits up to the end of each word, `[words]`.
     """
 
     words: Array
@@ -99,7 +110,7 @@ class SetBits(NamedTuple):
 
     @classmethod
     def of(cls, words: Array) -> "SetBits":
-        """Index the words."""
+        """Return the set bits of a vector of words."""
         return cls(words, jnp.cumsum(count_bits(words), dtype=jnp.int32))
 
     @property
@@ -110,7 +121,7 @@ class SetBits(NamedTuple):
     def take(self, start: Array | int, size: int) -> tuple[Array, Array]:
         """Return the positions of set bits `start` to `start + size`, and which of them exist.
 
-        Those that do not exist lie past the last word.
+        The positions of bits that do not exist lie past the last word.
         """
         rank = start + jnp.arange(size, dtype=jnp.int32)
         index = owners(self.ends, start, size)
@@ -129,7 +140,9 @@ class SetBits(NamedTuple):
         return steps.sum(0, dtype=jnp.int32), rank < self.total
 
 
-def only_where(flags: Array, compute: Callable[..., Array], arrays: tuple, rest: Array) -> Array:
+def only_where(
+    flags: Array, compute: Callable[..., Array], arrays: tuple[Array, ...], rest: Array
+) -> Array:
     """Return `where(flags, compute(*arrays), rest)`, for a costly function of each element.
 
     If few flags of many are set, only those elements are worked out.
@@ -148,11 +161,11 @@ def only_where(flags: Array, compute: Callable[..., Array], arrays: tuple, rest:
         new = compute(*(a.at[position].get(mode="clip") for a in whole)).astype(rest.dtype)
         return rest.ravel().at[position].set(new, mode="drop").reshape(rest.shape)
 
-    return lax.cond(chosen.total <= size, gathered, everywhere, rest)
+    return cast(Array, lax.cond(chosen.total <= size, gathered, everywhere, rest))
 
 
 def owners(ends: Array, start: Array | int, size: int) -> Array:
-    """Return the segments that items `start` to `start + size` lie in, given where each ends."""
+    """Return the segment of each item from `start` to `start + size`, given the segments' ends."""
     items = start + jnp.arange(size, dtype=jnp.int32)
     if len(ends) <= 256:
         return (ends[:, None] <= items[None]).sum(0, dtype=jnp.int32)

@@ -10,23 +10,27 @@ import sys
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast, overload
 
 import jax
 import numpy as np
 
 from jaxanalog._src.base import aihwkit_names
 
+T = TypeVar("T")
+Text = TypeVar("Text", bound=str)
+Function = TypeVar("Function", bound=Callable[..., object])
+
 _NUMBER = r"[-+]?([0-9][0-9_]*\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?"
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: object) -> bool:
     """Return whether `value` is unknown until a transformed function runs."""
     return isinstance(value, jax.core.Tracer)
 
 
 def is_anywhere(flags: jax.Array) -> bool:
-    """Return whether any flag is known to be set. Traced ones are not known."""
+    """Return whether any flag is known to be set. Traced flags count as not set."""
     return not is_traced(flags) and bool(flags.any())
 
 
@@ -42,23 +46,26 @@ def unseen(text: str) -> str | None:
     return next((character(c) for c in hidden if c not in " \t\n\r"), None)
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """Return a short, one-line description of any value."""
-    if getattr(value, "ndim", 0):
+    if getattr(value, "ndim", 0) and hasattr(value, "shape"):
         return f"an array of shape {value.shape}"
     text = " ".join(repr(value).split())
     text = text if len(text) <= 80 else text[:77] + "..."
     return f"{text}, with {found}" if isinstance(value, str) and (found := unseen(value)) else text
 
 
-def _refuse_quoted(name: str, value: Any, form: str) -> None:
-    """Refuse text that has the form of what is wanted, a regular expression."""
+def _refuse_quoted(name: str, value: object, form: str) -> None:
+    """Refuse a value that is right but for its quotes: text that matches the pattern `form`."""
     if isinstance(value, str) and re.fullmatch(form, value.strip(" "), re.IGNORECASE):
         raise TypeError(f"{name} is {describe(value)}, which is text; write it without the quotes")
 
 
-def suggest(name: Any, known: Iterable[str]) -> str:
-    """Return the remedy for an unknown name: its counterpart, the nearest one, or else the list."""
+def suggest(name: object, known: Iterable[str]) -> str:
+    """Return the remedy for an unknown name.
+
+    That is its counterpart if the name is aihwkit's, or the nearest known name, or else the list.
+    """
     known = sorted(known)
     if hint := aihwkit_names.among(str(name), known):
         return hint
@@ -68,7 +75,8 @@ def suggest(name: Any, known: Iterable[str]) -> str:
     return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(known)}"
 
 
-def _scalar(name: str, value: Any) -> Any:
+def _scalar(name: str, value: object) -> object:
+    """Return a scalar array as a Python number, and any other value as it is. Refuse a tracer."""
     if is_traced(value):
         raise TypeError(f"{name} is a traced value; pass a Python number, fixed outside jit")
     if isinstance(value, np.generic | np.ndarray | jax.Array) and value.ndim == 0:
@@ -78,7 +86,7 @@ def _scalar(name: str, value: Any) -> Any:
 
 def number(
     name: str,
-    value: Any,
+    value: object,
     *,
     at_least: float | None = None,
     above: float | None = None,
@@ -108,14 +116,14 @@ def number(
     return result
 
 
-def bound(name: str, value: Any) -> float | None:
+def bound(name: str, value: object) -> float | None:
     """Return a positive bound, or None for no bound, which infinity also means."""
     if value is None or _scalar(name, value) == math.inf:
         return None
     return number(name, value, above=0)
 
 
-def integer(name: str, value: Any, *, at_least: int, at_most: int | None = None) -> int:
+def integer(name: str, value: object, *, at_least: int, at_most: int | None = None) -> int:
     """Return `value` as an int within the given limits."""
     value = _scalar(name, value)
     _refuse_quoted(name, value, _NUMBER)
@@ -129,14 +137,14 @@ def integer(name: str, value: Any, *, at_least: int, at_most: int | None = None)
     return result
 
 
-def optional(check: Callable[..., Any]) -> Callable[..., Any]:
+def optional(check: Callable[..., T]) -> Callable[..., T | None]:
     """Return a check that also accepts None."""
     return lambda name, value, **limits: None if value is None else check(name, value, **limits)
 
 
 def several(
-    name: str, value: Any, *, each: Callable[..., Any], at_least_one: bool = True, **limits: Any
-) -> tuple:
+    name: str, value: object, *, each: Callable[..., T], at_least_one: bool = True, **limits: object
+) -> tuple[T, ...]:
     """Return a list, tuple or vector as a tuple, with `each(name, item, **limits)` on its items."""
     if isinstance(value, np.ndarray | jax.Array) and value.ndim == 1 and not is_traced(value):
         value = value.tolist()
@@ -148,28 +156,36 @@ def several(
     return tuple(each(f"{name}[{i}]", item, **limits) for i, item in enumerate(value))
 
 
-def number_or_numbers(name: str, value: Any, **limits: Any) -> float | tuple[float, ...]:
+def number_or_numbers(name: str, value: object, **limits: float) -> float | tuple[float, ...]:
     """Return one number, or a tuple of them."""
     if isinstance(value, list | tuple) or getattr(value, "shape", ()) != ():
-        return several(name, value, each=number, **limits)
+        return several(name, value, each=number, at_least_one=True, **limits)
     return number(name, value, **limits)
 
 
-def choice(name: str, value: Any, *, options: Sequence[str]) -> Any:
+@overload
+def choice(name: str, value: Text, *, options: Sequence[str]) -> Text: ...
+@overload
+def choice(name: str, value: object, *, options: Sequence[str]) -> str: ...
+def choice(name: str, value: object, *, options: Sequence[str]) -> str:
     """Return `value` if it is one of `options`."""
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} is {describe(value)}; {suggest(value, options)}")
     return value
 
 
-def instance(name: str, value: Any, *, kind: type, example: str) -> Any:
-    """Return `value` if it is a `kind`."""
-    if not isinstance(value, kind):
+@overload
+def instance(name: str, value: object, *, kind: type[T], example: str) -> T: ...
+@overload
+def instance(name: str, value: T, *, kind: object, example: str) -> T: ...
+def instance(name: str, value: object, *, kind: object, example: str) -> object:
+    """Return `value` if it is a `kind`: a class, or a union of classes."""
+    if not isinstance(value, cast(type, kind)):
         raise TypeError(f"{name} is {describe(value)}; use {example}")
     return value
 
 
-def function(name: str, value: Any, *, arguments: Sequence[str]) -> Callable[..., Any]:
+def function(name: str, value: Function, *, arguments: Sequence[str]) -> Function:
     """Return `value` if it can be called with these arguments."""
     try:
         inspect.signature(value).bind(*arguments)
@@ -182,22 +198,24 @@ def function(name: str, value: Any, *, arguments: Sequence[str]) -> Callable[...
     return value
 
 
-def result(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
+def result(name: str, value: object, shape: tuple[int, ...]) -> jax.Array:
     """Return what a user's function gave, if it has this shape."""
     if getattr(value, "shape", None) != shape:
         raise ValueError(f"{name} returns {describe(value)}; return an array of shape {shape}")
     return jax.numpy.asarray(value)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     """Return `value` if it is a bool."""
     _refuse_quoted(name, value, "true|false")
     return instance(name, _scalar(name, value), kind=bool, example="True or False")
 
 
-def path(name: str, value: Any) -> Path:
+def path(name: str, value: object) -> Path:
     """Return `value` as a path, if the system can take its name."""
-    text = os.fsdecode(instance(name, value, kind=str | bytes | os.PathLike, example="a path"))  # type: ignore[arg-type]
+    if not isinstance(value, str | bytes | os.PathLike):
+        raise TypeError(f"{name} is {describe(value)}; use a path")
+    text = os.fsdecode(value)
     if "\0" in text:
         raise ValueError(f"{name} is {describe(text)}; remove that")
     try:
@@ -207,7 +225,7 @@ def path(name: str, value: Any) -> Path:
     return Path(text)
 
 
-def utf8_path(name: str, value: Any) -> Path:
+def utf8_path(name: str, value: object) -> Path:
     """Return an absolute path that the system spells in UTF-8, as TOML and Orbax do."""
     text = os.path.abspath(path(name, value))
     if os.fsencode(text) != text.encode(errors="replace"):
@@ -224,12 +242,12 @@ def _beyond_locale(name: str, text: str) -> str:
     )
 
 
-def key(name: str, value: Any) -> jax.Array:
+def key(name: str, value: object) -> jax.Array:
     """Return `value` as one typed PRNG key."""
     if isinstance(value, jax.Array | np.ndarray):
-        if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        if jax.numpy.issubdtype(value.dtype, jax.dtypes.prng_key):
             if value.ndim == 0:
-                return value  # type: ignore[return-value]
+                return cast(jax.Array, value)
         elif value.dtype == np.uint32 and value.ndim == 1:
-            return jax.random.wrap_key_data(value)  # type: ignore[arg-type]
+            return cast(jax.Array, jax.random.wrap_key_data(cast(jax.Array, value)))
     raise TypeError(f"{name} is {describe(value)}; use one PRNG key, such as jax.random.key(0)")

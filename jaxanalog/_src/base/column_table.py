@@ -1,21 +1,24 @@
-"""A result that is a table of columns."""
+"""The base class of results that are tables, such as a sweep's."""
 
 import abc
 import csv
 import os
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxanalog._src.base import atomic_files, checks
 from jaxanalog._src.base.text_table import as_html, as_text
 
+if TYPE_CHECKING:
+    import pandas
+
 _FORMULA = re.compile(r"\s*[-=+@]|[\t\r]")
 
 
 class Columns(abc.ABC):
-    """The base of such results."""
+    """A table of named columns, which prints, and converts to arrays, pandas and CSV."""
 
     @property
     @abc.abstractmethod
@@ -24,6 +27,7 @@ class Columns(abc.ABC):
 
     @property
     def _notes(self) -> tuple[str, ...]:
+        """The paragraphs that are printed under the table."""
         return ()
 
     def __len__(self) -> int:
@@ -35,15 +39,15 @@ class Columns(abc.ABC):
             return np.array(values)
         return np.fromiter(values, object)
 
-    def to_pandas(self) -> Any:
-        """Return a `pandas.DataFrame`."""
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Return the table as a `pandas.DataFrame`."""
         try:
             import pandas
         except ImportError:
             raise ImportError("to_pandas needs pandas; pip install pandas, or use to_csv") from None
         return pandas.DataFrame(self.columns)
 
-    def to_csv(self, path: str | os.PathLike) -> None:
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the table, with a header. A write that fails leaves the old file whole.
 
         A setting of None is written as "none". Text that a spreadsheet would run as a formula gets
@@ -56,7 +60,9 @@ class Columns(abc.ABC):
             csv.writer(file).writerows(self._cells(""))
 
     def _cells(self, digits: str = ".5g") -> list[list[str]]:
-        def text(value: Any) -> str:
+        """Return the header and the rows as text. Empty `digits` gives full precision, for CSV."""
+
+        def text(value: object) -> str:
             if isinstance(value, float):
                 return (
                     f"{value:.0f}"

@@ -1,36 +1,43 @@
 """The base of every config: frozen, hashable, checked when built, changed by dotted path."""
 
 import dataclasses
+import functools
 import math
 import textwrap
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Protocol, Self, TypeVar
 
 from jaxanalog._src.base import aihwkit_names, checks
 
+T = TypeVar("T")
+Number = TypeVar("Number", bound=float | None)
+Check = Callable[..., object]
+"""`check(name, value, **limits)` refuses a bad value, and returns a good one in its usual type."""
 
-def setting(default: Any, check: Callable[..., Any], **limits: Any) -> Any:
+
+def _checker(default: object, check: Check, limits: Mapping[str, object]) -> Check:
+    return functools.partial(checks.optional(check) if default is None else check, **limits)
+
+
+def setting(default: T, check: Check, **limits: object) -> T:
     """Declare a field that `check(name, value, **limits)` vets and normalises.
 
     A field whose default is None accepts None.
     """
 
-    def run(name: str, value: Any) -> Any:
-        return None if value is None and default is None else check(name, value, **limits)
-
-    return dataclasses.field(default=default, metadata={"check": run})
+    return dataclasses.field(default=default, metadata={"check": _checker(default, check, limits)})
 
 
-def continuous(default: float | None, **limits: float) -> Any:
+def continuous(default: Number, **limits: float) -> Number:
     """Declare a number that does not shape the compiled program, and so can be traced."""
-    metadata = setting(default, checks.number, **limits).metadata
-    return dataclasses.field(default=default, metadata={**metadata, "limits": limits})
+    metadata = {"check": _checker(default, checks.number, limits), "limits": limits}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
-def required(check: Callable[..., Any], **limits: Any) -> Any:
-    """Declare a field like `setting`, with no default."""
+def required(check: Check, **limits: object) -> Any:
+    """Declare a field with no default, which `check(name, value, **limits)` vets and normalises."""
 
-    def run(name: str, value: Any) -> Any:
+    def run(name: str, value: object) -> object:
         if value is ...:
             raise TypeError(f"{name} is missing; give it")
         return check(name, value, **limits)
@@ -50,26 +57,38 @@ def remedy(path: str, known: Collection[str]) -> str | None:
     return next(filter(None, hints), None)
 
 
-def laid_out(name: str, fields: Mapping[str, Any], width: float = 96) -> str:
-    """Return the call that builds something, with a line for each field if it is too wide."""
+def laid_out(name: str, fields: Mapping[str, object], width: float = 96) -> str:
+    """Return the text `name(field=value, ...)`, with a line for each field if it is too wide."""
     line = f"{name}({', '.join(f'{field}={value!r}' for field, value in fields.items())})"
     if len(line) <= width:
         return line
 
-    def text(field: str, value: Any) -> str:
+    def text(field: str, value: object) -> str:
         if not isinstance(value, Config):
             return repr(value)
-        return laid_out(type(value).__name__, value._changed(), width - len(field) - 6)
+        return laid_out(type(value).__name__, changed_fields(value), width - len(field) - 6)
 
     lines = "".join(f"{field}={text(field, value)},\n" for field, value in fields.items())
     return f"{name}(\n{textwrap.indent(lines, '    ')})"
+
+
+def changed_fields(config: "Config") -> dict[str, object]:
+    """Return the fields of a config that do not have their defaults."""
+    values = ((field, getattr(config, field.name)) for field in dataclasses.fields(config))
+    return {field.name: value for field, value in values if value != field.default}
+
+
+class _Printer(Protocol):
+    """IPython's pretty printer."""
+
+    def text(self, text: str, /) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Config:
     """A group of settings. Every error starts with the name of the field at fault."""
 
-    def __new__(cls, *args: Any, **settings: Any) -> Self:
+    def __new__(cls, *args: object, **settings: object) -> Self:
         if args:
             raise TypeError(f"{cls.__name__} takes no positional arguments; write name=value")
         cls._refuse_unknown(settings, TypeError)
@@ -80,26 +99,24 @@ class Config:
             if check := field.metadata.get("check"):
                 object.__setattr__(self, field.name, check(field.name, getattr(self, field.name)))
 
-    def _changed(self) -> dict[str, Any]:
-        """Return the fields that do not have their defaults."""
-        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
-        return {field.name: value for field, value in values if value != field.default}
+    def _changed(self) -> dict[str, object]:
+        return changed_fields(self)
 
     def __repr__(self) -> str:
-        return laid_out(type(self).__name__, self._changed(), math.inf)
+        return laid_out(type(self).__name__, changed_fields(self), math.inf)
 
-    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
-        printer.text(laid_out(type(self).__name__, self._changed()))
+    def _repr_pretty_(self, printer: _Printer, is_cycle: bool) -> None:
+        printer.text(laid_out(type(self).__name__, changed_fields(self)))
 
-    def replace(self, changes: Mapping[str, Any] | None = None, /, **fields: Any) -> Self:
+    def replace(self, changes: Mapping[str, object] | None = None, /, **fields: object) -> Self:
         """Return a copy with fields changed, given by name or by dotted path.
 
         >>> import jaxanalog as ja
         >>> ja.TileConfig().replace({"forward.out_noise": 0.1}, max_inputs=256)
         TileConfig(forward=IO(out_noise=0.1), max_inputs=256)
         """
-        direct: dict[str, Any] = {}
-        nested: dict[str, dict[str, Any]] = {}
+        direct: dict[str, object] = {}
+        nested: dict[str, dict[str, object]] = {}
         for path, value in {**(changes or {}), **fields}.items():
             name, dot, rest = str(path).partition(".")
             if dot:
@@ -127,7 +144,10 @@ class Config:
                 raise error(f"{name} is not a setting; {hint}")
 
     def _refuse_idle(self, name: str, needs: str, present: bool) -> None:
-        """Refuse a changed setting that could have no effect without another."""
+        """Refuse the field `name` if it is changed while what it needs is not `present`.
+
+        Subclasses call this in `__post_init__`. `needs` names the missing setting in the message.
+        """
         value = getattr(self, name)
         default = self.__dataclass_fields__[name].default
         if value != default and not present:

@@ -1,4 +1,4 @@
-"""How a kernel lies on tiles."""
+"""How a kernel becomes a matrix, and how that matrix is split over tiles."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 MAX_TILES = 2**16
-"""The most for one layer. Each has its own outputs, so a read's memory grows with their number."""
+"""The most tiles for one layer. Each has its own outputs, so a read's memory grows with them."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Split:
         return np.arange(self.shape[1]) < np.array(self.sizes)[:, None]
 
     def part(self, count: int) -> "Split | None":
-        """Return each of so many equal runs of tiles, if they exist."""
+        """Return the split of one of `count` equal runs of tiles, or None if the runs differ."""
         sizes = self.sizes[: len(self.sizes) // count]
         return Split(sizes) if sizes * count == self.sizes else None
 
@@ -53,7 +53,7 @@ class Split:
         return a.reshape(*a.shape[:axis], *self.shape, *a.shape[axis + 1 :])
 
     def repeat(self, a: Array, axis: int) -> Array:
-        """Turn an axis of tiles into one of their lines."""
+        """Turn an axis of tiles into an axis of lines, by repeating each tile's value."""
         return jnp.take(a, np.repeat(np.arange(len(self.sizes)), self.sizes), axis, mode="clip")
 
     def undo(self, a: Array, axis: int) -> Array:
@@ -70,11 +70,11 @@ class Axes(NamedTuple):
 
     @classmethod
     def usual(cls, rank: int) -> "Axes":
-        """The last axis is the columns, and the others are the rows."""
+        """Return Flax's usual axes: the last is the columns, and the others are the rows."""
         return cls(tuple(range(rank))[:-1], tuple(range(rank))[-1:])
 
     def sizes(self, shape: tuple[int, ...]) -> tuple[int, int]:
-        """Return the shape of the matrix."""
+        """Return the shape of the matrix of a kernel with this shape."""
         return math.prod(shape[i] for i in self.rows), math.prod(shape[i] for i in self.columns)
 
     def to_matrix(self, kernel: Array) -> Array:
@@ -84,7 +84,7 @@ class Axes(NamedTuple):
         return turned.reshape(*kernel.shape[:n], *self.sizes(kernel.shape[n:]))
 
     def from_matrix(self, matrix: Array, shape: tuple[int, ...]) -> Array:
-        """Undo `to_matrix`."""
+        """Return a matrix as a kernel of this shape. Further leading axes are kept."""
         n, order = matrix.ndim - 2, self.rows + self.columns
         turned = matrix.reshape((*matrix.shape[:n], *(shape[i] for i in order)))
         return turned.transpose((*range(n), *(n + order.index(i) for i in range(len(order)))))
@@ -94,9 +94,14 @@ class Axes(NamedTuple):
 class Layout:
     """A kernel as a matrix on tiles.
 
-    The columns form `groups` equal blocks, each with inputs and tiles of its own. `shared` counts
-    the rows of the last tile, before and after these, that another parameter has: a kernel and
-    its analog bias share one.
+    Attributes:
+        shape: The kernel's shape, without a stack.
+        axes: The kernel's axes that make up the matrix's rows and columns.
+        groups: The equal blocks that the columns form, each with inputs and tiles of its own.
+        inputs: How the rows are split over tiles.
+        outputs: How one group's columns are split over tiles.
+        shared: The rows of the last tile that another parameter has, before and after this one's.
+            A kernel shares that tile with its analog bias.
     """
 
     shape: tuple[int, ...]
@@ -149,18 +154,18 @@ class Layout:
         return self.groups * len(self.inputs.sizes) * len(self.outputs.sizes)
 
     def of_kernel(self, shape: tuple[int, ...], axes: Axes, has_bias: bool) -> "Layout":
-        """Return the layout of the kernel that has these rows, but for the last if it is a bias."""
+        """Return the layout of this matrix's kernel, which lacks the last row if that is a bias."""
         *full, last = self.inputs.sizes
         inputs = Split((*full, last - has_bias))
         return Layout(shape, axes, self.groups, inputs, self.outputs, (0, int(has_bias)))
 
     def of_bias(self, shape: tuple[int, ...]) -> "Layout":
-        """Return the layout of the last row."""
+        """Return the layout of this matrix's last row, which is an analog bias of this shape."""
         axes, before = Axes((), tuple(range(len(shape)))), self.inputs.sizes[-1] - 1
         return Layout(shape, axes, self.groups, Split((1,)), self.outputs, (before, 0))
 
     def whole(self) -> "Layout":
-        """Return the layout with the shared rows."""
+        """Return the layout of the matrix that includes the rows of `shared`."""
         *full, last = self.inputs.sizes
         inputs = Split((*full, last + sum(self.shared)))
         shape = (sum(inputs.sizes), self.n_out)
@@ -168,16 +173,16 @@ class Layout:
 
     def lines_of(self, spec: tuple[tuple[str, ...], ...]) -> tuple[tuple[str, ...], ...]:
         """Return the mesh axes that split the matrix's rows, and its columns, into whole runs."""
-        own = spec[len(spec) - len(self.shape) :]
-        return tuple(() if (i := self._slowest(axes)) is None else own[i] for axes in self.axes)
+        kernel = spec[len(spec) - len(self.shape) :]
+        return tuple(() if (i := self._slowest(axes)) is None else kernel[i] for axes in self.axes)
 
     def _slowest(self, axes: tuple[int, ...]) -> int | None:
         return next((i for i in axes if self.shape[i] > 1), None)
 
     def shard(self, counts: tuple[int, ...]) -> "Layout | None":
-        """Return the layout of each part of a kernel whose axes are cut into so many.
+        """Return the layout of each shard of a kernel whose axis `i` is cut into `counts[i]`.
 
-        There is none unless all parts are alike, and consist of whole tiles.
+        The result is None unless all shards are alike, and consist of whole tiles.
         """
         cuts = [1 if (i := self._slowest(axes)) is None else counts[i] for axes in self.axes]
         groups = math.gcd(self.groups, cuts[1])
@@ -189,12 +194,12 @@ class Layout:
         return Layout(shape, self.axes, self.groups // groups, inputs, outputs, self.shared)
 
     def to_tiles(self, kernel: Array) -> Array:
-        """Return `[input tiles, inputs, groups, output tiles, outputs]`."""
+        """Return a kernel as `[input tiles, inputs, groups, output tiles, outputs]`."""
         matrix = self.by_group(self.axes.to_matrix(kernel))
         return self.inputs.apply(self.outputs.apply(matrix, 2), 0)
 
     def from_tiles(self, tiles: Array) -> Array:
-        """Undo `to_tiles`."""
+        """Return `[input tiles, inputs, groups, output tiles, outputs]` as a kernel."""
         return self.from_matrix(lax.collapse(self.outputs.undo(self.inputs.undo(tiles, 0), 2), 1))
 
     def from_matrix(self, matrix: Array) -> Array:
@@ -203,17 +208,17 @@ class Layout:
 
     @property
     def used(self) -> Array:
-        """Which places of `to_tiles` hold a weight, broadcasting against it."""
+        """Which places of a tiled kernel hold a weight. The flags broadcast against that kernel."""
         rows, columns = jnp.asarray(self.inputs.used), jnp.asarray(self.outputs.used)
         return rows[:, :, None, None, None] & columns[None, None, None]
 
     def spread(self, columns: Array) -> Array:
-        """Make `[input tiles, n_out]` broadcast against `to_tiles`, with 1 in the unused places."""
+        """Make `[input tiles, n_out]` broadcast against a tiled kernel, with 1 in unused places."""
         tiled = self.outputs.apply(self.by_group(columns), 2)[:, None]
         return jnp.where(self.outputs.used[None, None, None], tiled, 1)
 
     def gather(self, tiled: Array) -> Array:
-        """Undo `spread`. Each tile may give one value for all its columns."""
+        """Return tiled values, one for each column or for each tile, as `[input tiles, n_out]`."""
         shape = (len(self.inputs.sizes), 1, self.groups, *self.outputs.shape)
         return lax.collapse(self.outputs.undo(jnp.broadcast_to(tiled, shape)[:, 0], 2), 1)
 

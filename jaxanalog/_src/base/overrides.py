@@ -1,9 +1,8 @@
-"""Traced numbers in place of a config's continuous fields, which then need no compiling."""
+"""Traced numbers in place of a config's continuous fields, so one program serves all values."""
 
 import copy
-import operator
 from collections.abc import Mapping
-from typing import Any, TypeGuard, TypeVar
+from typing import TypeGuard, TypeVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,7 +11,7 @@ from jaxanalog._src.base import checks
 from jaxanalog._src.base.frozen_config import Config
 
 C = TypeVar("C", bound=Config)
-_TESTS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
+_TESTS = {"at_least": jnp.greater_equal, "above": jnp.greater, "at_most": jnp.less_equal}
 
 
 def is_on(size: float | None) -> TypeGuard[float]:
@@ -20,7 +19,7 @@ def is_on(size: float | None) -> TypeGuard[float]:
     return size is not None and (not isinstance(size, float) or size != 0)
 
 
-def _owner(config: Config, path: str) -> tuple[Any, str]:
+def _owner(config: Config, path: str) -> tuple[Config, str]:
     """Return the config that has a path's last field, and that field's name."""
     name, dot, rest = path.partition(".")
     config._refuse_unknown([path], ValueError)
@@ -40,13 +39,13 @@ def is_continuous(config: Config, path: str) -> bool:
     return "limits" in owner.__dataclass_fields__[name].metadata
 
 
-def value_at(config: Config, path: str) -> Any:
+def value_at(config: Config, path: str) -> object:
     """Return the field at a dotted path."""
     return getattr(*_owner(config, path))
 
 
-def checked(config: Config, path: str, value: Any) -> Array:
-    """Return a number that is to override a field. A bad traced one becomes NaN."""
+def checked(config: Config, path: str, value: object) -> Array:
+    """Return the float32 that overrides a field. A traced value beyond the limits becomes NaN."""
     if not is_continuous(config, path):
         raise ValueError(f"{path} shapes the compiled program; change it with configure")
     owner, name = _owner(config, path)
@@ -58,8 +57,9 @@ def checked(config: Config, path: str, value: Any) -> Array:
     config.replace({path: 0.999 * getattr(owner, name)})  # This refuses a field that is idle.
     limits = owner.__dataclass_fields__[name].metadata["limits"]
     if not checks.is_traced(value):
-        return jnp.float32(checks.number(path, value, **limits))
-    if jnp.ndim(value):
+        return jnp.asarray(checks.number(path, value, **limits), jnp.float32)
+    value = jnp.asarray(value)
+    if value.ndim:
         raise ValueError(f"{path} is {checks.describe(value)}; use one number")
     is_valid = jnp.isfinite(value)
     for test, limit in limits.items():
@@ -67,8 +67,11 @@ def checked(config: Config, path: str, value: Any) -> Array:
     return jnp.where(is_valid, jnp.float32(value), jnp.nan)
 
 
-def overridden(config: C, values: Mapping[str, Any], prefix: str = "") -> C:
-    """Return a copy with the values whose paths start with `prefix`. It cannot be hashed."""
+def overridden(config: C, values: Mapping[str, object], prefix: str = "") -> C:
+    """Return a copy of a config with the values whose dotted paths start with `prefix`.
+
+    The copy holds arrays, so it is not checked and cannot be hashed.
+    """
     for path, value in values.items():
         name, dot, rest = path.removeprefix(prefix).partition(".")
         if path.startswith(prefix) and getattr(config, name, None) is not None:

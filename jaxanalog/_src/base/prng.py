@@ -8,6 +8,7 @@ so a draw for a cell or a pulse slot can be made wherever it is needed.
 
 import math
 import zlib
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +27,7 @@ def seeds(key: Array, *shape: int) -> Array:
     key = checks.key("key", key)
     if str(jax.random.key_impl(key)) != "threefry2x32":
         return jax.random.bits(key, (*shape, 2), jnp.uint32)
-    # The same bits from one kernel. XLA does not repeat a reduction in each user of its result.
+    # These are the bits of `jax.random.bits`. XLA does not repeat a reduction in each of its users.
     a, b = threefry(jax.random.key_data(key), 0, counters((*shape, 2)))
     is_first = lax.broadcasted_iota(jnp.int32, (2, *a.shape), 0) == 0
     return jnp.where(is_first, (a ^ b)[None], 0).sum(0, dtype=jnp.uint32)
@@ -81,16 +82,16 @@ def fork(seed: Array, *labels: str | ArrayLike) -> Array:
 
 def as_key(seed: Array) -> Array:
     """Return a seed as a key, for users' functions."""
-    return jax.random.wrap_key_data(seed, impl="threefry2x32")
+    return cast(Array, jax.random.wrap_key_data(seed, impl="threefry2x32"))
 
 
 def to_floats(words: Array) -> Array:
     """Return 32-bit words as pairs of floats, which `jax.grad` accepts in its arguments."""
-    return jnp.float32(jnp.concatenate([words >> 16, words & 0xFFFF], -1))
+    return jnp.concatenate([words >> 16, words & 0xFFFF], -1).astype(jnp.float32)
 
 
 def from_floats(floats: Array) -> Array:
-    """Undo `to_floats`."""
+    """Return the 32-bit words that `to_floats` has stored as pairs of floats."""
     high, low = jnp.split(jnp.uint32(floats), 2, -1)
     return high << 16 | low
 
@@ -117,12 +118,13 @@ def uniform(seed: Array, first: ArrayLike, second: ArrayLike) -> Array:
 
 
 def _radius(word: Array) -> Array:
+    """Return the Box-Muller radius `sqrt(-2 log u)`, for the uniform draw `u` in a word."""
     level = ((word >> 1).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-31
     return jnp.sqrt(-2 * jnp.log(level))
 
 
 def _angle(word: Array) -> Array:
-    """Return an angle between -pi/2 and pi/2."""
+    """Return a random word as an angle between -pi/2 and pi/2."""
     return lax.bitcast_convert_type(word, jnp.int32).astype(jnp.float32) * (math.pi * 2.0**-32)
 
 
@@ -140,7 +142,7 @@ def normal(seed: Array, first: ArrayLike, second: ArrayLike) -> Array:
 
 
 def normal_pair(seed: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:
-    """Return two independent normal draws, for the price of one if one array comes of both."""
+    """Return two independent normal draws, for the price of one if both go into one array."""
     a, b = threefry(seed, first, second)
     # `p / q` is a Pade approximant of the tangent, which gives the doubled angle's sine and cosine.
     angle = _angle(b)

@@ -1,6 +1,6 @@
 """Uniform quantisation with a straight-through gradient."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,14 @@ MAX_BITS = 32
 
 def steps_of(bits: int) -> int:
     """Return the steps of a signed converter, which gives up one code to have a level at zero."""
-    return 2**bits - 2
+    return (1 << bits) - 2
 
 
 def level(position: Array, uniform: Array | None) -> Array:
-    """Round to the nearest whole number, or up with the probability of the remainder."""
+    """Round to a whole number: the nearest, or stochastically if there are `uniform` draws.
+
+    Stochastic rounding goes up with a probability equal to the remainder.
+    """
     if uniform is None:
         return jnp.round(position)
     lower = jnp.floor(position)
@@ -58,7 +61,7 @@ def quantize(
         bits: A signed resolution, of `2**bits - 2` steps.
         fraction: The step as a fraction of `2 * bound`.
         bound: Half the range that `steps`, `bits` and `fraction` refer to. Infinity means None.
-            It and `step` may be traced; a bad traced value gives NaN.
+            `bound` and `step` may be traced; a bad traced value gives NaN.
         rounding: "nearest" (ties to even) or "stochastic" (unbiased).
         key: The PRNG key for stochastic rounding.
 
@@ -76,12 +79,13 @@ def quantize(
     x = x.astype(jnp.result_type(x, float))
     uniform = None
     if rounding == "stochastic":
-        uniform = prng.uniform(prng.seeds(key), prng.counters(x.shape), 0)  # type: ignore[arg-type]
+        uniform = prng.uniform(prng.seeds(checks.key("key", key)), prng.counters(x.shape), 0)
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     return straight_through(x, (level(wide / size, uniform) * size).astype(x.dtype))
 
 
-def _step_size(bound: Any, **resolutions: Any) -> Any:
+def _step_size(bound: ArrayLike | None, **resolutions: ArrayLike | None) -> ArrayLike | None:
+    """Return the step that the one given resolution stands for, or None if none is given."""
     given = {name: value for name, value in resolutions.items() if value is not None}
     if not checks.is_traced(bound):
         bound = checks.bound("bound", bound)
@@ -102,4 +106,4 @@ def _step_size(bound: Any, **resolutions: Any) -> Any:
         if bound is None:
             raise ValueError(f"{name} is {value}, with no bound to refer to; give a finite bound")
         size = 2 * bound * share
-    return jnp.where(size > 0, size, jnp.nan) if checks.is_traced(size) else size
+    return jnp.where(jnp.greater(size, 0), size, jnp.nan) if checks.is_traced(size) else size

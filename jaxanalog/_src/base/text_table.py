@@ -2,21 +2,20 @@
 
 import html
 import re
-from typing import Any
 
 
-def naturally(path: str) -> list[Any]:
+def naturally(path: str) -> list[int | str]:
     """Return a key that sorts "layers/2" before "layers/10"."""
     return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", path))]
 
 
 def printable(text: str) -> str:
-    """Return a user's text as one line that steers neither a terminal nor a file's reader."""
+    """Return a user's text on one line, with its control characters escaped."""
     return "".join(c if c.isprintable() else " " if c.isspace() else ascii(c)[1:-1] for c in text)
 
 
 def as_text(cells: list[list[str]], left: tuple[int, ...] = ()) -> str:
-    """Return aligned lines. Columns are flush right, but for those numbered in `left`."""
+    """Return aligned lines. Columns are flush right, except those numbered in `left`."""
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
 
     def line(row: list[str]) -> str:
@@ -27,7 +26,7 @@ def as_text(cells: list[list[str]], left: tuple[int, ...] = ()) -> str:
 
 
 def as_html(cells: list[list[str]], notes: tuple[str, ...] = ()) -> str:
-    """Return a table, if it has rows, with paragraphs under it."""
+    """Return an HTML table, unless there are no cells, and a paragraph for each note."""
 
     def line(row: list[str], tag: str) -> str:
         return f"<tr>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in row)}</tr>"

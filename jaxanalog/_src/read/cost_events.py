@@ -7,22 +7,25 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxanalog._src.base.jax import taps, tracing_modes
 from jaxanalog._src.base.layout import Split
 from jaxanalog._src.read.converters.io_config import IO, adc, dac, passes
 
-F = TypeVar("F", bound=Callable[..., Any])
-Events = dict[str, Any]
+P = ParamSpec("P")
+T = TypeVar("T")
+Events = dict[str, Array | float]
+"""Counts by the name of the event, such as "reads"."""
 SIMULATION = "analog_simulation"
 """The name scope of arithmetic that stands for physics, and so is no digital work."""
-STRANGER = "\0"
+OUTSIDE_MODEL = "\0"
 """The path of a layer that is no part of the model that is being counted."""
 
 
@@ -36,48 +39,78 @@ class Label:
 
 def path_of(label: Label | None) -> str | None:
     """Return the path under which a layer with this label reports, or None if nothing counts."""
-    return (label or Label(STRANGER)).path if tracing_modes.counting.value else None
+    return (label or Label(OUTSIDE_MODEL)).path if tracing_modes.counting.value else None
 
 
 class Report(NamedTuple):
-    """The name of a tap. `arrays` has the devices of a weight on each array that it writes."""
+    """The static part of what a read or a write reports, which is the name of its tap.
+
+    Attributes:
+        path: The layer's path.
+        names: The events, in the order of the tap's values.
+        arrays: For a write, the devices that one weight has on each of the algorithm's arrays.
+    """
 
     path: str
     names: tuple[str, ...]
     arrays: tuple[int, ...] = ()
 
 
-def reported(path: str, events: Mapping[str, Any], result: Array, arrays: tuple = ()) -> Array:
-    """Return `result`. The events count each time that it is computed and used."""
+def reported(
+    path: str, events: Mapping[str, ArrayLike], result: Array, arrays: tuple[int, ...] = ()
+) -> Array:
+    """Return `result`, and report the events each time that `result` is computed and used."""
     values = jnp.stack([jnp.asarray(value, float) for value in events.values()])
     one = taps.tap(Report(path, tuple(events), arrays), result[(0,) * result.ndim], values)
     return result * one
 
 
-def simulation(function: F) -> F:
+def simulation(function: Callable[P, T]) -> Callable[P, T]:
     """Put a function's arithmetic in the scope `SIMULATION`."""
 
     @functools.wraps(function)
-    def scoped(*args: Any, **kwargs: Any) -> Any:
+    def scoped(*args: P.args, **kwargs: P.kwargs) -> T:
         with jax.named_scope(SIMULATION):
             return function(*args, **kwargs)
 
-    return scoped  # type: ignore[return-value]
+    return scoped
 
 
 def converters(io: IO) -> tuple[str, str]:
-    """Return the endings of names for the DAC and the ADC. One that does not round has none."""
-    bits = [c.steps and math.log2(c.steps + 2) for c in (dac(io), adc(io))]
-    bits[0] = io.bits_per_pass if io.bit_serial else bits[0]
-    return tuple(f"/{n:g}" if n else "" for n in bits)  # type: ignore[return-value]
+    """Return the suffixes, such as "/8", that give the DAC's and the ADC's bits in events' names.
+
+    A converter that does not round has an empty suffix.
+    """
+    dac_bits, adc_bits = (c.steps and math.log2(c.steps + 2) for c in (dac(io), adc(io)))
+    if io.bit_serial:
+        dac_bits = io.bits_per_pass
+    return f"/{dac_bits:g}" if dac_bits else "", f"/{adc_bits:g}" if adc_bits else ""
 
 
 def of_reads(
-    io: IO, groups: int, source: Split, target: Split, devices: int, rows: Any, repeats: Any = None
+    io: IO,
+    groups: int,
+    source: Split,
+    target: Split,
+    devices: int,
+    rows: Array | float,
+    repeats: Array | None = None,
 ) -> Events:
-    """Return the events of reading so many rows on each tile. `repeats` is as in `Reading`."""
+    """Return the events of reading some rows on each tile of a layer.
+
+    Args:
+        io: The periphery of this direction.
+        groups: The layer's groups, each with tiles of its own.
+        source: How the driven lines are split over tiles.
+        target: How the sensed lines are split over tiles.
+        devices: The devices of one weight.
+        rows: The number of input vectors.
+        repeats: The further reads that bound management asked for,
+            `[groups, source tiles, target tiles, rows]`, or None for none.
+    """
     inputs, outputs = np.ix_(*(np.array(split.sizes, float) for split in (source, target)))
-    again, longest = np.zeros((inputs.size, outputs.size)), 0
+    again: Array | np.ndarray = np.zeros((inputs.size, outputs.size))
+    longest: Array | float = 0
     if repeats is not None:
         again, longest = repeats.sum((0, 3), float), repeats.max((0, 1, 2)).sum(dtype=float)
     attempts = again + 1.0 * groups * rows

@@ -1,12 +1,14 @@
 """The mark that tells gradients and optimizers that a parameter lives on tiles."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.traces.applied_change import plain
 
 
@@ -15,21 +17,28 @@ from jaxanalog._src.traces.applied_change import plain
 class AnalogWeight:
     """A pytree around one array, which marks it as analog.
 
-    `ja.tile` and the Linen layers store their weights so. `weight[...]` is the array. The other
-    fields are private: what the layer knows about its tiles, and what has been done to them since.
+    `ja.tile` and the Linen layers store their kernels in this form. `ja.grad` gives each one a
+    `Trace`, and the in-memory optimizers write it with pulses. `weight[...]` is the array.
+
+    >>> weight = AnalogWeight(jnp.ones((3, 2)))
+    >>> weight.shape, float(weight[0, 0])
+    ((3, 2), 1.0)
     """
 
-    value: Any
-    _held: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
+    value: PyTree
+    # The state of a Linen layer that travels with its kernel, by stored name.
+    _held: dict[str, PyTree] | None = dataclasses.field(default=None, repr=False)
+    # The layer's `Placement`, and its `TileConfig` before any `configure`. Both are classes of
+    # `read`, which this room cannot import.
     _placement: Any = dataclasses.field(default=None, repr=False, metadata={"static": True})
     _first_tile: Any = dataclasses.field(default=None, repr=False, metadata={"static": True})
 
     is_analog = True
 
     @property
-    def _array(self) -> Any:
+    def _array(self) -> jax.Array:
         (array,) = jax.tree.leaves(plain(self.value))  # Linen may put sharding names in between.
-        return array
+        return cast(jax.Array, array)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -41,10 +50,10 @@ class AnalogWeight:
         """The array's type."""
         return self._array.dtype
 
-    def __getitem__(self, index: Any) -> jax.Array:
+    def __getitem__(self, index: object) -> jax.Array:
         return self._array[index]
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self._array, dtype, copy=copy)
 
     def __jax_array__(self) -> jax.Array:
@@ -56,9 +65,9 @@ class AnalogWeight:
         return jnp.asarray(self._array)
 
 
-def is_analog(node: Any) -> bool:
+def is_analog(node: object) -> bool:
     """Return whether a node of a pytree is an analog parameter.
 
-    The mark is a class attribute, so that an adapter's own parameter type can carry it.
+    The mark is a class attribute, so that a front end's own parameter type can carry it.
     """
     return getattr(type(node), "is_analog", False) is True

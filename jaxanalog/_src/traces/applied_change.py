@@ -3,12 +3,13 @@
 import dataclasses
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
+from numpy.typing import DTypeLike
 
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.traces.guard import Guard, naming
 
 _REMEDY = (
@@ -20,33 +21,40 @@ _REMEDY = (
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Change(metaclass=naming(_REMEDY)):  # type: ignore[metaclass]
-    """It stands for its array, which can be read and added. A map over its leaves raises."""
+    """An in-memory optimizer's update of one kernel, which later transformations must not alter.
+
+    A change can be read, and added to the kernel, as its array can. A map over its leaves raises.
+    """
 
     _guard: Guard
     array: Array
 
     @classmethod
     def of(cls, array: Array) -> "Change":
-        """Return the change by an array."""
+        """Return the change that adds `array` to a kernel."""
         return cls(Guard.of(_REMEDY), array)
 
     def __repr__(self) -> str:
         return f"Change({self.array!r})"
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_") or name == "array":
             raise AttributeError(name)
         return getattr(self.array, name)
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.array, dtype, copy=copy)
 
     def __jax_array__(self) -> Array:
         return self.array
 
 
-def _on_the_array(function: Callable[..., Any], is_second: bool = False) -> Callable[..., Any]:
-    def method(self: Change, *others: Any) -> Any:
+def _on_the_array(
+    function: Callable[..., object], is_second: bool = False
+) -> Callable[..., object]:
+    """Return a method that calls `function` with a change's array as one operand."""
+
+    def method(self: Change, *others: object) -> object:
         return function(*others, self.array) if is_second else function(self.array, *others)
 
     return method
@@ -60,17 +68,17 @@ for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     setattr(Change, f"__{_name}__", _on_the_array(getattr(operator, _name)))
 
 
-def is_change(node: Any) -> bool:
-    """Return whether a node of a pytree is such an update."""
+def is_change(node: object) -> bool:
+    """Return whether a node of a pytree is a `Change`."""
     return isinstance(node, Change)
 
 
-def refuse_changes(tree: Any) -> None:
-    """Refuse a tree that holds such an update."""
+def refuse_changes(tree: PyTree) -> None:
+    """Refuse a tree that holds a `Change`."""
     if any(map(is_change, jax.tree.leaves(tree, is_leaf=is_change))):
         raise TypeError(_REMEDY)
 
 
-def plain(tree: Any) -> Any:
-    """Return a tree with the array in place of each such update."""
+def plain(tree: PyTree) -> PyTree:
+    """Return a tree with the array in place of each `Change`."""
     return jax.tree.map(lambda a: a.array if is_change(a) else a, tree, is_leaf=is_change)

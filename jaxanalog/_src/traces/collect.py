@@ -1,20 +1,63 @@
-"""Run a backward pass so that each gradient arrives with its rows, through loops and branches."""
+"""Running a backward pass so that each gradient arrives with its rows.
+
+Each value is followed as a sum of rows and everything else. The rules cover the operations that
+merely carry a kernel's gradient to its parameter. Any other operation on rows loses them, which is
+recorded so that `ja.grad` can refuse it.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import JaxprEqn, Literal, primitives
+from jax.extend.core import JaxprEqn
 
-from jaxanalog._src.base.jax import replicas
-from jaxanalog._src.base.jax.jaxprs import scan_arity, scan_options
+from jaxanalog._src.base.jax import jaxprs, meshes, replicas
+from jaxanalog._src.base.jax.interpreter import Interpreter
+from jaxanalog._src.base.jax.jaxprs import Call, Cond, Nested, Program, Scan, bind, type_of
 from jaxanalog._src.traces.layer_inputs import to_device
-from jaxanalog._src.traces.recomputation import Saving
-from jaxanalog._src.traces.row_flow import Flow, hides_rows, opaque, over_replicas, step, total
+from jaxanalog._src.traces.outer import OUTER, marked_rows
+from jaxanalog._src.traces.recomputation import Saving, offloaded
+from jaxanalog._src.traces.row_batches import Rows
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """The terms whose sum is a value of the backward pass. With no term, it is known to be zero.
+
+    Attributes:
+        rows: The term that comes from analog products.
+        rest: The term that comes another way, in the value's shape.
+        carry: Inside a scan, the identity of the carried input that is a further term.
+        lost: The name of an operation that turned rows into `rest`.
+    """
+
+    rows: Rows | None = None
+    rest: Array | None = None
+    carry: object = dataclasses.field(default=None, metadata={"static": True})
+    lost: str | None = dataclasses.field(default=None, metadata={"static": True})
+
+    @property
+    def is_zero(self) -> bool:
+        """Whether there is no term."""
+        return self.rows is None and self.rest is None and self.carry is None
+
+
+class Flow(NamedTuple):
+    """A value of the backward pass, and its parts."""
+
+    value: Array
+    parts: Parts
+
+    @classmethod
+    def plain(cls, value: Array) -> "Flow":
+        """Return the flow of a value that has no rows."""
+        return cls(value, Parts(rest=value))
 
 
 def collect(
@@ -23,132 +66,287 @@ def collect(
     saving: Saving,
     axes: Sequence[replicas.Axes],
 ) -> list[Flow]:
-    """Return the flow of each result of `pullback(cotangent)`, summed over its `axes`."""
-    flows = _run(saving, jax.make_jaxpr(pullback)(cotangent), [Flow.plain(cotangent)])
-    return [_placed(saving, flow) for flow in map(over_replicas, flows, axes)]
+    """Return the flow of each result of `pullback(cotangent)`, summed over its replica `axes`."""
+    program, collector = Program.of(jax.make_jaxpr(pullback)(cotangent)), _Collector(saving)
+    flows = collector.run(program, [Flow.plain(cotangent)])
+    return [collector.stored(flow) for flow in map(_over_replicas, flows, axes)]
 
 
-def _placed(saving: Saving, flow: Flow) -> Flow:
-    return dataclasses.replace(flow, rows=saving._placed(flow.rows))
+def _over_replicas(flow: Flow, axes: replicas.Axes) -> Flow:
+    """Return the sum of the flows that the replicas along some axes have."""
+    value, rest = replicas.total((flow.value, flow.parts.rest), axes)
+    rows = None if flow.parts.rows is None else flow.parts.rows.gathered(axes)
+    return Flow(value, dataclasses.replace(flow.parts, rows=rows, rest=rest))
 
 
-def _run(saving: Saving, program: Any, inputs: Sequence[Flow]) -> list[Flow]:
-    jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
-    flows = dict(
-        zip([*jaxpr.constvars, *jaxpr.invars], [*map(Flow.plain, consts), *inputs], strict=True)
+def _without_rows(value: Array, sources: Sequence[Parts], operation: str) -> Flow:
+    """Return the result of an operation that keeps zeros, but loses the rows of its sources."""
+    if all(source.is_zero for source in sources):
+        return Flow(value, Parts())
+    lost = next((source.lost for source in sources if source.lost), None)
+    if any(source.rows is not None for source in sources):
+        lost = lost or operation
+    return Flow(value, Parts(rest=value, lost=lost))
+
+
+def _total(value: Array, terms: Sequence[Parts]) -> Flow:
+    """Return the flow of `value`, which is the sum of `terms`."""
+    carries = [term.carry for term in terms if term.carry is not None]
+    rows = [term.rows for term in terms if term.rows is not None]
+    stacks = {part.stack for part in rows}
+    if not (carries or rows) or len(carries) > 1 or len(stacks) > 1 or any(t.lost for t in terms):
+        return _without_rows(value, terms, "add")
+    rests = [term.rest for term in terms if term.rest is not None]
+    parts = Parts(
+        functools.reduce(Rows.join, rows) if rows else None,
+        functools.reduce(jnp.add, rests) if rests else None,
+        carries[0] if carries else None,
     )
-
-    def read(atom: Any) -> Flow:
-        if isinstance(atom, Literal):
-            return Flow.plain(atom.val) if np.any(atom.val) else Flow(atom.val)
-        return flows[atom]
-
-    for eqn in jaxpr.eqns:
-        operands, control = [*map(read, eqn.invars)], _CONTROL.get(eqn.primitive)
-        results = control(saving, eqn, operands) if control else step(eqn, operands)
-        flows.update(zip(eqn.outvars, results, strict=True))
-    return [*map(read, jaxpr.outvars)]
+    return Flow(value, parts)
 
 
-def _jit(saving: Saving, eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
-    is_plain = all(flow.rest is not None and flow.rows is None for flow in operands)
-    if operands and is_plain and len(eqn.outvars) == 1 and not hides_rows(eqn):
-        return step(eqn, operands)  # Outside jit, this keeps a tile's read compiled.
-    return _run(saving, eqn.params["jaxpr"], operands)
+def _values(flows: Sequence[Flow]) -> list[Array]:
+    return [flow.value for flow in flows]
 
 
-def _call(saving: Saving, eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
-    return _run(saving, eqn.params["call_jaxpr"], operands)
+def _parts(flows: Sequence[Flow]) -> list[Parts]:
+    return [flow.parts for flow in flows]
 
 
-def _remat(saving: Saving, eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
+def _holds_rows(eqn: JaxprEqn) -> bool:
+    """Return whether an analog product's gradient is made somewhere inside an equation."""
+    return any(map(OUTER.made, jaxprs.equations_within(eqn)))
+
+
+class _Collector(Interpreter[Flow]):
+    """The interpreter of a backward pass. Its scans and conds gain outputs for the rows."""
+
+    def __init__(self, saving: Saving) -> None:
+        linear = dict.fromkeys(_ROW_RULES, self._linear)
+        super().__init__({OUTER.name: self._outer, "add_any": self._add, **linear})
+        self._saving = saving
+
+    def stored(self, flow: Flow) -> Flow:
+        """Return a flow whose rows are in the memory in which they wait for the update."""
+        rows = offloaded(self._saving, flow.parts.rows)
+        return Flow(flow.value, dataclasses.replace(flow.parts, rows=rows))
+
+    def constant(self, array: Array) -> Flow:
+        return Flow.plain(array)
+
+    def literal(self, number: Array) -> Flow:
+        return Flow.plain(number) if np.any(number) else Flow(number, Parts())
+
+    def _outer(self, eqn: JaxprEqn, operands: list[Flow]) -> list[Flow]:
+        return [Flow(operands[0].value, Parts(marked_rows(eqn, _values(operands))))]
+
+    def _add(self, eqn: JaxprEqn, operands: list[Flow]) -> list[Flow]:
+        return [_total(bind(eqn, _values(operands))[0], _parts(operands))]
+
+    def _linear(self, eqn: JaxprEqn, operands: list[Flow]) -> list[Flow] | None:
+        """Carry rows through an operation of `_ROW_RULES`, if only one operand has any terms."""
+        if len(eqn.outvars) != 1:
+            return None
+        rule, linear = _ROW_RULES[eqn.primitive.name]
+        values, parts = _values(operands), _parts(operands)
+        nonzero = [index for index in range(len(parts))[linear] if not parts[index].is_zero]
+        if not nonzero:
+            return [Flow(bind(eqn, values)[0], Parts())]
+        index, source = nonzero[0], parts[nonzero[0]]
+        if len(nonzero) > 1 or source.rows is None or source.carry is not None:
+            return None
+        rows = rule(source.rows, eqn, values, index)
+        if rows is None or rows.shape != type_of(eqn.outvars[0]).shape:
+            return None
+        (result,), rest = bind(eqn, values), None
+        if source.rest is not None:
+            (rest,) = bind(eqn, [*values[:index], source.rest, *values[index + 1 :]])
+        return [Flow(result, Parts(rows, rest))]
+
+    def default(self, eqn: JaxprEqn, operands: list[Flow]) -> Sequence[Flow]:
+        name, results = eqn.primitive.name, bind(eqn, _values(operands))
+        if _holds_rows(eqn):
+            return [Flow(result, Parts(rest=result, lost=name)) for result in results]
+        return [_without_rows(a, [*_parts(operands), Parts(rest=a)], name) for a in results]
+
+    def enters(self, nested: Nested, operands: list[Flow]) -> bool:
+        if isinstance(nested, jaxprs.Jit):
+            # A jit that has nothing to do with rows stays whole, so a tile's read stays compiled.
+            is_plain = all(p.rest is not None and p.rows is None for p in _parts(operands))
+            is_whole = bool(operands) and is_plain and len(nested.eqn.outvars) == 1
+            return not is_whole or _holds_rows(nested.eqn)
+        if isinstance(nested, Cond):  # `lax.switch` cannot choose by the platform.
+            return nested.eqn.params.get("branches_platforms") is None
+        return not isinstance(nested, jaxprs.CustomDerivative | jaxprs.ShardMap)
+
+    def call(self, call: Call, operands: list[Flow]) -> Sequence[Flow]:
+        if isinstance(call, jaxprs.Remat) and call.eqn.params["prevent_cse"]:
+            operands = _behind_barriers(operands)
+        return self.run(call.body, operands)
+
+    def scan(self, scan: Scan, operands: list[Flow]) -> Sequence[Flow]:
+        """The gradient of a kernel that the steps share is a carried sum. Stack its terms."""
+        consts, first, xs = scan.split(operands)
+        identities = [object() for _ in first]
+
+        def step(
+            carry: list[Array], x: list[Array]
+        ) -> tuple[list[Array], tuple[list[Parts], list[Flow]]]:
+            inputs = [_without_rows(flow.value, [flow.parts], "scan") for flow in consts]
+            inputs += [Flow(a, Parts(carry=i)) for a, i in zip(carry, identities, strict=True)]
+            inputs += [_without_rows(a, [p], "scan") for a, p in zip(x, _parts(xs), strict=True)]
+            results = [self.stored(flow) for flow in self.run(scan.body, inputs)]
+            new, ys = results[: scan.n_carry], results[scan.n_carry :]
+            return _values(new), (list(map(_step_terms, _parts(first), _parts(new))), ys)
+
+        last, outputs = scan.run(step, _values(first), _values(xs))
+        all_terms, ys = outputs
+
+        results = []
+        for value, identity, start, terms in zip(last, identities, first, all_terms, strict=True):
+            if terms.carry is identity:
+                summed = _over_steps(terms, scan.eqn.params["reverse"])
+                results.append(_total(value, [start.parts, summed]))
+            else:
+                results.append(_without_rows(value, [start.parts, terms], "scan"))
+        for y in ys:
+            results.append(
+                y if y.parts.carry is None else _without_rows(y.value, [y.parts], "scan")
+            )
+        return results
+
+    def cond(self, cond: Cond, operands: list[Flow]) -> Sequence[Flow]:
+        """Every branch returns the parts of all branches, with zeros for those not taken."""
+        runs = [functools.partial(self.run, branch, operands[1:]) for branch in cond.branches]
+        shapes = [_parts(jax.eval_shape(run)) for run in runs]
+
+        def branch(index: int) -> tuple[list[Array], list[list[Parts]]]:
+            results = runs[index]()
+            parts = jax.tree.map(replicas.zeros_like, shapes)
+            parts[index] = to_device(_parts(results))
+            return _values(results), parts
+
+        branches = [functools.partial(branch, index) for index in range(len(runs))]
+        values, parts = lax.switch(operands[0].value, branches)
+
+        results = []
+        for value, *options in zip(values, *parts, strict=True):
+            if len({option.carry for option in options}) > 1:
+                results.append(_without_rows(value, options, "cond"))
+            else:
+                others = [dataclasses.replace(option, carry=None) for option in options[1:]]
+                results.append(_total(value, [options[0], *others]))
+        return results
+
+
+def _behind_barriers(operands: list[Flow]) -> list[Flow]:
+    """Return a remat's operands so that XLA recomputes its results, and does not keep the first.
+
+    Values that vary over the same replicas share a barrier. One for all would make them all vary.
+    """
     operands, kinds = list(operands), [replicas.varying(flow.value) for flow in operands]
-    # Or XLA would keep the first results instead of recomputing. One barrier for all would make
-    # what the replicas share vary.
-    for kind in dict.fromkeys(kinds) if eqn.params["prevent_cse"] else ():
-        held = {i: flow.value for i, flow in enumerate(operands) if kinds[i] == kind}
-        for i, value in lax.optimization_barrier(held).items():
-            operands[i] = dataclasses.replace(operands[i], value=value)
-    return _run(saving, eqn.params["jaxpr"], operands)
+    for kind in dict.fromkeys(kinds):
+        values = {i: flow.value for i, flow in enumerate(operands) if kinds[i] == kind}
+        for i, value in lax.optimization_barrier(values).items():  # type: ignore[no-untyped-call]
+            operands[i] = Flow(value, operands[i].parts)
+    return operands
 
 
-def _parts(flow: Flow) -> Flow:
-    return dataclasses.replace(flow, value=None)
+def _step_terms(first: Parts, new: Parts) -> Parts:
+    """Return what a scan must stack of a new carry. With no rows, a scalar shows a `rest`."""
+    if first.rows is None and first.carry is None and new.rows is None and new.rest is not None:
+        return dataclasses.replace(new, rest=jnp.asarray(0.0))
+    return new
 
 
-def _scan(saving: Saving, eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
-    """A kernel that the steps share is a carried sum, whose terms become further outputs."""
-    n_consts, n_carry = scan_arity(eqn)
-    consts, first = operands[:n_consts], operands[n_consts : n_consts + n_carry]
-    names = [object() for _ in first]
+def _over_steps(terms: Parts, is_reversed: bool) -> Parts:
+    """Return the sum of a scan's stacked terms, with the rows in the order of the steps."""
+    rows = terms.rows
+    if rows is not None:
+        rows = (rows.restack(lambda a, _: a[::-1]) if is_reversed else rows).merge(0)
+    return Parts(rows, None if terms.rest is None else terms.rest.sum(0), lost=terms.lost)
 
-    def body(carry: list[Any], xs: list[Any]) -> tuple[list[Any], Any]:
-        inputs = [opaque(flow.value, [flow], "scan") for flow in consts]
-        inputs += [Flow(value, carry=name) for value, name in zip(carry, names, strict=True)]
-        inputs += [opaque(x, [f], "scan") for x, f in zip(xs, sliced, strict=True)]
-        results = [_placed(saving, flow) for flow in _run(saving, eqn.params["jaxpr"], inputs)]
-        terms = []
-        for start, flow in zip(first, results, strict=False):
-            if start.rows is None and start.carry is None and flow.rows is None:
-                # A plain sum needs no terms: only whether there were any.
-                flow = dataclasses.replace(flow, rest=None if flow.rest is None else 0.0)
-            terms.append(_parts(flow))
-        return [flow.value for flow in results[:n_carry]], (terms, results[n_carry:])
 
-    sliced = operands[n_consts + n_carry :]
-    last, (terms, stacked) = lax.scan(
-        body,
-        [flow.value for flow in first],
-        [flow.value for flow in sliced],
-        **scan_options(eqn),
+# A row rule takes the rows of operand `index`, and returns the result's, or None if they are lost.
+
+
+def _keep(rows: Rows, eqn: JaxprEqn, values: Sequence[Array], index: int) -> Rows:
+    return rows
+
+
+def _gather(rows: Rows, eqn: JaxprEqn, values: Sequence[Array], index: int) -> Rows | None:
+    return None if eqn.params.get("axis_index_groups") else rows.gathered(eqn.params["axes"])
+
+
+def _reshard(rows: Rows, eqn: JaxprEqn, values: Sequence[Array], index: int) -> Rows:
+    mesh = type_of(eqn.outvars[0]).sharding.mesh
+    return rows.restack(lambda a, _: meshes.placed(a, (), mesh))
+
+
+def _reshape(rows: Rows, eqn: JaxprEqn, values: Sequence[Array], index: int) -> Rows | None:
+    result = type_of(eqn.outvars[0])
+    transposes = eqn.primitive is lax.reshape_p and eqn.params["dimensions"] is not None
+    if transposes or result.size != values[index].size:
+        return None
+    stack = result.shape[: result.ndim - len(rows.layout.shape)]
+    if (*stack, *rows.layout.shape) != result.shape:
+        return None
+    return rows.restack(lambda a, tail: a.reshape(*stack, *tail))
+
+
+def _sum(rows: Rows, eqn: JaxprEqn, values: Sequence[Array], index: int) -> Rows | None:
+    axes = sorted(eqn.params["axes"], reverse=True)
+    if any(axis >= len(rows.stack) for axis in axes):
+        return None
+    return functools.reduce(Rows.merge, axes, rows)
+
+
+def _transpose(rows: Rows, eqn: JaxprEqn, values: Sequence[Array], index: int) -> Rows | None:
+    order, n = tuple(eqn.params["permutation"]), len(rows.stack)
+    if order[n:] != tuple(range(n, len(order))):
+        return None
+    return rows.restack(lambda a, tail: a.transpose(*order[:n], *range(n, a.ndim)))
+
+
+def _pad(rows: Rows, eqn: JaxprEqn, values: Sequence[Array], index: int) -> Rows | None:
+    padding, n = eqn.params["padding_config"], len(rows.stack)
+    if index or any(map(any, padding[n:])):
+        return None
+    return rows.restack(
+        lambda a, tail: lax.pad(a, jnp.zeros((), a.dtype), [*padding[:n], *[(0, 0, 0)] * len(tail)])
     )
 
-    results = []
-    for value, name, start, term in zip(last, names, first, terms, strict=True):
-        if term.carry is name:
-            rows = term.rows
-            if rows is not None:
-                rows = rows.restack(lambda a, _: a[::-1]) if eqn.params["reverse"] else rows
-                rows = rows.merge(0)
-            rest = None if term.rest is None else term.rest.sum(0)
-            results.append(total(value, [start, Flow(None, rows, rest, lost=term.lost)]))
-        else:
-            results.append(opaque(value, [start, term], "scan"))
-    return results + [y if y.carry is None else opaque(y.value, [y], "scan") for y in stacked]
+
+def _insert(rows: Rows, eqn: JaxprEqn, values: Sequence[Array], index: int) -> Rows | None:
+    n = len(rows.stack)
+    if index != 1 or not n:
+        return None
+
+    def insert(a: Array, tail: tuple[int, ...]) -> Array:
+        start = [*values[2 : 2 + n], *[jnp.zeros_like(values[2])] * len(tail)]
+        return lax.dynamic_update_slice(jnp.zeros(values[0].shape[:n] + tail, a.dtype), a, start)
+
+    return rows.restack(insert)
 
 
-def _cond(saving: Saving, eqn: JaxprEqn, operands: Sequence[Flow]) -> list[Flow]:
-    """Every branch returns the parts of all branches, with zeros for those of the others."""
-    if eqn.params.get("branches_platforms") is not None:
-        return step(eqn, operands)
-    runs = [
-        functools.partial(_run, saving, branch, operands[1:]) for branch in eqn.params["branches"]
-    ]
-    shapes = [[*map(_parts, jax.eval_shape(run))] for run in runs]
-
-    def branch(index: int) -> tuple[list[Any], list[list[Flow]]]:
-        results = runs[index]()
-        parts = jax.tree.map(replicas.zeros_like, shapes)
-        parts[index] = to_device([*map(_parts, results)])
-        return [flow.value for flow in results], parts
-
-    branches = [functools.partial(branch, index) for index in range(len(runs))]
-    values, parts = lax.switch(operands[0].value, branches)
-
-    results = []
-    for value, *options in zip(values, *parts, strict=True):
-        if len({option.carry for option in options}) > 1:
-            results.append(opaque(value, options, "cond"))
-        else:
-            others = [dataclasses.replace(option, carry=None) for option in options[1:]]
-            results.append(total(value, [options[0], *others]))
-    return results
+def _select(rows: Rows, eqn: JaxprEqn, values: Sequence[Array], index: int) -> Rows:
+    return rows.select(values[0].astype(jnp.int32) == index - 1)
 
 
-_CONTROL = {
-    primitives.jit_p: _jit,
-    primitives.closed_call_p: _call,
-    primitives.remat_p: _remat,
-    primitives.scan_p: _scan,
-    primitives.cond_p: _cond,
+_RowRule = Callable[[Rows, JaxprEqn, Sequence[Array], int], Rows | None]
+
+# Each operation's rule, and the operands in which it is linear.
+_ROW_RULES: dict[str, tuple[_RowRule, slice]] = {
+    **dict.fromkeys(
+        ["convert_element_type", "copy", "device_put", "pvary", "sharding_constraint"],
+        (_keep, slice(1)),
+    ),
+    **dict.fromkeys(["broadcast_in_dim", "reshape", "squeeze"], (_reshape, slice(1))),
+    "reshard": (_reshard, slice(1)),
+    "psum_invariant": (_gather, slice(1)),
+    "reduce_sum": (_sum, slice(1)),
+    "transpose": (_transpose, slice(1)),
+    "pad": (_pad, slice(2)),
+    "dynamic_update_slice": (_insert, slice(2)),
+    "select_n": (_select, slice(1, None)),
 }

@@ -3,27 +3,27 @@
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from jaxanalog._src.base import checks
-from jaxanalog._src.base.arrays import is_float, is_key
+from jaxanalog._src.base.arrays import PyTree, is_float, is_key
 from jaxanalog._src.base.jax import meshes, replicas
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.traces.analog_weight import AnalogWeight, is_analog
-from jaxanalog._src.traces.collect import collect
+from jaxanalog._src.traces.collect import Flow, collect
 from jaxanalog._src.traces.paths import content, is_variable, map_parameters
-from jaxanalog._src.traces.recomputation import Saving, following
-from jaxanalog._src.traces.row_flow import Flow
+from jaxanalog._src.traces.recomputation import Saving, checkpointed
 from jaxanalog._src.traces.trace import make_trace, no_rows
 
 Indirect = Literal["error", "digital"]
 
 
 def value_and_grad(
-    fun: Callable[..., Any],
+    fun: Callable[..., PyTree],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
@@ -31,7 +31,7 @@ def value_and_grad(
     indirect: Indirect = "error",
     saving: Saving = Saving(),
     traces: bool = True,
-) -> Callable[..., tuple[Any, Any]]:
+) -> Callable[..., tuple[PyTree, PyTree]]:
     """Like `jax.value_and_grad`, but each analog parameter's gradient is a `Trace`.
 
     Integer, boolean and key leaves are not differentiated, and come back as they are.
@@ -47,10 +47,16 @@ def value_and_grad(
         indirect: What to do with gradient that reaches an analog parameter other than through
             its tiles, as from a weight penalty or a tied embedding. Pulses cannot carry it.
             "error" refuses it. With "digital", optimizers add it to the weights exactly.
-        saving: What is kept in the device's memory, recomputed, or offloaded.
+        saving: What is kept in the JAX device's memory, recomputed, or offloaded.
         traces: With False, the gradients are ordinary ones, as for hardware-aware training.
+
+    >>> import jaxanalog as ja
+    >>> tile = ja.tile.init(None, jnp.ones((3, 2)))
+    >>> loss, grads = value_and_grad(lambda t: ja.tile.mvm(None, t, jnp.ones((4, 3))).sum())(tile)
+    >>> float(loss), grads.kernel
+    (24.0, Trace(shape=(3, 2), rows=4))
     """
-    checks.instance("fun", fun, kind=Callable, example="a function")  # type: ignore[arg-type]
+    checks.instance("fun", fun, kind=Callable, example="a function")
     checks.choice("indirect", indirect, options=("error", "digital"))
     checks.instance("saving", saving, kind=Saving, example="ja.Saving(recompute=True)")
     if not checks.flag("traces", traces) and (saving.offload_errors or indirect != "error"):
@@ -58,13 +64,13 @@ def value_and_grad(
         raise ValueError(f"{name} is set, which needs traces=True; set that, or leave it out")
 
     @functools.wraps(fun)
-    def wrapped(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
         chosen, axes = positions(argnums, len(args)), replicas.named(axis_name)
         for position in chosen:
             map_parameters(_refuse_stream, args[position])
         leaves, structure = jax.tree.flatten([args[position] for position in chosen])
 
-        def of_floats(floats: list[Any]) -> tuple[Any, Any]:
+        def of_floats(floats: list[Array]) -> tuple[Array, PyTree]:
             supply = iter(floats)
             trees = jax.tree.unflatten(
                 structure, [next(supply) if is_float(x) else x for x in leaves]
@@ -79,15 +85,17 @@ def value_and_grad(
         if shared == ():  # Or `shard_map` would sum over equal parameters.
             floats = replicas.spread(floats, jax.sharding.get_abstract_mesh().manual_axes)
         with replicas.declared(shared):
-            value, pullback, aux = jax.vjp(following(saving, of_floats), floats, has_aux=True)
+            value, pullback, aux = jax.vjp(checkpointed(saving, of_floats), floats, has_aux=True)
         # Errors have the size that they would have in one batch, since the tiles are not linear.
         share = jnp.full_like(value, 1 / replicas.size(axes))
-        left = [_unsummed(leaf, axes) for leaf in floats]
+        unsummed = [_unsummed(leaf, axes) for leaf in floats]
         if traces:
-            flows = collect(lambda cotangent: pullback(cotangent)[0], share, saving, left)
+            flows = collect(lambda cotangent: pullback(cotangent)[0], share, saving, unsummed)
             gradient = functools.partial(_gradient, iter(flows), indirect)
         else:
-            gradient = functools.partial(_ordinary, map(replicas.total, pullback(share)[0], left))
+            gradient = functools.partial(
+                _ordinary, map(replicas.total, pullback(share)[0], unsummed)
+            )
         grads = tuple(map_parameters(gradient, args[position]) for position in chosen)
         value = replicas.mean(value, axes)
         result = (value, aux) if has_aux else value
@@ -97,7 +105,7 @@ def value_and_grad(
 
 
 def grad(
-    fun: Callable[..., Any],
+    fun: Callable[..., PyTree],
     argnums: int | Sequence[int] = 0,
     has_aux: bool = False,
     *,
@@ -105,18 +113,27 @@ def grad(
     indirect: Indirect = "error",
     saving: Saving = Saving(),
     traces: bool = True,
-) -> Callable[..., Any]:
-    """Like `jax.grad`, but each analog parameter's gradient is a `Trace`. See `value_and_grad`."""
-    options: dict[str, Any] = {"indirect": indirect, "saving": saving, "traces": traces}
-    both = value_and_grad(fun, argnums, has_aux, axis_name=axis_name, **options)
+) -> Callable[..., PyTree]:
+    """Like `jax.grad`, but each analog parameter's gradient is a `Trace`.
+
+    The arguments are those of `ja.value_and_grad`.
+
+    >>> import jaxanalog as ja
+    >>> tile = ja.tile.init(None, jnp.ones((3, 2)))
+    >>> grad(lambda tile: ja.tile.mvm(None, tile, jnp.ones((4, 3))).sum())(tile).kernel
+    Trace(shape=(3, 2), rows=4)
+    """
+    both = value_and_grad(
+        fun, argnums, has_aux, axis_name=axis_name, indirect=indirect, saving=saving, traces=traces
+    )
     return drop_value(both, has_aux)
 
 
-def drop_value(both: Callable[..., tuple[Any, Any]], has_aux: bool) -> Callable[..., Any]:
+def drop_value(both: Callable[..., tuple[PyTree, PyTree]], has_aux: bool) -> Callable[..., PyTree]:
     """Turn a `value_and_grad` function into a `grad` function."""
 
     @functools.wraps(both)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
+    def wrapped(*args: PyTree, **kwargs: PyTree) -> PyTree:
         value, grads = both(*args, **kwargs)
         return (grads, value[1]) if has_aux else grads
 
@@ -135,7 +152,7 @@ def positions(argnums: int | Sequence[int], n_args: int) -> list[int]:
     return chosen
 
 
-def split_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
+def split_result(result: PyTree, has_aux: bool) -> tuple[Array, PyTree]:
     """Return a function's scalar value and its auxiliary data."""
     if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
         raise TypeError(f"fun returned {checks.describe(result)}; has_aux needs (loss, aux)")
@@ -148,12 +165,15 @@ def split_result(result: Any, has_aux: bool) -> tuple[Any, Any]:
     return value, aux
 
 
-def _unsummed(leaf: Any, axes: replicas.Axes) -> replicas.Axes:
-    """Leave out the axes over which `shard_map` knows a leaf to be the same, and sums itself."""
+def _unsummed(leaf: Array, axes: replicas.Axes) -> replicas.Axes:
+    """Return the axes over which a leaf's gradient is still to be summed.
+
+    `shard_map` itself sums over the axes along which it knows the leaf to be the same.
+    """
     return tuple(a for a in axes if a in replicas.varying(leaf) or not replicas.is_tracked(a))
 
 
-def _refuse_stream(path: str, parameter: Any) -> None:
+def _refuse_stream(path: str, parameter: PyTree) -> None:
     if is_variable(parameter) and is_key(content(parameter)):
         raise TypeError(
             f"{path} is an NNX random stream, which would give the same noise at every step;"
@@ -161,35 +181,35 @@ def _refuse_stream(path: str, parameter: Any) -> None:
         )
 
 
-def _ordinary(gradients: Iterator[Any], path: str, parameter: Any) -> Any:
+def _ordinary(gradients: Iterator[Array], path: str, parameter: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: next(gradients) if is_float(leaf) else leaf, parameter)
 
 
-def _gradient(flows: Iterator[Flow], indirect: Indirect, path: str, parameter: Any) -> Any:
+def _gradient(flows: Iterator[Flow], indirect: Indirect, path: str, parameter: PyTree) -> PyTree:
     """Return one parameter's gradient, taking a flow for each of its float leaves."""
     name = path or "the argument"
     box = jax.tree.structure(parameter) if isinstance(parameter, AnalogWeight) else None
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: PyTree) -> PyTree:
         if not is_float(leaf):
             return leaf
-        flow = next(flows)
+        value, parts = next(flows)
         # Rows that arrive at an unmarked array also give a trace. An optimizer can then refuse it,
         # rather than train a tile digitally.
-        if flow.rows is None and not is_analog(parameter):
-            return flow.value
-        if flow.lost:
+        if parts.rows is None and not is_analog(parameter):
+            return value
+        if parts.lost:
             raise ValueError(
-                f"{name} goes through {flow.lost!r} in the backward pass, so pulses cannot follow"
+                f"{name} goes through {parts.lost!r} in the backward pass, so pulses cannot follow"
                 " its gradient; hand it to its layer unchanged, or use plain jax.grad"
             )
-        if flow.rest is not None and indirect == "error":
+        if parts.rest is not None and indirect == "error":
             raise ValueError(
                 f"{name} also gets gradient from outside its tiles, as from a penalty or a tied"
                 " use; remove that, or pass indirect='digital' to apply it without pulses"
             )
-        rows = no_rows(Layout.of(leaf.shape)) if flow.rows is None else flow.rows
-        return make_trace(rows, flow.rest, box, meshes.spec_of(leaf))
+        rows = no_rows(Layout.of(leaf.shape)) if parts.rows is None else parts.rows
+        return make_trace(rows, parts.rest, box, meshes.spec_of(leaf))
 
     if box is None:
         return jax.tree.map(convert, parameter)

@@ -5,7 +5,8 @@ key, of a type whose name is the remedy.
 """
 
 import functools
-from typing import Any, NoReturn
+from collections.abc import Hashable, Iterable
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,8 @@ _METHODS = ("conj", "conjugate", "sum", "mean", "std", "var", "max", "min", "cli
 
 
 @functools.cache
-def _key_type(remedy: str) -> Any:
+def _key_type(remedy: str) -> Hashable:
+    """Return a PRNG implementation like JAX's usual one, whose keys' type prints as `remedy`."""
     usual = prng.threefry_prng_impl
     parts = ("key_shape", "seed", "split", "random_bits", "fold_in")
     options = {name: getattr(usual, name) for name in parts}
@@ -28,9 +30,9 @@ def _key_type(remedy: str) -> Any:
 
 @functools.cache
 def _refusing_array(remedy: str) -> type:
-    """Return a kind of array whose methods raise. Outside jit, those of a key name no remedy."""
+    """Return an array class whose methods raise `remedy`, which a key's do only under jit."""
 
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
         raise TypeError(remedy)
 
     members = dict.fromkeys(_METHODS, refuse) | dict.fromkeys(("real", "imag"), property(refuse))
@@ -39,28 +41,31 @@ def _refusing_array(remedy: str) -> type:
 
 @jax.tree_util.register_pytree_node_class
 class Guard:
-    """An empty array, and then the key. Both start with the axes of any stacked layers."""
+    """A pytree of two leaves that refuse arithmetic: an empty array, and then a key.
 
-    def __init__(self, remedy: str, leaves: Any) -> None:
+    Both leaves start with the axes of any stacked layers.
+    """
+
+    def __init__(self, remedy: str, leaves: Iterable[object]) -> None:
         self._remedy, self._leaves = remedy, tuple(leaves)
 
     @classmethod
     def of(cls, remedy: str, stack: tuple[int, ...] = ()) -> "Guard":
-        """Return one whose errors hold this text."""
+        """Return a guard whose errors hold the text `remedy`."""
         key = jax.random.wrap_key_data(jnp.zeros((*stack, 2), jnp.uint32), impl=_key_type(remedy))
         return cls(remedy, (jnp.zeros((*stack, 0), bool), key))
 
-    def tree_flatten(self) -> tuple[tuple, str]:
+    def tree_flatten(self) -> tuple[tuple[object, object], str]:
         empty, key = self._leaves
         if isinstance(key, jax.Array) and is_key(key) and not checks.is_traced(key):
             empty = np.zeros((*key.shape, 0), bool).view(_refusing_array(self._remedy))
         return (empty, key), self._remedy
 
     @classmethod
-    def tree_unflatten(cls, remedy: str, leaves: Any) -> "Guard":
+    def tree_unflatten(cls, remedy: str, leaves: Iterable[object]) -> "Guard":
         return cls(remedy, leaves)
 
 
 def naming(remedy: str) -> type:
-    """Return a metaclass for a guarded pytree. JAX prints its class when structures differ."""
+    """Return a metaclass that prints `remedy` with a class, as JAX does when structures differ."""
     return type("Naming", (type,), {"__repr__": lambda cls: f"<class '{cls.__name__}': {remedy}>"})

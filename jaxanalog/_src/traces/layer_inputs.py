@@ -2,17 +2,21 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxanalog._src.base.arrays import map_arrays
 from jaxanalog._src.base.layout import Layout
 
+T = TypeVar("T")
 Unfold = Callable[[Array], Array]
-"""Takes `[samples, ...]` to `[rows, groups, n_in]`, linearly. It is hashable. If it has a method
-`to_reverse`, the backward pass differentiates that."""
+"""A hashable, linear function from images `[samples, ...]` to rows `[rows, groups, n_in]`.
+
+If the function has a method `to_reverse`, the backward pass differentiates that method instead.
+"""
 
 
 @jax.tree_util.register_dataclass
@@ -23,7 +27,7 @@ class Inputs:
     Attributes:
         values: Rows `[*stack, rows, groups, n_in]`, or images `[*stack, samples, ...]`.
         limit: The input ranges that clip the patches, `[*stack, samples, groups, input tiles]`.
-        unfold: What makes patches of images, or None for rows.
+        unfold: The function that cuts images into patches, or None if `values` are rows.
     """
 
     values: Array
@@ -32,7 +36,7 @@ class Inputs:
 
     @classmethod
     def of(cls, x: Array, limit: Array | None, unfold: Unfold | None, layout: Layout) -> "Inputs":
-        """Return one call's inputs, within the ranges `[groups, input tiles]`."""
+        """Return one call's inputs, clipped to the input ranges `limit[groups, input tiles]`."""
         if limit is None:
             return cls(x, None, unfold)
         if unfold is None:
@@ -40,23 +44,23 @@ class Inputs:
         return cls(x, jnp.broadcast_to(limit, (len(x), *limit.shape)), unfold)
 
     def rows(self, layout: Layout, stacked: int) -> Array:
-        """Return `[*stack, rows, groups, n_in]`, for a stack of so many axes."""
+        """Return the rows, `[*stack, rows, groups, n_in]`, where the stack has `stacked` axes."""
+        if (unfold := self.unfold) is None:
+            return self.values
 
-        def one(images: Array, limit: Array | None) -> Array:
-            x = self.unfold(images)  # type: ignore[misc]
+        def patches(images: Array, limit: Array | None) -> Array:
+            x = unfold(images)
             if limit is None or not len(x):
                 return x
             by_sample = x.reshape(len(images), -1, *x.shape[1:])
             return lax.collapse(_clipped(by_sample, limit[:, None], layout), 0, 2)
 
-        if self.unfold is None:
-            return self.values
         for _ in range(stacked):
-            one = jax.vmap(one)
-        return one(self.values, self.limit)
+            patches = jax.vmap(patches)
+        return patches(self.values, self.limit)
 
     def is_like(self, other: "Inputs", stacked: int) -> bool:
-        """Return whether both can be joined as they are."""
+        """Return whether these inputs can be joined with others without unfolding them first."""
         first, second = (
             (one.unfold, one.limit is None, one.values.shape[stacked + 1 :])
             for one in (self, other)
@@ -69,20 +73,20 @@ def _clipped(x: Array, limit: Array, layout: Layout) -> Array:
     return jnp.clip(x, -edge, edge)
 
 
-def is_on_host(tree: Any) -> bool:
-    """Return whether any array is in the host's memory."""
+def is_on_host(tree: object) -> bool:
+    """Return whether any array of a tree is in the host's memory."""
     return any(jax.typeof(a).memory_space == jax.memory.Space.Host for a in jax.tree.leaves(tree))
 
 
-def to_host(tree: Any) -> Any:
-    """Return the arrays in the host's memory."""
-    return jax.tree.map(
+def to_host(tree: T) -> T:
+    """Return a tree with its arrays in the host's memory."""
+    return map_arrays(
         lambda a: a if is_on_host(a) else jax.device_put(a, jax.memory.Space.Host), tree
     )
 
 
-def to_device(tree: Any) -> Any:
-    """Return the arrays in the device's memory."""
-    return jax.tree.map(
+def to_device(tree: T) -> T:
+    """Return a tree with its arrays in the JAX device's memory."""
+    return map_arrays(
         lambda a: jax.device_put(a, jax.memory.Space.Device) if is_on_host(a) else a, tree
     )

@@ -1,27 +1,30 @@
-"""What a gradient keeps in the device's memory between the forward pass and the update."""
+"""What a gradient keeps in the JAX device's memory between the forward pass and the update."""
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar, cast
 
 import jax
-from jax import Array, ad_checkpoint, lax
-from jax.extend.core import JaxprEqn, Literal, Var, jaxpr_as_fun, primitives
+from jax import Array, ad_checkpoint
+from jax.extend.core import JaxprEqn, Primitive, Var, jaxpr_as_fun, primitives
 
 from jaxanalog._src.base import checks
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.frozen_config import Config, setting
-from jaxanalog._src.base.jax.jaxprs import bind, contains, scan_arity, scan_options
+from jaxanalog._src.base.jax.interpreter import Evaluator, Value
+from jaxanalog._src.base.jax.jaxprs import Nested, Program, Scan, equations_within
 from jaxanalog._src.traces.layer_inputs import to_host
 from jaxanalog._src.traces.row_batches import Rows
 
+T = TypeVar("T")
 _INPUT = "analog_input"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Saving(Config):
-    """The memory strategy of `ja.grad` and its kin. `Saving()` keeps everything on the device.
+    """What `ja.grad` does to need less of the JAX device's memory. `Saving()` does nothing.
 
     Each setting works on its own, and none changes a result: recomputed reads have the same noise.
 
@@ -30,123 +33,124 @@ class Saving(Config):
             other analog layers. The backward pass computes the rest again.
         offload_inputs: Keep the analog layers' inputs in the host's memory, for the backward pass
             and in the traces.
-        offload_errors: Keep the traces' errors there.
+        offload_errors: Keep the traces' errors in the host's memory.
+
+    >>> Saving(recompute=True)  # For ja.grad(loss, saving=...).
+    Saving(recompute=True)
     """
 
     recompute: bool = setting(False, checks.flag)
     offload_inputs: bool = setting(False, checks.flag)
     offload_errors: bool = setting(False, checks.flag)
 
-    def _placed(self, rows: Rows | None) -> Rows | None:
-        """Return rows where they wait for the update."""
-        if rows is None or not rows.count:
-            return rows
-        inputs = to_host(rows.inputs) if self.offload_inputs else rows.inputs
-        return dataclasses.replace(
-            rows, inputs=inputs, d=to_host(rows.d) if self.offload_errors else rows.d
-        )
 
-    def _policy(self, primitive: Any, *operands: Any, **params: Any) -> Any:
-        if self.offload_inputs and primitive.name == "name" and params["name"] == _INPUT:
-            return ad_checkpoint.Offloadable(src="device", dst="pinned_host")
-        return ad_checkpoint.Recompute if self.recompute else ad_checkpoint.Saveable
+def offloaded(saving: Saving, rows: Rows | None) -> Rows | None:
+    """Return rows in the memory in which they wait for the update."""
+    if rows is None or not rows.count:
+        return rows
+    inputs = to_host(rows.inputs) if saving.offload_inputs else rows.inputs
+    errors = to_host(rows.d) if saving.offload_errors else rows.d
+    return dataclasses.replace(rows, inputs=inputs, d=errors)
 
 
 def saved_input(x: Array) -> Array:
-    """Mark what an analog product keeps for its backward pass."""
-    return ad_checkpoint.checkpoint_name(x, _INPUT)
+    """Return `x`, named as the input that an analog product keeps for its backward pass."""
+    return cast(Array, ad_checkpoint.checkpoint_name(x, _INPUT))  # type: ignore[no-untyped-call]
 
 
-def following(saving: Saving, fun: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Return a function with the same results, whose residuals follow the strategy."""
+def checkpointed(saving: Saving, fun: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
+    """Return a function with the results of `fun`, which keeps its residuals as `saving` says."""
     if not (saving.recompute or saving.offload_inputs):
         return fun
 
-    def wrapped(argument: Any) -> Any:
-        flat: list[Any] = []
+    def wrapped(argument: PyTree) -> PyTree:
+        outputs: list[PyTree] = []  # They may hold text and other leaves that are no arrays.
 
-        def arrays(argument: Any) -> list[Any]:
-            flat[:] = jax.tree.flatten(fun(argument))
-            return list(filter(checks.is_traced, flat[0]))
+        def arrays(argument: PyTree) -> list[Array]:
+            outputs.append(fun(argument))
+            return list(filter(checks.is_traced, jax.tree.leaves(outputs[-1])))
 
-        program = jax.make_jaxpr(arrays)(argument)
-        results = iter(_in_parts(saving, program, jax.tree.leaves(argument)))
-        leaves = [next(results) if checks.is_traced(leaf) else leaf for leaf in flat[0]]
-        return jax.tree.unflatten(flat[1], leaves)
+        program = Program.of(jax.make_jaxpr(arrays)(argument))
+        results = iter(_Checkpointer(saving).run(program, jax.tree.leaves(argument)))
+        return jax.tree.map(lambda a: next(results) if checks.is_traced(a) else a, outputs[-1])
 
     return wrapped
 
 
 def _is_read(eqn: JaxprEqn) -> bool:
+    """Return whether an equation may be an analog product, each of which is a `custom_vjp`."""
     return eqn.primitive is primitives.custom_vjp_call_p
 
 
-def _is_split(eqn: JaxprEqn) -> bool:
-    """Return whether an equation is looked into, to find parts that are saved on their own."""
+def _has_parts(eqn: JaxprEqn) -> bool:
+    """Return whether an equation holds parts that get checkpoints of their own."""
     if eqn.primitive is primitives.jit_p:
-        return contains(eqn, lambda inner: _is_read(inner) or inner.primitive is primitives.scan_p)
+        return any(_is_read(e) or e.primitive is primitives.scan_p for e in equations_within(eqn))
     return eqn.primitive is primitives.scan_p
 
 
-def _in_parts(saving: Saving, program: Any, inputs: Sequence[Any]) -> list[Any]:
-    """Evaluate a program, with a checkpoint around each step of a scan and each run of layers."""
-    jaxpr, consts = getattr(program, "jaxpr", program), getattr(program, "consts", ())
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *inputs], strict=True))
-    size = math.isqrt(max(sum(map(_is_read, jaxpr.eqns)) - 1, 0)) + 1
-    reads = itertools.accumulate(map(_is_read, jaxpr.eqns))
-    labels = [
-        None if _is_split(e) else (n - 1) // size for e, n in zip(jaxpr.eqns, reads, strict=True)
-    ]
-    last_use = {v: i for i, e in enumerate(jaxpr.eqns) for v in e.invars if isinstance(v, Var)}
-    last_use |= {v: len(labels) for v in jaxpr.outvars if isinstance(v, Var)}
+class _Checkpointer(Evaluator[None]):
+    """An evaluator that puts `jax.checkpoint` around each step of a scan and each run of layers."""
 
-    for label, run in itertools.groupby(range(len(labels)), labels.__getitem__):
-        numbers = list(run)
-        eqns = [jaxpr.eqns[number] for number in numbers]
-        if label is None:
-            for eqn in eqns:
-                results = _split(saving, eqn, _read(values, eqn.invars))
-                values.update(zip(eqn.outvars, results, strict=True))
-        else:
-            kept = [v for e in eqns for v in e.outvars if last_use.get(v, -1) > numbers[-1]]
-            values.update(zip(kept, _checkpointed(saving, eqns, values, kept), strict=True))
-    return _read(values, jaxpr.outvars)
+    def __init__(self, saving: Saving) -> None:
+        super().__init__({}, None)
+        self._saving = saving
 
+    def _policy(self, primitive: Primitive, *operands: object, **params: object) -> object:
+        if self._saving.offload_inputs and primitive.name == "name" and params["name"] == _INPUT:
+            return ad_checkpoint.Offloadable(src="device", dst="pinned_host")
+        return ad_checkpoint.Recompute if self._saving.recompute else ad_checkpoint.Saveable
 
-def _read(values: dict[Var, Any], atoms: Sequence[Any]) -> list[Any]:
-    return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+    def _checkpoint(self, function: Callable[..., T], prevent_cse: bool) -> Callable[..., T]:
+        policy = cast(Callable[..., bool], self._policy)  # JAX's annotation lacks offloading.
+        return jax.checkpoint(function, policy=policy, prevent_cse=prevent_cse)
 
+    def enters(self, nested: Nested, operands: list[Value]) -> bool:
+        return _has_parts(nested.eqn)
 
-def _checkpointed(
-    saving: Saving, eqns: list[JaxprEqn], values: dict[Var, Any], kept: list[Var]
-) -> list[Any]:
-    def run() -> list[Any]:
-        own = dict(values)
-        for eqn in eqns:
-            own.update(zip(eqn.outvars, bind(eqn, _read(own, eqn.invars)), strict=True))
-        return _read(own, kept)
+    def run(self, program: Program, inputs: Sequence[Value]) -> list[Value]:
+        eqns, values = program.eqns, self.first_values(program, inputs)
+        reads_per_run = math.isqrt(max(sum(map(_is_read, eqns)) - 1, 0)) + 1
+        run_numbers = [
+            None if _has_parts(eqn) else (reads - 1) // reads_per_run
+            for eqn, reads in zip(eqns, itertools.accumulate(map(_is_read, eqns)), strict=True)
+        ]
+        last_use = {v: i for i, eqn in enumerate(eqns) for v in eqn.invars if isinstance(v, Var)}
+        last_use |= {v: len(eqns) for v in program.outvars if isinstance(v, Var)}
 
-    return jax.checkpoint(run, policy=saving._policy, prevent_cse=saving.recompute)()
+        end = 0
+        for number, members in itertools.groupby(run_numbers):
+            start, end = end, end + len(list(members))
+            part = eqns[start:end]
+            if number is None:
+                self.advance(values, part)
+            else:
+                kept = [v for eqn in part for v in eqn.outvars if last_use.get(v, -1) >= end]
+                values.update(zip(kept, self._in_checkpoint(values, part, kept), strict=True))
+        return self.read(values, program.outvars)
 
+    def _in_checkpoint(
+        self, values: dict[Var, Value], eqns: Sequence[JaxprEqn], kept: list[Var]
+    ) -> list[Value]:
+        """Return the values of the variables `kept`, from some equations under one checkpoint."""
 
-def _whole(saving: Saving, program: Any, inputs: Sequence[Any]) -> list[Any]:
-    """Evaluate a scan's step, in which only a further scan is worth checkpoints of its own."""
-    if any(map(_is_split, program.eqns)):
-        return _in_parts(saving, program, inputs)
-    return jaxpr_as_fun(program)(*inputs)
+        def part() -> list[Value]:
+            inner_values = dict(values)
+            self.advance(inner_values, eqns)
+            return self.read(inner_values, kept)
 
+        return self._checkpoint(part, prevent_cse=self._saving.recompute)()
 
-def _split(saving: Saving, eqn: JaxprEqn, operands: list[Any]) -> list[Any]:
-    program = eqn.params["jaxpr"]
-    if eqn.primitive is primitives.jit_p:
-        return _in_parts(saving, program, operands)
-    n_consts, n_carry = scan_arity(eqn)
+    def scan(self, scan: Scan, operands: list[Value]) -> Sequence[Value]:
+        consts, first, xs = scan.split(operands)
 
-    def body(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = _whole(saving, program, [*operands[:n_consts], *carry, *xs])
-        return results[:n_carry], results[n_carry:]
+        def step(carry: list[Value], x: list[Value]) -> tuple[list[Value], list[Value]]:
+            inputs = [*consts, *carry, *x]
+            if any(map(_has_parts, scan.body.eqns)):
+                results = self.run(scan.body, inputs)
+            else:  # The step's own checkpoint is enough.
+                results = jaxpr_as_fun(scan.eqn.params["jaxpr"])(*inputs)
+            return results[: scan.n_carry], results[scan.n_carry :]
 
-    step = jax.checkpoint(body, policy=saving._policy, prevent_cse=False)
-    first, sliced = operands[n_consts : n_consts + n_carry], operands[n_consts + n_carry :]
-    last, stacked = lax.scan(step, first, sliced, **scan_options(eqn))
-    return [*last, *stacked]
+        last, stacked = scan.run(self._checkpoint(step, prevent_cse=False), first, xs)
+        return [*last, *stacked]

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxanalog._src.base.arrays import map_arrays
 from jaxanalog._src.base.jax import replicas
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.traces.layer_inputs import Inputs, to_device
@@ -16,7 +17,7 @@ from jaxanalog._src.traces.layer_inputs import Inputs, to_device
 def dense(
     x: Array, d: Array, mask: Array | None, layout: Layout, precision: lax.PrecisionLike
 ) -> Array:
-    """Return the weight gradient `x.T @ d`, in the kernel's shape."""
+    """Return the weight gradient `mask * (x.T @ d)`, in the kernel's shape."""
     if x.ndim == 3 and layout.groups == 1:  # `einsum` would make the transpose, and copy it.
         gradient = lax.dot_general(x[:, 0], d, (((0,), (0,)), ((), ())), precision)
     else:
@@ -32,11 +33,11 @@ class Rows:
     """Rows in the order in which the backward pass met them.
 
     Every array starts with the axes `stack`, over layers that are stacked by scan or vmap. The
-    inputs and the errors may lie in the host's memory: each method fetches them.
+    inputs and the errors may lie in the host's memory, from which each method fetches them.
 
     Attributes:
-        inputs: What gives `x`.
-        d: Errors, `[*stack, rows, n_out]`.
+        inputs: The input vectors, or the images whose patches they are.
+        d: The errors at the outputs, `[*stack, rows, n_out]`.
         real: False for rows of zeros that stand in for a branch not taken, `[*stack, rows]`.
         mask: A factor on the gradient, `[*stack, *kernel]`, or None.
         layout: How one kernel lies on tiles.
@@ -50,7 +51,7 @@ class Rows:
 
     @classmethod
     def of(cls, x: Inputs | Array, d: Array, mask: Array | None, layout: Layout) -> "Rows":
-        """Return rows that are all real."""
+        """Return the rows of inputs `x` and errors `d`, none of which is padding."""
         inputs = x if isinstance(x, Inputs) else Inputs(x)
         return cls(inputs, d, jnp.ones(d.shape[:-1], bool), mask, layout)
 
@@ -61,7 +62,7 @@ class Rows:
 
     @property
     def stack(self) -> tuple[int, ...]:
-        """The leading axes."""
+        """The shape of the leading axes, over stacked layers."""
         return self.real.shape[:-1]
 
     @property
@@ -76,7 +77,7 @@ class Rows:
 
     def restack(self, change: Callable[[Array, tuple[int, ...]], Array]) -> "Rows":
         """Apply `change(array, shape after the stack)` to every array."""
-        return jax.tree.map(lambda a: change(a, a.shape[len(self.stack) :]), to_device(self))
+        return map_arrays(lambda a: change(a, a.shape[len(self.stack) :]), to_device(self))
 
     def join(self, other: "Rows") -> "Rows":
         """Append the rows of another use of the same kernel."""
@@ -117,11 +118,12 @@ class Rows:
         return Rows(x, d, real, mask, self.layout)
 
     def gathered(self, axes: replicas.Axes) -> "Rows":
-        """Join the rows of all replicas, the first one's first."""
+        """Join the rows of all replicas along some axes, in the replicas' order."""
+        rows = self
         for axis in reversed(axes):
-            self = jax.tree.map(functools.partial(replicas.gathered, axis=axis), to_device(self))
-            self = self.merge(0)
-        return self
+            rows = jax.tree.map(functools.partial(replicas.gathered, axis=axis), to_device(rows))
+            rows = rows.merge(0)
+        return rows
 
     def select(self, keep: Array) -> "Rows":
         """Return the rows of `where(keep, gradient, 0)`."""

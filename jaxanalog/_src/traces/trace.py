@@ -1,25 +1,97 @@
 """The gradient of an analog parameter, kept as the rows that a pulsed update needs."""
 
 import dataclasses
-from typing import Any, NoReturn
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
-from jaxanalog._src.base import checks
+from jaxanalog._src.base import checks, fingerprints
 from jaxanalog._src.base.jax import meshes
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.traces.guard import Guard, naming
-from jaxanalog._src.traces.layer_inputs import to_device
+from jaxanalog._src.traces.layer_inputs import is_on_host, to_device
 from jaxanalog._src.traces.row_batches import Rows, dense
-from jaxanalog._src.traces.seal import Seal
 
 _REMEDY = (
     "a Trace allows no arithmetic; use ja.traces.join, scale or clip_by_global_norm,"
     " or put ja.optim.to_dense() before a digital optimizer"
 )
+_EXTREMES = np.array([[2.0**100, 2.0**-60]], np.float32)
+
+
+class _Seal(NamedTuple):
+    """Floats that show what a `jax.tree.map` over a trace's floats alone has done to the trace.
+
+    Such a map skips the guard's key. Halving the floats halves both the inputs and the errors, and
+    so gives a quarter of the gradient. The seal goes through the same map, and shows the factor.
+    XLA folds the seal away where nothing has touched it.
+
+    Attributes:
+        one: 1 at first, and then the factor of a scaling, `[*stack]`.
+        extremes: Two numbers that any clipping or pruning changes, `[*stack, 1, 2]`. With these
+            axes they also show a map that picks out matrices.
+        signature: A number from 1 to 2 that depends on the rows, and so shows a sum of two traces,
+            `[*stack]`.
+        bits: The bits that `signature` had at first, which no map over floats changes.
+    """
+
+    one: Array
+    extremes: Array
+    signature: Array
+    bits: Array
+
+    @classmethod
+    def of(cls, rows: Rows) -> "_Seal":
+        """Return the unbroken seal of some rows."""
+        arrays = [a for a in (rows.inputs.values, rows.d) if not is_on_host(a)]
+        bits = jnp.broadcast_to(meshes.automatic(_signature_bits, arrays), rows.stack)
+        one = jnp.ones(rows.stack, jnp.float32)
+        extremes = jnp.broadcast_to(_EXTREMES, (*rows.stack, *_EXTREMES.shape))
+        return cls(one, extremes, lax.bitcast_convert_type(bits, jnp.float32), bits)
+
+    def opened(self, rows: Rows) -> Rows:
+        """Return the rows, with any scaling of all their floats left on the errors alone.
+
+        Any other change is refused, or gives NaN if the trace is traced.
+        """
+        is_whole, is_scaled = self._condition()
+        if not checks.is_traced(is_whole) and is_whole.all():
+            return rows
+        is_right = is_whole if is_on_host(rows) else is_whole | is_scaled
+        if checks.is_anywhere(~is_right):
+            raise TypeError(f"a map over a trace's floats has spoilt it; {_REMEDY}")
+        factor = jnp.where(is_right, jnp.where(self.one == 0, 1, self.one), jnp.nan)
+
+        def divided(a: Array, by: Array) -> Array:
+            by = lax.expand_dims(by, range(by.ndim, a.ndim)).astype(a.dtype)
+            return a if is_on_host(a) else a / by
+
+        inputs, mask = jax.tree.map(lambda a: divided(a, factor), (rows.inputs, rows.mask))
+        d = divided(rows.d, jnp.where(is_right, 1.0, jnp.nan))
+        return dataclasses.replace(rows, inputs=inputs, d=d, mask=mask)
+
+    def _condition(self) -> tuple[Array, Array]:
+        """Return whether the seal is as it was made, and whether it has only been scaled."""
+        one, extremes, signature = (jnp.asarray(a, jnp.float32) for a in self[:3])
+        expected = one[..., None, None] * jnp.broadcast_to(_EXTREMES, extremes.shape)
+        is_even = jnp.isclose(extremes, expected, 1e-6, 0).all((-2, -1))
+        has_bits = lax.bitcast_convert_type(signature, jnp.uint32) == self.bits
+        first = lax.bitcast_convert_type(self.bits, jnp.float32)
+        is_scaled = is_even & jnp.isclose(signature, one * first, 1e-6, 0)
+        return (one == 1) & is_even & has_bits, is_scaled
+
+
+@jax.jit
+def _signature_bits(arrays: list[Array]) -> Array:
+    """Return the bits of a float32 from 1 to 2, whose fraction is a hash of the arrays."""
+    words = [fingerprints.word(fingerprints.of_sample(a), digits=22) for a in arrays]
+    mixed: Array = sum(words, jnp.uint32(0)) * jnp.uint32(0x9E3779B1)
+    return mixed >> 9 | np.uint32(0x3F800000)
 
 
 @jax.tree_util.register_dataclass
@@ -27,8 +99,9 @@ _REMEDY = (
 class Trace(metaclass=naming(_REMEDY)):  # type: ignore[metaclass]
     """The inputs and errors of every use of one analog parameter. `ja.grad` returns these.
 
-    A trace is an immutable pytree with a private layout. It passes through jit, scan and vmap,
-    and refuses arithmetic.
+    A row is an input `x[r]` of the layer with the error `d[r]` at its output, and the gradient is
+    `x.T @ d`. A trace is an immutable pytree with a private layout. It passes through jit, scan and
+    vmap, and refuses arithmetic.
 
     >>> trace = Trace.from_rows(jnp.ones((8, 3)), jnp.ones((8, 2)))
     >>> trace.join(trace).scale(0.5)
@@ -36,10 +109,10 @@ class Trace(metaclass=naming(_REMEDY)):  # type: ignore[metaclass]
     """
 
     _guard: Guard  # Mapped over the arrays, `g + g` would give four times the gradient.
-    _seal: Seal
+    _seal: _Seal
     _sealed: Rows
     _digital: Array | None
-    _box: Any = dataclasses.field(metadata={"static": True})
+    _box: PyTreeDef | None = dataclasses.field(metadata={"static": True})
     _spec: meshes.Spec = dataclasses.field(metadata={"static": True})
 
     __array_priority__ = 1000
@@ -69,7 +142,7 @@ class Trace(metaclass=naming(_REMEDY)):  # type: ignore[metaclass]
 
     @property
     def _rows(self) -> Rows:
-        return self._seal.opened(self._sealed, _REMEDY)
+        return self._seal.opened(self._sealed)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -78,7 +151,7 @@ class Trace(metaclass=naming(_REMEDY)):  # type: ignore[metaclass]
 
     @property
     def n_rows(self) -> int:
-        """The number of rows held for the parameter, with those of branches not taken."""
+        """The number of rows for each kernel, including the zeros for branches not taken."""
         return self._sealed.count
 
     @property
@@ -87,7 +160,7 @@ class Trace(metaclass=naming(_REMEDY)):  # type: ignore[metaclass]
         return not self.n_rows and self._digital is None
 
     def dense(self) -> Array:
-        """Return the ordinary gradient."""
+        """Return the ordinary gradient, `x.T @ d` plus any digital part, in the kernel's shape."""
         rows = to_device(self._rows)
         spec = ((),) * (len(self.shape) - len(self._spec)) + self._spec
         gradient = meshes.automatic(
@@ -104,7 +177,7 @@ class Trace(metaclass=naming(_REMEDY)):  # type: ignore[metaclass]
         return make_trace(rows, None, self._box, self._spec)
 
     def join(self, other: "Trace") -> "Trace":
-        """Return a trace with the rows of both, whose gradient is the sum."""
+        """Return a trace with these rows and then those of `other`. The gradients add up."""
         checks.instance("other", other, kind=Trace, example="the Trace of the same parameter")
         rows = self._rows.join(other._rows)
         digital = [part for part in (self._digital, other._digital) if part is not None]
@@ -139,7 +212,7 @@ class Trace(metaclass=naming(_REMEDY)):  # type: ignore[metaclass]
         content = "empty" if self.is_empty else f"rows={self.n_rows}{digital}"
         return f"Trace(shape={self.shape}, {content})"
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise TypeError(_REMEDY)
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
@@ -148,15 +221,32 @@ class Trace(metaclass=naming(_REMEDY)):  # type: ignore[metaclass]
 
 
 def make_trace(
-    rows: Rows, digital: Array | None = None, box: Any = None, spec: meshes.Spec = ()
+    rows: Rows, digital: Array | None = None, box: PyTreeDef | None = None, spec: meshes.Spec = ()
 ) -> Trace:
-    """Return a trace. `box` is what held the parameter's array, and `spec` how that was split."""
+    """Return a guarded and sealed trace.
+
+    Args:
+        rows: The inputs and errors.
+        digital: The gradient from outside the tiles, in the kernel's shape, or None.
+        box: The structure of the `AnalogWeight` around the parameter's array, or None.
+        spec: How the parameter's array is split over a mesh.
+    """
     guard = Guard.of(_REMEDY, rows.stack)
-    return Trace(guard, Seal.of(rows), rows, digital, box, spec if any(spec) else ())
+    return Trace(guard, _Seal.of(rows), rows, digital, box, spec if any(spec) else ())
+
+
+def rows_of(trace: Trace) -> Rows:
+    """Return a trace's inputs and errors. Refuse a trace that a map over its floats has spoilt."""
+    return trace._rows
+
+
+def digital_part(trace: Trace) -> Array | None:
+    """Return the gradient that reached a trace's parameter from outside its tiles, if any."""
+    return trace._digital
 
 
 def no_rows(layout: Layout, stack: tuple[int, ...] = ()) -> Rows:
-    """Return zero rows."""
+    """Return the rows of a kernel that has not been used."""
     x = jnp.zeros((*stack, 0, layout.groups, layout.n_in), jnp.float32)
     return Rows.of(x, jnp.zeros((*stack, 0, layout.n_out), jnp.float32), None, layout)
 
@@ -169,6 +259,6 @@ def shrinkage(norm: Array, max_norm: ArrayLike) -> Array:
     return jnp.where(jnp.isfinite(norm) & (jnp.asarray(max_norm) > 0), factor, jnp.nan)
 
 
-def is_trace(node: Any) -> bool:
+def is_trace(node: object) -> bool:
     """Return whether a node of a pytree is a trace."""
     return isinstance(node, Trace)

@@ -2,29 +2,32 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxanalog._src.analysis.sweep.grid import Grid, Point
-from jaxanalog._src.base.arrays import is_key
-from jaxanalog._src.base.jax import processes
-from jaxanalog._src.base.jax.walks import Marks, carried_on, marked
+from jaxanalog._src.base.arrays import PyTree, is_key
+from jaxanalog._src.base.jax import jaxprs, processes
+from jaxanalog._src.base.jax.interpreter import Dependence, Sources
 
 
 class Program(NamedTuple):
-    """What evaluates some points: the model, and the traced function of it and of a chunk of jobs.
+    """One compiled program of a sweep, which evaluates the points that differ in batched fields.
 
-    The last arguments of that function are the values of the batched fields, by name.
+    Attributes:
+        model: The model with the program's static settings.
+        traced: The traced function of the model and a chunk of jobs. Its last arguments are the
+            values of the batched fields, in the order of their names.
     """
 
-    model: Any
-    traced: Any
+    model: PyTree
+    traced: jax.stages.Traced
 
 
 def refuse_idle(grid: Grid, program_at: Callable[[int], Program]) -> None:
-    """Refuse a field that changes nothing in any of the grid's programs, which have numbers."""
+    """Refuse a field that changes nothing. `program_at(i)` is the grid's program number `i`."""
     points = [point for point, _ in grid.programs()]
     for name in grid.axes:
         if name in grid.batched:
@@ -40,11 +43,12 @@ def refuse_idle(grid: Grid, program_at: Callable[[int], Program]) -> None:
             )
 
 
-def _used(grid: Grid, program: Program) -> Marks:
+def _used(grid: Grid, program: Program) -> Sources:
     """Return the batched fields that reach the results."""
-    jaxpr, fields = program.traced.jaxpr, [Marks([name]) for name in sorted(grid.batched)]
-    inputs = [Marks()] * (len(jaxpr.in_avals) - len(fields)) + fields
-    return Marks().union(*marked(carried_on, jaxpr, inputs))
+    jaxpr = jaxprs.Program.of(program.traced.jaxpr)
+    fields = [Sources([name]) for name in sorted(grid.batched)]
+    inputs = [Sources()] * (len(jaxpr.invars) - len(fields)) + fields
+    return Sources().union(*Dependence().run(jaxpr, inputs))
 
 
 def _differing_in(name: str, points: list[Point]) -> list[tuple[int, int]]:
@@ -57,9 +61,9 @@ def _differing_in(name: str, points: list[Point]) -> list[tuple[int, int]]:
 
 
 def _is_same(first: Program, second: Program) -> bool:
-    """Return whether both have the same arrays, and the same code once the unused is dropped."""
+    """Return whether two programs have equal arrays, and equal code once dead code is dropped."""
     if first.traced.lower().as_text() != second.traced.lower().as_text():
         return False
     arrays = ([a for a in jax.tree.leaves(one.model) if not is_key(a)] for one in (first, second))
-    pairs = itertools.zip_longest(*(map(processes.local, own) for own in arrays))
+    pairs = itertools.zip_longest(*(map(processes.local, leaves) for leaves in arrays))
     return all(np.array_equal(a, b) for a, b in pairs)

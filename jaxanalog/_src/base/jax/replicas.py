@@ -1,14 +1,14 @@
 """The copies of a program that `jax.pmap` and `jax.shard_map` run side by side.
 
-By default `shard_map` tracks the axes over which each value varies. `pmap` does not, so there every
-axis counts as one of replicas, unless `ja.grad` or a sweep has said which do, or their weights
-differ.
+By default `shard_map` tracks the axes over which each value varies, and `pmap` does not. Along an
+axis that is not tracked, replicas are taken to simulate one chip, unless their weights differ, or
+`ja.grad` or a sweep has declared otherwise.
 """
 
 import math
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,17 +18,20 @@ Axes = tuple[Hashable, ...]
 AxisName = Hashable | tuple[Hashable, ...] | None
 T = TypeVar("T")
 
-declared = jax.make_user_context(None)
+declared = jax.make_user_context(None)  # type: ignore[no-untyped-call]
 """`with declared(axes):` names the axes whose replicas are one chip. jit's caches see it."""
 
 
 def independent_chips() -> AbstractContextManager[None]:
-    """Within this, each replica of a pmap or a `shard_map` is a chip of its own.
+    """Return a context in which each replica of a pmap or a `shard_map` is a chip of its own.
 
     Otherwise replicas with equal weights are taken for one chip, which shares its input ranges.
     This is `axis_name=()` for code that does not go through `ja.grad`.
+
+    >>> with independent_chips():  # Wrap the call of a model that is mapped over chips.
+    ...     y = jax.pmap(jnp.negative)(jnp.ones(1))
     """
-    return declared(())
+    return cast(AbstractContextManager[None], declared(()))
 
 
 def named(axis_name: AxisName) -> Axes:
@@ -59,7 +62,7 @@ def size(axes: Axes) -> int:
     return math.prod(lax.axis_size(axis) for axis in axes)
 
 
-def varying(tree: Any) -> Axes:
+def varying(tree: object) -> Axes:
     """Return the axes over which any array is known to vary."""
     mapped = jax.sharding.get_abstract_mesh().manual_axes
     types = [jax.typeof(a).manual_axis_type.varying for a in jax.tree.leaves(mapped and tree)]
@@ -67,11 +70,11 @@ def varying(tree: Any) -> Axes:
 
 
 def is_tracked(axis: Hashable) -> bool:
-    """Return whether `varying` knows about an axis."""
+    """Return whether `shard_map` tracks which values vary over an axis."""
     return bool(varying(lax.axis_index(axis)))
 
 
-def sharing(state: Any, data: Any) -> Axes:
+def sharing(state: object, data: object) -> Axes:
     """Return the axes along which replicas hold the same `state`, and meet other `data`."""
     axes = declared.value
     if axes == ():
@@ -81,28 +84,28 @@ def sharing(state: Any, data: Any) -> Axes:
     return tuple(dict.fromkeys([*axes, *summing(state, data)]))
 
 
-def summing(parameter: Any, data: Any) -> Axes:
+def summing(parameter: object, data: object) -> Axes:
     """Return the axes over which the gradients of a parameter that meets `data` will be added."""
-    own = (axis for axis in varying(data) if axis not in varying(parameter))
-    return tuple(dict.fromkeys([*(declared.value or ()), *own]))
+    tracked = (axis for axis in varying(data) if axis not in varying(parameter))
+    return tuple(dict.fromkeys([*(declared.value or ()), *tracked]))
 
 
 def spread(tree: T, axes: Axes) -> T:
     """Return the arrays as values that may vary over these axes."""
 
-    def one(a: Any) -> Any:
+    def cast_leaf(a: Array) -> Array:
         new = tuple(axis for axis in axes if axis not in varying(a) and is_tracked(axis))
         return lax.pcast(a, new, to="varying") if new else a
 
-    return jax.tree.map(one, tree) if axes else tree
+    return cast(T, jax.tree.map(cast_leaf, tree)) if axes else tree
 
 
-def alike(tree: T, *others: Any) -> T:
-    """Return arrays that all vary where any of them or the others does, as a loop's start must."""
+def alike(tree: T, *others: object) -> T:
+    """Return a tree whose arrays all vary wherever any array of it, or of `others`, does."""
     return spread(tree, varying((tree, others)))
 
 
-def zeros_like(a: Any) -> Array:
+def zeros_like(a: jax.ShapeDtypeStruct) -> Array:
     """Return zeros that vary where an abstract array does."""
     axes = a.manual_axis_type.varying if a.manual_axis_type else ()
     return spread(jnp.zeros(a.shape, a.dtype), tuple(axes))
@@ -110,19 +113,19 @@ def zeros_like(a: Any) -> Array:
 
 def total(tree: T, axes: Axes) -> T:
     """Return each array's sum over the replicas."""
-    return lax.psum(spread(tree, axes), axes) if axes else tree
+    return lax.psum(spread(tree, axes), axes) if axes else tree  # type: ignore[no-untyped-call]
 
 
 def mean(tree: T, axes: Axes) -> T:
     """Return each array's mean over the replicas."""
-    return lax.pmean(spread(tree, axes), axes) if axes else tree
+    return lax.pmean(spread(tree, axes), axes) if axes else tree  # type: ignore[no-untyped-call]
 
 
 def gathered(a: Array, axis: Hashable) -> Array:
     """Return every replica's array, along a new first axis."""
     if is_tracked(axis):
-        return lax.all_gather(spread(a, (axis,)), axis, to="invarying")
-    return lax.all_gather(a, axis)
+        return cast(Array, lax.all_gather(spread(a, (axis,)), axis, to="invarying"))
+    return cast(Array, lax.all_gather(a, axis))
 
 
 class Batch(NamedTuple):
@@ -130,7 +133,7 @@ class Batch(NamedTuple):
 
     Attributes:
         known: The axes along which all replicas are known to hold the same layer.
-        guessed: Further axes, along which those do that have the same `identity`.
+        guessed: Further axes, along which replicas with equal `identity` hold the same layer.
         identity: A number that depends on this replica's weights.
     """
 
@@ -139,7 +142,7 @@ class Batch(NamedTuple):
     identity: Array
 
     @classmethod
-    def of(cls, state: Any, data: Any, identity: Array) -> "Batch":
+    def of(cls, state: object, data: object, identity: Array) -> "Batch":
         """Return the replicas that hold the same `state`, and meet other `data`."""
         axes, known = sharing(state, data), summing(state, data)
         guessed = tuple(axis for axis in axes if axis not in known)
@@ -147,7 +150,7 @@ class Batch(NamedTuple):
 
     @property
     def number(self) -> Array | int:
-        """This replica's place among all."""
+        """This replica's index in the batch of replicas."""
         axes = (*self.known, *self.guessed)
         return lax.axis_index(axes) if axes else 0
 
@@ -156,11 +159,12 @@ class Batch(NamedTuple):
         return self._with_equals(jnp.sum, total(a, self.known))
 
     def largest(self, a: Array) -> Array:
-        """Return the largest of the replicas' values, none of which is negative."""
-        a = lax.pmax(spread(a, self.known), self.known) if self.known else a
+        """Return an array's maximum over the replicas. The array must not be negative."""
+        a = lax.pmax(spread(a, self.known), self.known) if self.known else a  # type: ignore[no-untyped-call]
         return self._with_equals(jnp.max, a)
 
     def _with_equals(self, reduce: Callable[..., Array], a: Array) -> Array:
+        """Reduce an array over the replicas along `guessed` that have this one's identity."""
         if not self.guessed:
             return a
         parts, identities = lax.all_gather((a, self.identity), self.guessed)
@@ -181,4 +185,4 @@ def over_lanes(reduce: Callable[..., Array], a: Array, state: Array) -> Array:
             return pooled(a, state), is_mapped[0]
         return pooled(reduce(a, 0), state), False
 
-    return pooled(*lax.stop_gradient((a, state)))
+    return cast(Array, pooled(*lax.stop_gradient((a, state))))

@@ -1,31 +1,33 @@
-"""Ways of tracing a model besides the usual one. JAX compiles anew for each."""
+"""Ways of tracing a model besides the usual one. JAX compiles anew for each mode."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-differentiating = jax.make_user_context(False)
+differentiating = jax.make_user_context(False)  # type: ignore[no-untyped-call]
 """Whether derivatives are those of the simulated forward pass, with no analog backward pass."""
 
-counting = jax.make_user_context(False)
+counting = jax.make_user_context(False)  # type: ignore[no-untyped-call]
 """Whether reads and writes report what they do."""
 
-outlining = jax.make_user_context(False)
+outlining = jax.make_user_context(False)  # type: ignore[no-untyped-call]
 """Whether an analog product is left out, since only the rest of the program is looked at."""
 
 
 @jax.custom_jvp
 def _one_if_differentiated(a: Array) -> Array:
-    return jnp.float32(0)
+    return jnp.zeros((), jnp.float32)
 
 
-def _with_tangent(primals: tuple, tangents: tuple) -> tuple:
+def _with_tangent(
+    primals: tuple[Array], tangents: tuple[Array | SymbolicZero]
+) -> tuple[Array, SymbolicZero]:
     value = jnp.float32(not isinstance(tangents[0], SymbolicZero))
     return value, SymbolicZero(jax.typeof(value).to_tangent_aval())
 
 
-_one_if_differentiated.defjvp(_with_tangent, symbolic_zeros=True)
+_one_if_differentiated.defjvp(_with_tangent, symbolic_zeros=True)  # type: ignore[arg-type]
 
 
 def is_differentiated(a: Array) -> Array:

@@ -1,27 +1,24 @@
 """Finding the weight products that a converted model still makes digitally."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
-from jax import lax
 from jax.extend.core import JaxprEqn
 
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import tracing_modes
-from jaxanalog._src.base.jax.walks import Marks, marked
+from jaxanalog._src.base.jax.interpreter import Dependence, Sources
 from jaxanalog._src.model.conversion.operation_counts import is_array, program_of
 from jaxanalog._src.read.product import OUTLINE
 
 READ_DIRECTLY = "the model's code reads this kernel itself, and does not call its layer"
 
-_DATA = Marks([None])
-"""The mark of what depends on the inputs. A weight's mark is its path."""
-_PRODUCTS = ("dot_general", "conv_general_dilated", "ragged_dot_general")
-_LOOKUPS = (lax.gather_p, lax.dynamic_slice_p)
+_DATA = Sources(["<data>"])
+"""The one source of whatever depends on the model's inputs. A weight's source is its path."""
 
 
 def digital_products(
-    call: Callable[..., Any], state: Any, paths: Sequence[str | None], *arguments: Any
+    call: Callable[..., object], state: PyTree, paths: Sequence[str | None], *arguments: PyTree
 ) -> set[str]:
     """Return the weights that `call(state, *arguments)` multiplies with data, outside any tile.
 
@@ -30,29 +27,53 @@ def digital_products(
     with tracing_modes.outlining(True):
         program = program_of(call, state, *arguments)
     pairs = zip(jax.tree.leaves(state), paths, strict=True)
-    marks = [Marks() if path is None else Marks([path]) for leaf, path in pairs if is_array(leaf)]
-    found: set[str] = set()
-
-    def follow(eqn: JaxprEqn, operands: list[Marks]) -> Marks:
-        has_data = [None in operand for operand in operands]
-        if eqn.primitive.name in _PRODUCTS and has_data[0] != has_data[1]:
-            found.update(operands[has_data[0]])
-        if eqn.primitive in _LOOKUPS and _takes_matrices(eqn):  # As when an expert is chosen.
-            return operands[0] if operands[0] else Marks().union(*operands)
-        is_data = any(has_data) or eqn.params.get("name") == OUTLINE
-        return _DATA if is_data else Marks().union(*operands)
-
-    marked(follow, program, marks + [_DATA] * (len(program.in_avals) - len(marks)))
-    return found
+    weights = [Sources([] if path is None else [path]) for leaf, path in pairs if is_array(leaf)]
+    finder = _ProductFinder()
+    finder.run(program, weights + [_DATA] * (len(program.invars) - len(weights)))
+    return finder.found
 
 
-def _takes_matrices(eqn: JaxprEqn) -> bool:
-    sizes = eqn.params["slice_sizes"]
-    return len(sizes) > 2 and sum(size > 1 for size in sizes) > 1
+class _ProductFinder(Dependence):
+    """Follows weights until they meet data. `found` has those that meet it in a product."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            {
+                "dot_general": self._product,
+                "conv_general_dilated": self._product,
+                "ragged_dot_general": self._product,
+                "gather": self._lookup,
+                "dynamic_slice": self._lookup,
+            }
+        )
+        self.found: set[str] = set()
+
+    def _product(self, eqn: JaxprEqn, operands: list[Sources]) -> None:
+        left, right = operands[:2]
+        if _has_data(left) != _has_data(right):
+            self.found |= right if _has_data(left) else left
+
+    def _lookup(self, eqn: JaxprEqn, operands: list[Sources]) -> list[Sources] | None:
+        """A matrix that data picks from a stack, as when an expert is chosen, is still a weight."""
+        sizes = eqn.params["slice_sizes"]
+        takes_matrices = len(sizes) > 2 and sum(size > 1 for size in sizes) > 1
+        return [operands[0] or Sources().union(*operands)] if takes_matrices else None
+
+    def default(self, eqn: JaxprEqn, operands: list[Sources]) -> Sequence[Sources]:
+        if any(map(_has_data, operands)) or eqn.params.get("name") == OUTLINE:
+            return [_DATA] * len(eqn.outvars)
+        return super().default(eqn, operands)
+
+
+def _has_data(sources: Sources) -> bool:
+    return sources >= _DATA
 
 
 def refuse_digital(found: set[str], reasons: Mapping[str, tuple[str, str]]) -> None:
-    """Refuse such products. `reasons` gives each weight's selector, and why it is on no tile."""
+    """Refuse the first weight that `digital_products` found, if there is one.
+
+    `reasons` has each weight's selector, and why the weight is on no tile.
+    """
     for path in sorted(found):
         selector, reason = reasons[path]
         raise ValueError(
