@@ -234,6 +234,24 @@ def test_damaged_cifar_names_the_batch(tmp_path, version):
         datasets.load(str(tmp_path))
 
 
+def test_a_pickled_batch_is_read_by_its_structure(tmp_path):
+    batch = write_cifar(tmp_path, 4) / "test_batch"
+    expected = datasets.load(str(tmp_path)).test
+    for protocol in (2, 5):
+        entries = {b"labels": np.array([5, 9], ">i4"), b"data": np.asfortranarray(PIXELS[5])}
+        batch.write_bytes(pickle.dumps(entries, protocol))
+        np.testing.assert_equal(datasets.load(str(tmp_path)).test, expected)
+    for entries, message in [
+        ({"labels": [5, 9], "pixels": PIXELS[5]}, "lacks the entry 'data'"),
+        ({"labels": [5, 9], "data": PIXELS[5].astype(object)}, "an array of type object"),
+        ({"labels": [5, 9], "data": PIXELS[5], "day": range(2)}, "it names builtins.range"),
+        ({"labels": [5, 10], "data": PIXELS[5]}, "labels from 0 to 9"),
+    ]:
+        batch.write_bytes(pickle.dumps(entries))
+        with refused(f"test_batch in .*{message}"):
+            datasets.load(str(tmp_path))
+
+
 def test_augmenting_shifts_and_mirrors():
     image = np.zeros((1, 8, 8, 1), "f")
     image[0, 3, 1] = 1

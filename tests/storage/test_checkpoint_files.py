@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -110,6 +111,34 @@ def test_a_full_disk_leaves_the_last_checkpoint(folder):
     assert load(folder, TREE).model["w"][0] == 10
 
 
+def test_old_steps_are_continued_and_deleted_but_links_stay(tmp_path, caplog):
+    samples = Path(__file__).parents[1] / "formats/1"
+    folder = shutil.copytree(samples / "in_memory", tmp_path / "run")
+    (folder / "step-1").symlink_to(shutil.copytree(samples / "tile/step-0", tmp_path / "best"))
+    path = save(folder, TREE, keep=2)
+    assert sorted(file.name for file in path.iterdir()) == ["arrays", "hardware.json", "index.json"]
+    files = (file for file in path.rglob("*") if file.is_file())
+    assert not any(bytes(tmp_path) in file.read_bytes() for file in files)
+    assert steps(folder) == [1, 3, 4]
+    save(folder, TREE, keep=2)
+    assert steps(folder) == [1, 4, 5]
+    assert (tmp_path / "best/index.json").exists()
+    assert not caplog.records
+
+
+def test_a_step_that_cannot_be_deleted_does_not_fail_a_save(folder, monkeypatch):
+    def refuse(path, **options):
+        raise PermissionError(path)
+
+    monkeypatch.setattr(shutil, "rmtree", refuse)
+    assert load(save(folder, TREE, keep=1), TREE).step == 11
+
+
+def test_a_folder_that_cannot_be_made(folder):
+    with pytest.raises(OSError, match="step-0 could not be written"):
+        save(folder / "step-9/index.json/run", TREE)
+
+
 def _donated():
     array = jnp.ones(3)
     array.delete()
@@ -126,7 +155,8 @@ def _donated():
         (lambda f: load(f, {"w": jnp.ones(4)}, strict=False), r"shape \(3,\) in the checkpoint"),
         (lambda f: load(f, {"w": jnp.ones((2, 3))}), "Under pmap, save and load one replica"),
         (lambda f: load(f, {"w": jnp.ones(3, "bfloat16")}), "float32 in the checkpoint and bfloat"),
-        (lambda f: save("gs://bucket", TREE), "use a local or mounted folder"),
+        (lambda f: save("ftp://folder", TREE), "use a local or mounted folder, or gs://"),
+        (lambda f: save("gs://", TREE), "use a local or mounted folder, or gs://BUCKET/NAME"),
         (lambda f: save(TREE, f), "folder is .*; use a path"),
         (lambda f: save(f / "step-9", TREE), "which is a checkpoint"),
         (lambda f: save(f, TREE, keep=0), "keep is 0"),

@@ -1,8 +1,8 @@
-"""Joining other processes, and choosing the devices of a run."""
+"""Joining other processes, and choosing the JAX devices of a run."""
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -40,16 +40,13 @@ def find(
     # A batch script has the job's counts too, but is one process. Only srun's tasks have a step.
     if nodes := environment.get("SLURM_STEP_NODELIST"):
         tasks = variable("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
-        port = (
-            61440 + ((variable("SLURM_JOB_ID") or 0) + 97 * (variable("SLURM_STEP_ID") or 0)) % 4096
-        )
+        job, step = variable("SLURM_JOB_ID") or 0, variable("SLURM_STEP_ID") or 0
+        port = 61440 + (job + 97 * step) % 4096  # Jobs that share a node need different ports.
         address = address or f"{_first_node(nodes)}:{port}"
-        count, number = (
-            tasks if count is None else count,
-            variable("SLURM_PROCID") if number is None else number,
-        )
-        has_own = re.fullmatch(r"[^,]+", environment.get("CUDA_VISIBLE_DEVICES", ""))
-        if (tasks or 1) > (variable("SLURM_STEP_NUM_NODES") or 1) and not has_own:
+        count = tasks if count is None else count
+        number = variable("SLURM_PROCID") if number is None else number
+        has_one_gpu = re.fullmatch(r"[^,]+", environment.get("CUDA_VISIBLE_DEVICES", ""))
+        if (tasks or 1) > (variable("SLURM_STEP_NUM_NODES") or 1) and not has_one_gpu:
             devices = [variable("SLURM_LOCALID") or 0]  # Tasks that share a node take a GPU each.
     elif not is_asked:
         return None
@@ -63,9 +60,8 @@ def find(
     if not (parts := re.fullmatch(r".+:(\d+)", address)) or not 0 < int(parts[1]) < 2**16:
         raise ValueError(f"{_FLAGS[0]} is {address!r}; write the first process's HOST:PORT")
     count = checks.integer(_FLAGS[1], count, at_least=1)
-    return Cluster(
-        address, count, checks.integer(_FLAGS[2], number, at_least=0, at_most=count - 1), devices
-    )
+    number = checks.integer(_FLAGS[2], number, at_least=0, at_most=count - 1)
+    return Cluster(address, count, number, devices)
 
 
 def _first_node(nodes: str) -> str:
@@ -75,27 +71,27 @@ def _first_node(nodes: str) -> str:
 
 def join(cluster: Cluster) -> None:
     """Wait for the other processes. JAX's own detection is off: it can query a cloud's server."""
-    jax.config.update("jax_enable_preemption_service", False)  # It would swallow SIGTERM.
+    # The preemption service would swallow SIGTERM.
+    jax.config.update("jax_enable_preemption_service", False)  # type: ignore[no-untyped-call]
     address = cluster.coordinator_address
+    is_loopback = _LOOPBACK.fullmatch(address.rpartition(":")[0])
     jax.distributed.initialize(
         **cluster._asdict(),
         cluster_detection_method="deactivate",
-        coordinator_bind_address=address
-        if _LOOPBACK.fullmatch(address.rpartition(":")[0])
-        else None,
+        coordinator_bind_address=address if is_loopback else None,
     )
 
 
-def devices(limit: int | None) -> list[Any]:
-    """Return the devices of all processes, at most `limit` of each."""
+def devices(limit: int | None) -> list[jax.Device]:
+    """Return the JAX devices of all processes, at most `limit` of each."""
     each = [jax.local_devices(process) for process in range(jax.process_count())]
     if limit is not None:
         checks.integer("--devices", limit, at_least=1, at_most=min(map(len, each)))
-    return [device for own in each for device in own[:limit]]
+    return [device for local in each for device in local[:limit]]
 
 
-def mesh(devices: list[Any], batch_size: int) -> Mesh | None:
-    """Return the mesh over which batches are split, or None for one device."""
+def mesh(devices: list[jax.Device], batch_size: int) -> Mesh | None:
+    """Return the mesh over which batches are split, or None for one JAX device."""
     if rest := batch_size % (count := len(devices)):
         raise ValueError(
             f"training.batch_size is {batch_size}, which {count} devices do not divide; use"

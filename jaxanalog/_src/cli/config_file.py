@@ -5,7 +5,6 @@ import os
 import tomllib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from jaxanalog import aihwkit
 from jaxanalog._src.base import checks, toml_files
@@ -14,10 +13,11 @@ from jaxanalog._src.cli.experiment import Experiment
 from jaxanalog._src.cli.user_code import Importer, module_of
 from jaxanalog._src.storage import config_tables as tables
 from jaxanalog._src.storage.checkpoint.own_code import code_in
-from jaxanalog._src.storage.config_tables import Resolve, flat
+from jaxanalog._src.storage.config_tables import Resolve, Table, flat
 
 _FOLDER = "data.folder"
 _STARTS = (".preset", ".kind", "algorithm.name")
+"""The endings of the settings that choose what a table starts from."""
 _DEMO = Experiment()
 _AIHWKIT = "aihwkit"
 _WRITING = ("device", "pulses")
@@ -36,13 +36,14 @@ def load(
 
     Args:
         path: The config file.
-        overrides: They may import code.
+        overrides: The arguments of `--set`. They may name code to import.
         is_named: Whether the user named the config file, which only then may import code.
-        modules: Those that any file may import.
-        files: They take the place of the config's tables of their names, before the overrides.
+        modules: The modules whose code any file may name.
+        files: A `device` or a `memory` file. It replaces the config's table of that name, before
+            the overrides apply.
     """
     stored = _settings(toml_files.read(path), path) if path else {}
-    replacing = {file: _only(name, file) for name, file in files.items() if file}
+    replacing = {file: _single_table(name, file) for name, file in files.items() if file}
     changes = _changes(overrides, files)
     given = {k: v for settings in (*replacing.values(), changes) for k, v in settings.items()}
     # A new start replaces the file's whole table, whose fields would otherwise hide it.
@@ -54,9 +55,9 @@ def load(
     prefixes = tuple(f"{table}." for table in restarted)
     kept = {k: v for k, v in stored.items() if not k.startswith(prefixes) and k not in given}
 
-    own = {*_texts(changes), *_texts(kept if is_named else {})}
+    trusted = {*_texts(changes), *_texts(kept if is_named else {})}
     sources = ({path: kept} | replacing).items()
-    foreign = {text: file for file, one in sources for text in _texts(one) if text not in own}
+    foreign = {text: file for file, one in sources for text in _texts(one) if text not in trusted}
     importer = Importer(foreign, modules)
     experiment = _build(tables.nested(kept | given), importer)
     for field, name in _factories(experiment).items():
@@ -65,8 +66,9 @@ def load(
     return experiment
 
 
-def _changes(overrides: Sequence[str], files: dict[str, Path | None]) -> dict[str, Any]:
-    given: dict[str, Any] = {}
+def _changes(overrides: Sequence[str], files: dict[str, Path | None]) -> Table:
+    """Return the settings that `--set` gives, by dotted name."""
+    given: Table = {}
     for override in overrides:
         name, equals, text = override.partition("=")
         if not equals or not name.strip():
@@ -78,7 +80,7 @@ def _changes(overrides: Sequence[str], files: dict[str, Path | None]) -> dict[st
     return given
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _texts(value: object) -> Iterator[str]:
     """Yield every value that is text, within any tables and lists."""
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
@@ -92,21 +94,21 @@ def _factories(experiment: Experiment) -> dict[str, str]:
     return {field: name for field, name in names.items() if name}
 
 
-def code_of(experiment: Experiment) -> dict[str, Any]:
+def code_of(experiment: Experiment) -> dict[str, object]:
     """Return the user's classes and functions in an experiment, by name."""
     return {name_of(code.item): code.item for code in code_in({"": experiment}).values()}
 
 
 def modules_of(experiment: Experiment) -> list[str]:
-    """Return the modules that an experiment's own config file names."""
+    """Return the modules of the user's that an experiment needs to import."""
     return sorted(set(map(module_of, [*code_of(experiment), *_factories(experiment).values()])))
 
 
-def rebuilt(stored: dict[str, Any], like: Experiment = _DEMO) -> Experiment:
-    """Return the experiment of a run's stored tables. Any code must be that of `like`."""
+def rebuilt(stored: Table, like: Experiment = _DEMO) -> Experiment:
+    """Return the experiment of a run's stored tables. object code must be that of `like`."""
     at_hand = code_of(like)
 
-    def resolve(field: str, name: str) -> Any:
+    def resolve(field: str, name: str) -> object:
         if name not in at_hand:
             raise ValueError(
                 f"{field} was {name!r} when the run began, and is not now; resume it unchanged, or"
@@ -118,7 +120,7 @@ def rebuilt(stored: dict[str, Any], like: Experiment = _DEMO) -> Experiment:
 
 
 def loads(text: str, path: Path, like: Experiment = _DEMO) -> Experiment:
-    """Return `rebuilt` of TOML that was found at a path."""
+    """Return the experiment of a run's stored TOML. object code must be that of `like`."""
     return rebuilt(toml_files.loads(text, path), like)
 
 
@@ -127,24 +129,26 @@ def dumps(experiment: Experiment) -> str:
     return toml_files.dumps(tables_of(experiment))
 
 
-def tables_of(experiment: Experiment) -> dict[str, Any]:
-    """Return every field, in the tables that a file has."""
+def tables_of(experiment: Experiment) -> Table:
+    """Return every field of an experiment, in the tables that a config file has."""
     settings = tables.dump(experiment)
-    settings |= {name: settings["algorithm"].pop(name) for name in _WRITING}
+    algorithm, data = tables.dump(experiment.algorithm), tables.dump(experiment.data)
+    writing = {name: algorithm.pop(name) for name in _WRITING}
     if experiment.data.folder is None:
-        del settings["data"]["folder"]
-    return settings
+        del data["folder"]
+    return settings | {"algorithm": algorithm, "data": data} | writing
 
 
-def _settings(stored: dict[str, Any], path: Path) -> dict[str, Any]:
+def _settings(stored: Table, path: Path) -> Table:
+    """Return a config file's settings by dotted name, with an absolute data folder."""
     if not (settings := flat(stored)):
         raise ValueError(f"{path} holds no settings; fill it in, or leave it out to run the demo")
-    if isinstance(settings.get(_FOLDER), str):
-        settings[_FOLDER] = _absolute(settings[_FOLDER], path.parent)
+    if isinstance(folder := settings.get(_FOLDER), str):
+        settings[_FOLDER] = _absolute(folder, path.parent)
     return settings
 
 
-def _only(name: str, path: Path) -> dict[str, Any]:
+def _single_table(name: str, path: Path) -> Table:
     """Return the settings of a file that holds one table."""
     if list(stored := toml_files.read(path)) != [name]:
         other = "memory" if name == "device" else "device"
@@ -168,7 +172,7 @@ def _absolute(folder: str, base: Path) -> str:
     return str(checks.utf8_path(_FOLDER, path.resolve()))
 
 
-def _parse(text: str) -> Any:
+def _parse(text: str) -> object:
     """Read a value as TOML, as a Python number or boolean, or else as bare text."""
     text = text.strip()
     spelled = text.lower() if text.lower() in ("true", "false") else text
@@ -180,7 +184,7 @@ def _parse(text: str) -> Any:
     return text
 
 
-def _build(settings: dict[str, Any], resolve: Resolve) -> Experiment:
+def _build(settings: Table, resolve: Resolve) -> Experiment:
     start = _DEMO
     if _AIHWKIT in settings:
         name = checks.choice(_AIHWKIT, settings.pop(_AIHWKIT), options=aihwkit.preset_names())
@@ -188,9 +192,10 @@ def _build(settings: dict[str, Any], resolve: Resolve) -> Experiment:
         if setup.memory is None:
             start = start.replace(tile=setup.tile, algorithm=setup._rule)
         else:
-            own = {"tile": setup.tile, "memory": setup.memory, "training.method": "hardware_aware"}
-            is_aware = flat(settings).get("training.method", "hardware_aware") == "hardware_aware"
-            start = start.replace(own | ({"hardware_aware": setup._rule} if is_aware else {}))
+            changes: Table = {"training.method": "hardware_aware"}
+            if flat(settings).get("training.method", "hardware_aware") == "hardware_aware":
+                changes["hardware_aware"] = setup._rule
+            start = start.replace(changes, tile=setup.tile, memory=setup.memory)
     writing = {
         name: tables.build(
             f"{name}.", getattr(start.algorithm, name), settings.pop(name, {}), resolve

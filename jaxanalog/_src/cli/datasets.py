@@ -2,30 +2,18 @@
 
 import gzip
 import math
-import re
-import zipfile
-import zlib
 from collections.abc import Mapping
 from importlib import resources
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxanalog._src.base import checks
-from jaxanalog._src.cli import cifar, user_code
+from jaxanalog._src.cli import dataset_files, user_code
+from jaxanalog._src.cli.dataset_files import Stored
 
-_AGAIN = "download or copy it again"
 _MAX_CLASSES = 100_000
-
-# The four arrays: how each is named in an .npz, and the end of its IDX file's name.
-_PARTS = {
-    ("x_train", "train_images"): r"train[-_.]images[-_.]idx3[-_.]ubyte",
-    ("y_train", "train_labels"): r"train[-_.]labels[-_.]idx1[-_.]ubyte",
-    ("x_test", "test_images"): r"(t10k|test)[-_.]images[-_.]idx3[-_.]ubyte",
-    ("y_test", "test_labels"): r"(t10k|test)[-_.]labels[-_.]idx1[-_.]ubyte",
-}
-_IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
 class Examples(NamedTuple):
@@ -47,21 +35,15 @@ class Dataset(NamedTuple):
         return int(max(self.train.labels.max(), self.test.labels.max())) + 1
 
 
-class _Stored(NamedTuple):
-    """An array as a file holds it, and its name for errors."""
-
-    name: str
-    array: np.ndarray
-
-
 def load(folder: str | None, pixels: bool | None = None) -> Dataset:
     """Return the data in a folder, or the packaged digits for None.
 
-    `pixels` says whether they are divided by 255. With None, the files say.
+    `pixels` says whether the inputs are divided by 255. With None, they are if the files hold
+    images of bytes.
     """
     if folder is None:
         return _digits()
-    stored, holds_images = _find(Path(folder))
+    stored, holds_images = dataset_files.read(Path(folder))
     data = _dataset(stored, are_images=True)
     if pixels is None:
         inputs = [one.array for one in stored[::2]]
@@ -94,8 +76,8 @@ def _as_pixels(data: Dataset) -> Dataset:
 
 def from_factory(name: str, are_images: bool, pixels: bool | None = None) -> Dataset:
     """Return the arrays of the user's function, in their own shapes unless they must be images."""
-    given: Any = user_code.call("data.factory", name)
-    names = [names[0] for names in _PARTS]
+    given = user_code.call("data.factory", name)
+    names = [names[0] for names in dataset_files.PARTS]
     if isinstance(given, Mapping):
         given = [given[key] for key in names if key in given]
     elif isinstance(given, tuple | list) and all(isinstance(p, tuple | list) for p in given):
@@ -106,11 +88,11 @@ def from_factory(name: str, are_images: bool, pixels: bool | None = None) -> Dat
             " y_test)), or a dict with those four names"
         )
     pairs = zip(names, given, strict=True)
-    data = _dataset([_Stored(f"{k} of {name}", np.asarray(a)) for k, a in pairs], are_images)
+    data = _dataset([Stored(f"{k} of {name}", np.asarray(a)) for k, a in pairs], are_images)
     return _as_pixels(data) if pixels else data
 
 
-def _dataset(stored: list[_Stored], are_images: bool) -> Dataset:
+def _dataset(stored: list[Stored], are_images: bool) -> Dataset:
     x_train, y_train, x_test, y_test = stored
     train, test = _examples(x_train, y_train, are_images), _examples(x_test, y_test, are_images)
     if train.images.shape[1:] != test.images.shape[1:]:
@@ -129,7 +111,7 @@ def augmented(rng: np.random.Generator, images: np.ndarray) -> np.ndarray:
     rows = rng.integers(0, 2 * down + 1, (n, 1)) + np.arange(height)
     columns = rng.integers(0, 2 * along + 1, (n, 1)) + np.arange(width)
     columns = np.where(rng.random((n, 1)) < 0.5, columns[:, ::-1], columns)
-    return padded[np.arange(n)[:, None, None], rows[:, :, None], columns[:, None]]
+    return np.asarray(padded[np.arange(n)[:, None, None], rows[:, :, None], columns[:, None]])
 
 
 def _digits() -> Dataset:
@@ -140,94 +122,17 @@ def _digits() -> Dataset:
     return Dataset(*(Examples(images[part], labels[part]) for part in (~held_out, held_out)))
 
 
-def _find(path: Path) -> tuple[list[_Stored], bool]:
-    """Return the four arrays, and whether their format is one for images."""
-    if path.is_file() and path.suffix.lower() == ".npz":
-        return _read_npz(path), False
-    if (arrays := cifar.find(path)) is not None:
-        return [_Stored(str(path), array) for array in arrays], True
-    if not path.is_dir():
-        hidden = f", with {unseen}" if (unseen := checks.unseen(str(path))) else ""
-        raise ValueError(
-            f"data.folder is {str(path)!r}{hidden}, which is not a folder; name one that holds"
-            " IDX files, CIFAR-10 or an .npz, with --set data.folder=PATH"
-        )
-    files = sorted(f for f in path.iterdir() if f.is_file() and not f.name.startswith("."))
-    matches = [
-        [f for f in files if re.search(rf"{pattern}(\.gz)?$", f.name, re.IGNORECASE)]
-        for pattern in _PARTS.values()
-    ]
-    archives = [f for f in files if f.suffix.lower() == ".npz"]
-    if archives and not all(matches):
-        if len(archives) > 1:
-            raise ValueError(f"{path} has several .npz files; set data.folder to one of them")
-        return _read_npz(archives[0]), False
-    usual = ("train-images-idx3", "train-labels-idx1", "t10k-images-idx3", "t10k-labels-idx1")
-    for name, found in zip(usual, matches, strict=True):
-        if not found:
-            raise ValueError(
-                f"{path} has no {name}-ubyte, gzipped or not, and no .npz; add the file,"
-                " or name another folder with --set data.folder=PATH"
-            )
-        if len({f.name.lower().removesuffix(".gz") for f in found}) > 1:
-            names = " and ".join(f.name for f in found)
-            raise ValueError(f"{path} has {names}; keep one data set in a folder")
-    return [_read_idx(found[0]) for found in matches], True
-
-
-def _read_idx(path: Path) -> _Stored:
-    raw = path.read_bytes()
-    try:
-        while raw.startswith(b"\x1f\x8b"):  # A browser may add or remove the compression.
-            raw = gzip.decompress(raw)
-    except (EOFError, gzip.BadGzipFile, zlib.error):
-        raise ValueError(f"{path} is a truncated or damaged gzip file; {_AGAIN}") from None
-    if len(raw) >= 4 and (raw[:2] != b"\0\0" or raw[2] not in _IDX_TYPES):
-        raise ValueError(f"{path} is not an IDX file: it starts with {raw[:8]!r}; {_AGAIN}")
-    if len(raw) < 4 or len(raw) < (start := 4 + 4 * raw[3]):
-        raise ValueError(f"{path} is truncated within its header; {_AGAIN}")
-    shape, dtype = np.frombuffer(raw[4:start], ">u4").tolist(), np.dtype(_IDX_TYPES[raw[2]])
-    expected = start + math.prod(shape) * dtype.itemsize
-    if len(raw) != expected:
-        state = "truncated" if len(raw) < expected else "too long"
-        raise ValueError(f"{path} is {state}: {len(raw)} bytes, not {expected}; {_AGAIN}")
-    return _Stored(str(path), np.frombuffer(raw, dtype, offset=start).reshape(shape))
-
-
-def _read_npz(path: Path) -> list[_Stored]:
-    with path.open("rb") as file:
-        starts_well = file.read(2) == b"PK"
-    if not starts_well or not zipfile.is_zipfile(path):
-        raise ValueError(f"{path} is truncated, or not an .npz file; {_AGAIN}")
-    stored = []
-    with np.load(path, allow_pickle=False) as archive:
-        keys = {key.lower(): key for key in archive.files}
-        for names in _PARTS:
-            key = next((keys[name] for name in names if name in keys), None)
-            if key is None:
-                raise ValueError(
-                    f"{path} has no array {names[0]}, only {archive.files};"
-                    " save x_train, y_train, x_test and y_test"
-                )
-            try:
-                stored.append(_Stored(f"{key} in {path}", np.asarray(archive[key])))
-            except (EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-                raise ValueError(
-                    f"{key} in {path} cannot be read ({error}); save it again as a numeric array"
-                ) from None
-    return stored
-
-
 def _are_tokens(array: np.ndarray) -> bool:
-    """Bytes are taken for pixels."""
+    """Return whether an array holds token numbers: integers, but not bytes, which are pixels."""
     return array.dtype.kind in "iu" and array.dtype != np.uint8
 
 
 def _are_counts(array: np.ndarray) -> bool:
+    """Return whether an array holds only whole numbers that are not negative."""
     return bool(array.min() >= 0 and (array == np.floor(array)).all())
 
 
-def _examples(images: _Stored, labels: _Stored, are_images: bool) -> Examples:
+def _examples(images: Stored, labels: Stored, are_images: bool) -> Examples:
     for name, array in (images, labels):
         if array.dtype.kind not in "buif" or not array.size or not np.isfinite(array).all():
             raise ValueError(f"{name} is empty, or has values that are not finite numbers; mend it")
@@ -241,7 +146,8 @@ def _examples(images: _Stored, labels: _Stored, are_images: bool) -> Examples:
     return Examples(x, y)
 
 
-def _as_images(stored: _Stored) -> np.ndarray:
+def _as_images(stored: Stored) -> np.ndarray:
+    """Return flat, grey or channels-first images as float32 `[n, height, width, channels]`."""
     x = stored.array.astype(np.float32)
     if x.ndim == 2:
         side = math.isqrt(x.shape[1])
@@ -254,7 +160,8 @@ def _as_images(stored: _Stored) -> np.ndarray:
     return np.moveaxis(x, 1, 3) if channels_first else x
 
 
-def _as_labels(stored: _Stored) -> np.ndarray:
+def _as_labels(stored: Stored) -> np.ndarray:
+    """Return class numbers, a column of them or one-hot rows as int32 `[n]`."""
     y: np.ndarray = stored.array.astype(np.float64)
     if y.ndim == 2 and y.shape[1] == 1:
         y = y[:, 0]

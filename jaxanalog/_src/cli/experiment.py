@@ -1,7 +1,6 @@
 """What a run is made of. The defaults are the demo."""
 
 import dataclasses
-from typing import Any
 
 from jaxanalog import TileConfig, presets
 from jaxanalog._src.base import checks
@@ -15,16 +14,14 @@ from jaxanalog._src.write.optim.hardware_aware import Constraints
 ACTIVATIONS = ("relu", "sigmoid", "tanh")
 METHODS = ("in_memory", "hardware_aware", "digital")
 _MOST_CHIP_TESTS = 1_000_000
-"""A run holds a list of them all, and a result for each."""
+"""The most chips times reading times. A run holds a list of all such tests, and their results."""
+_IMPORT_PATH = "an import path, 'module:name'"
 
 
-def _sizes(default: tuple[int, ...]) -> Any:
+def _sizes(default: tuple[int, ...]) -> tuple[int, ...]:
     limits = {"at_least_one": False, "at_least": 1, "at_most": 2**24}
-    return setting(default, checks.several, each=checks.integer, **limits)
-
-
-def _factory() -> Any:
-    return setting(None, checks.instance, kind=str, example="an import path, 'module:name'")
+    field: tuple[int, ...] = setting(default, checks.several, each=checks.integer, **limits)
+    return field
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -32,7 +29,7 @@ class Data(Config):
     """Where the examples are. Without a folder or a factory, they are the digits in the package."""
 
     folder: str | None = setting(None, checks.instance, kind=str, example="a path in quotes")
-    factory: str | None = _factory()
+    factory: str | None = setting(None, checks.instance, kind=str, example=_IMPORT_PATH)
     pixels: bool | None = setting(None, checks.flag)
     augment: bool = setting(False, checks.flag)
 
@@ -54,7 +51,7 @@ class Model(Config):
     hidden: tuple[int, ...] = _sizes((64,))
     activation: str = setting("tanh", checks.choice, options=ACTIVATIONS)
     resnet_depth: int | None = setting(None, checks.integer, at_least=8, at_most=1202)
-    factory: str | None = _factory()
+    factory: str | None = setting(None, checks.instance, kind=str, example=_IMPORT_PATH)
     digital: tuple[str, ...] = setting(
         (), checks.several, each=checks.instance, at_least_one=False, kind=str, example="a path"
     )
@@ -92,7 +89,7 @@ class Training(Config):
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Deployment(Config):
-    """The chips that the trained networks are tested on."""
+    """How many chips the trained networks are tested on, and at what times after programming."""
 
     chips: int = setting(10, checks.integer, at_least=1)
     seconds: tuple[float, ...] = setting(
@@ -131,8 +128,8 @@ class Experiment(Config):
             "hardware_aware": ("training.method='hardware_aware'", method == "hardware_aware"),
             "deployment": ("a memory, such as memory.preset='pcm_memory'", self.memory),
         }
-        for name, (need, is_met) in needs.items():
-            if not is_met and getattr(self, name) != getattr(Experiment, name):
+        for name, (need, is_satisfied) in needs.items():
+            if not is_satisfied and getattr(self, name) != getattr(Experiment, name):
                 tables = "algorithm, device or pulses" if name == "algorithm" else name
                 raise ValueError(f"{tables} is set, which needs {need}; set that, or leave it out")
         if method == "digital" and not self.memory:
@@ -146,5 +143,6 @@ class Experiment(Config):
             raise ValueError(
                 "deployment.calibration needs tile.input_range or tile.adc_range; set one"
             )
-        for time in self.deployment.seconds if self.memory else ():
-            check_seconds(self.memory, time, "deployment.seconds")  # type: ignore[arg-type]
+        if self.memory:
+            for time in self.deployment.seconds:
+                check_seconds(self.memory, time, "deployment.seconds")

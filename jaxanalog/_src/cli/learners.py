@@ -1,35 +1,43 @@
 """A network of either Flax API, with its optimizer, behind one interface."""
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import linen, nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxanalog as ja
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import processes
 from jaxanalog._src.frontends.nnx.nnx_crossbars import copied
 from jaxanalog._src.write.optim.pulsed_state import is_pulsed
 
-Parts = tuple[Any, Any, Array | None]
+Parts = tuple[PyTree, PyTree, Array | None]
 """A model, its optimizer, and in Linen the key of its noise."""
+Batch = Array | np.ndarray
+Rules = Sequence[tuple[str, None]]
+"""The paths of layers that stay digital, as `convert` takes them."""
 
 
-def _loss(logits: Any, labels: Array) -> Array:
-    return optax.losses.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+def _loss(logits: Array, labels: Batch) -> Array:
+    return jnp.mean(optax.losses.softmax_cross_entropy_with_integer_labels(logits, labels))
 
 
-def _settled(params: Any, opt_state: Any) -> Any:
+def _settled(params: PyTree, opt_state: PyTree) -> PyTree:
+    """Return parameters as their devices hold them, if the optimizer trains in memory."""
     return ja.optim.settle(params, opt_state) if is_pulsed(opt_state) else params
 
 
-def train_step(model: Any, optimizer: nnx.Optimizer, images: Array, labels: Array) -> Array:
+def train_step(
+    model: PyTree, optimizer: "nnx.Optimizer[PyTree]", images: Array, labels: Array
+) -> Array:
     """Take one step, and return the loss before it. Without analog layers this is plain Flax."""
+    loss: Array
     loss, grads = ja.nnx.value_and_grad(lambda model: _loss(model(images), labels))(model)
     optimizer.update(model, grads)
     return loss
@@ -38,29 +46,32 @@ def train_step(model: Any, optimizer: nnx.Optimizer, images: Array, labels: Arra
 class NnxNetwork:
     """An NNX module. `state` is what `ja.inference` and `ja.sweep` take."""
 
-    def __init__(self, state: Any) -> None:
+    def __init__(self, state: PyTree) -> None:
         self.state = state
 
-    def converted(self, tile: ja.TileConfig, rules: Any, key: Array) -> "NnxNetwork":
-        """Return it on tiles."""
+    def converted(self, tile: ja.TileConfig, rules: Rules, key: Array) -> "NnxNetwork":
+        """Return the network on tiles."""
         return NnxNetwork(ja.nnx.convert(self.state, tile, rngs=nnx.Rngs(key), rules=rules))
 
     def evaluating(self) -> "NnxNetwork":
-        """Return it in evaluation mode."""
+        """Return a copy of the network in evaluation mode."""
         model = nnx.clone(self.state)
         model.eval()
         return NnxNetwork(model)
 
-    def logits(self, state: Any, *key_and_images: Array) -> Array:
-        """Evaluate a state that is in evaluation mode. It has its own streams, and needs no key."""
-        return nnx.clone(state)(key_and_images[-1])
+    def logits(self, state: PyTree, *key_and_images: Batch) -> Array:
+        """Return the logits of a module in evaluation mode. It has streams, so a key is ignored."""
+        logits: Array = nnx.clone(state)(key_and_images[-1])
+        return logits
 
-    def gradient(self, key: Array, images: Any, labels: Any) -> Any:
+    def gradient(self, key: Array, images: Batch, labels: Batch) -> PyTree:
         """Return the traces of a batch, in evaluation mode."""
         gradient = ja.nnx.grad(lambda model: _loss(model(images), labels))
         return nnx.jit(gradient)(self.evaluating().state)
 
-    def with_optimizer(self, tx: optax.GradientTransformation) -> tuple[Any, nnx.Optimizer]:
+    def with_optimizer(
+        self, tx: optax.GradientTransformation
+    ) -> tuple[PyTree, "nnx.Optimizer[PyTree]"]:
         """Return a copy of the model in training mode, and its optimizer."""
         model = copied(self.state)
         model.train()
@@ -70,7 +81,7 @@ class NnxNetwork:
     def learner(
         self, tx: optax.GradientTransformation, key: Array, mesh: Mesh | None = None
     ) -> "Learner":
-        """Return it ready to be trained."""
+        """Return a copy of the network with an optimizer, ready to be trained."""
 
         def step(parts: Parts, images: Array, labels: Array) -> tuple[Parts, Array]:
             return parts, train_step(*parts[:2], images, labels)
@@ -85,34 +96,34 @@ class NnxNetwork:
 class LinenNetwork:
     """A Linen module, with its variables as `state`, and an example of its inputs."""
 
-    def __init__(self, module: linen.Module, state: Any, example: Any) -> None:
+    def __init__(self, module: linen.Module, state: PyTree, example: Batch) -> None:
         self._module, self.state, self._example = module, state, example
 
     @classmethod
-    def of(cls, module: linen.Module, key: Array, example: Any) -> "LinenNetwork":
-        """Return it initialised."""
+    def of(cls, module: linen.Module, key: Array, example: Batch) -> "LinenNetwork":
+        """Return a module with its initial variables."""
         return cls(module, module.init(key, example, **_mode(module, False)), example)
 
-    def converted(self, tile: ja.TileConfig, rules: Any, key: Array) -> "LinenNetwork":
-        """Return it on tiles."""
+    def converted(self, tile: ja.TileConfig, rules: Rules, key: Array) -> "LinenNetwork":
+        """Return the network on tiles."""
         options = {"rules": rules, "key": key, **_mode(self._module, False)}
         module, state = ja.linen.convert(self._module, tile, self.state, self._example, **options)
         return LinenNetwork(module, state, self._example)
 
     def evaluating(self) -> "LinenNetwork":
-        """Each call says its mode."""
+        """Return the network itself: in Linen, each call is given its mode."""
         return self
 
-    def logits(self, state: Any, *key_and_images: Array) -> Any:
-        """Evaluate a state, with a key for its noise if it has any."""
+    def logits(self, state: PyTree, *key_and_images: Batch) -> PyTree:
+        """Return the logits for some variables. A key for the noise may precede the images."""
         *keys, images = key_and_images
-        rngs = {"noise": keys[0]} if keys else {}
+        rngs: dict[str, PyTree] = {"noise": keys[0]} if keys else {}
         return self._module.apply(state, images, rngs=rngs, **_mode(self._module, False))
 
-    def gradient(self, key: Array, images: Any, labels: Any) -> Any:
+    def gradient(self, key: Array, images: Batch, labels: Batch) -> PyTree:
         """Return the traces of a batch, in evaluation mode."""
 
-        def loss_of(params: Any) -> Array:
+        def loss_of(params: PyTree) -> Array:
             return _loss(self.logits(self.state | {"params": params}, key, images), labels)
 
         return jax.jit(ja.grad(loss_of))(self.state["params"])
@@ -120,18 +131,18 @@ class LinenNetwork:
     def learner(
         self, tx: optax.GradientTransformation, key: Array, mesh: Mesh | None = None
     ) -> "Learner":
-        """Return it ready to be trained."""
+        """Return a copy of the network with an optimizer, ready to be trained."""
         module, variables = self._module, jax.tree.map(jnp.copy, dict(self.state))
         opt_state = tx.init(variables["params"])
         variables["params"] = _settled(variables["params"], opt_state)
 
-        def step(state: Any, images: Array, labels: Array) -> tuple[Any, Array]:
+        def step(state: PyTree, images: Array, labels: Array) -> tuple[PyTree, Array]:
             variables, opt_state, key = state
             key, *keys = jax.random.split(key, 4)
             options = {"mutable": list(variables), **_mode(module, True)}
             options["rngs"] = dict(zip(("noise", "weight_noise", "dropout"), keys, strict=True))
 
-            def loss_of(params: Any) -> tuple[Array, Any]:
+            def loss_of(params: PyTree) -> tuple[Array, PyTree]:
                 logits, new = module.apply(variables | {"params": params}, images, **options)
                 return _loss(logits, labels), dict(new)
 
@@ -140,17 +151,17 @@ class LinenNetwork:
             new["params"] = optax.apply_updates(new["params"], updates)
             return (new, opt_state, key), loss
 
-        def predict(state: Any, images: Array) -> tuple[Any, Array]:
-            key, own = jax.random.split(state[2])
-            return (*state[:2], key), self.logits(state[0], own, images)
+        def predict(state: PyTree, images: Array) -> tuple[PyTree, Array]:
+            key, noise_key = jax.random.split(state[2])
+            return (*state[:2], key), self.logits(state[0], noise_key, images)
 
-        def network(variables: Any) -> LinenNetwork:
+        def network(variables: PyTree) -> LinenNetwork:
             return LinenNetwork(module, variables, self._example)
 
         return Learner((variables, opt_state, jnp.copy(key)), step, predict, network, mesh)
 
 
-def _mode(module: linen.Module, is_training: bool) -> dict[str, Any]:
+def _mode(module: linen.Module, is_training: bool) -> dict[str, PyTree]:
     """Return the keywords that tell a module whether it is being trained, if it takes any."""
     flags = {"train": is_training, "training": is_training, "deterministic": not is_training}
     return {k: v for k, v in flags.items() if k in inspect.signature(module.__call__).parameters}
@@ -162,34 +173,42 @@ AnyNetwork = NnxNetwork | LinenNetwork
 class Learner:
     """A model and its optimizer, kept as a flat list of arrays that each call donates.
 
-    `nnx.jit` would walk both objects in Python at every step. On a mesh, each device has a copy of
-    the arrays, and a share of each batch.
+    `nnx.jit` would walk both objects in Python at every step. On a mesh, each JAX device has a copy
+    of the arrays, and a share of each batch.
+
+    Attributes:
+        step: `step(images, labels)` trains on a batch, and returns the loss before that.
+        predict: `predict(images)` returns the logits.
+        replicas: The number of JAX devices that share a batch.
     """
 
     def __init__(
         self,
         parts: Parts,
-        step: Callable[..., Any],
-        predict: Callable[..., Any],
-        network: Callable[[Any], AnyNetwork],
+        step: Callable[[Parts, Array, Array], tuple[Parts, Array]],
+        predict: Callable[[Parts, Array], tuple[Parts, Array]],
+        network: Callable[[PyTree], AnyNetwork],
         mesh: Mesh | None,
     ) -> None:
-        self._arrays: list[Any] = []
+        self._arrays: list[PyTree] = []
         self._graph = nnx.graphdef(parts) if isinstance(parts[0], nnx.Module) else None
         self._structure = jax.tree.structure(self._state(parts))
         self._mesh, self._network, self.replicas = mesh, network, mesh.size if mesh else 1
-        self._whole = mesh and NamedSharding(mesh, PartitionSpec())
+        self._replicated = mesh and NamedSharding(mesh, PartitionSpec())  # type: ignore[no-untyped-call]
         self.step, self.predict, self.parts = self._compile(step), self._compile(predict), parts
 
-    def _state(self, parts: Parts) -> Any:
+    def _state(self, parts: Parts) -> PyTree:
         return parts if self._graph is None else nnx.state(parts)
 
-    def _parts(self, arrays: list[Any]) -> Parts:
+    def _parts(self, arrays: list[PyTree]) -> Parts:
         state = jax.tree.unflatten(self._structure, arrays)
-        return state if self._graph is None else nnx.merge(self._graph, state, copy=True)
+        parts: Parts = state if self._graph is None else nnx.merge(self._graph, state, copy=True)
+        return parts
 
-    def _compile(self, function: Callable[..., Any]) -> Callable[..., Array]:
-        @jax.jit(donate_argnums=0, out_shardings=self._whole)
+    def _compile(self, function: Callable[..., tuple[Parts, Array]]) -> Callable[..., Array]:
+        """Return `function` of a batch alone, compiled. Each call replaces the kept arrays."""
+
+        @jax.jit(donate_argnums=0, out_shardings=self._replicated)
         def pure(arrays: list[Array], *batch: Array) -> tuple[list[Array], Array]:
             parts, result = function(self._parts(arrays), *batch)
             if len(new := jax.tree.leaves(self._state(parts))) != len(arrays):
@@ -198,10 +217,11 @@ class Learner:
                 )
             return new, result
 
-        def call(*batch: Any) -> Array:
+        def call(*batch: Batch) -> Array:
             if self._mesh:
-                split = NamedSharding(self._mesh, PartitionSpec(self._mesh.axis_names))
+                split = NamedSharding(self._mesh, PartitionSpec(self._mesh.axis_names))  # type: ignore[no-untyped-call]
                 batch = processes.put(batch, split)
+            result: Array
             self._arrays, result = pure(self._arrays, *batch)
             return result
 
@@ -215,14 +235,14 @@ class Learner:
     @parts.setter
     def parts(self, parts: Parts) -> None:
         arrays = jax.tree.leaves(self._state(parts))
-        self._arrays = processes.put(arrays, self._whole) if self._whole else arrays
+        self._arrays = processes.put(arrays, self._replicated) if self._replicated else arrays
 
     @property
     def local_parts(self) -> Parts:
-        """The same, on one device."""
+        """The model and the optimizer as they are now, on one JAX device."""
         return self._parts([processes.local(a) for a in self._arrays])
 
     @property
     def network(self) -> AnyNetwork:
-        """The network as it is now, on one device."""
+        """The network as it is now, on one JAX device."""
         return self._network(self.local_parts[0])

@@ -1,4 +1,4 @@
-"""The command line."""
+"""The command line: its subcommands, and errors as one line with an exit status."""
 
 import argparse
 import functools
@@ -7,7 +7,7 @@ import logging
 import os
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import jax
 
@@ -15,7 +15,7 @@ import jaxanalog
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.jax import processes
 from jaxanalog._src.base.text_table import printable
-from jaxanalog._src.cli import fit_command, presets_command, run_command, stopping
+from jaxanalog._src.cli import fit_command, presets_command, run_command
 
 _COMMANDS = {"run": run_command, "fit": fit_command, "presets": presets_command}
 
@@ -33,10 +33,10 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         texts = {"help": command.HELP, "description": command.DESCRIPTION}
-        own = commands.add_parser(
+        subparser = commands.add_parser(
             name, formatter_class=argparse.RawDescriptionHelpFormatter, **texts
         )
-        command.add_arguments(own)
+        command.add_arguments(subparser)
     return parser
 
 
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _COMMANDS[options.command].run(options)
-    except stopping.StoppedError as stop:
+    except run_command.StoppedError as stop:
         return _fail(processes.shared(stop), str(stop), stop.status)
     except (ValueError, TypeError, FloatingPointError) as error:
         return _fail(error, f"error: {error}")
@@ -69,11 +69,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @functools.cache
 def _hush_abandoned_writes() -> None:
-    """When a save fails, each of Orbax's other writes prints a traceback as it ends."""
+    """Silence the traceback that each of Orbax's other writes prints after one has failed."""
     logging.getLogger("asyncio").addFilter(lambda record: "never retrieved" not in str(record.msg))
     usual = sys.unraisablehook
 
-    def hook(event: Any) -> None:
+    def hook(event: "sys.UnraisableHookArgs") -> None:
         if str(event.exc_value) != "Event loop is closed":
             usual(event)
 
@@ -81,6 +81,7 @@ def _hush_abandoned_writes() -> None:
 
 
 def _fail(error: BaseException, message: str, status: int = 1) -> int:
+    """Print a message once among all processes, and return the exit status."""
     is_joined = jax.distributed.is_initialized()
     is_alone = is_joined and not processes.is_shared(error)
     if is_alone or not is_joined or jax.process_index() == 0:

@@ -1,7 +1,6 @@
 """The digital networks that a config describes."""
 
 import itertools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,19 +8,22 @@ from flax import linen, nnx
 from jax import Array
 
 from jaxanalog._src.base import checks
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.cli import user_code
 from jaxanalog._src.cli.experiment import Model
 
 
-def network(model: Model, shape: tuple[int, ...], classes: int, **options: Any) -> Any:
+def network(
+    model: Model, shape: tuple[int, ...], classes: int, **options: PyTree
+) -> nnx.Module | linen.Module:
     """Return a network for inputs of this shape. `options`, with `rngs`, go to every layer."""
     if model.factory is None:
         return (ResNet if model.resnet_depth else Network)(model, shape, classes, **options)
     offered = {"rngs": options["rngs"], "input_shape": shape, "classes": classes}
-    own = user_code.call("model.factory", model.factory, **offered)
-    if not isinstance(own, nnx.Module | linen.Module):
-        raise TypeError(f"model.factory returns {checks.describe(own)}; return a Flax module")
-    return own
+    module = user_code.call("model.factory", model.factory, **offered)
+    if not isinstance(module, nnx.Module | linen.Module):
+        raise TypeError(f"model.factory returns {checks.describe(module)}; return a Flax module")
+    return module
 
 
 def max_pool(x: Array) -> Array:
@@ -42,11 +44,13 @@ def max_pool(x: Array) -> Array:
 class Network(nnx.Module):
     """An MLP or a LeNet."""
 
-    def __init__(self, model: Model, shape: tuple[int, ...], classes: int, **options: Any) -> None:
+    def __init__(
+        self, model: Model, shape: tuple[int, ...], classes: int, **options: PyTree
+    ) -> None:
         height, width, features = shape
         size = model.kernel_size
         self.activation = model.activation
-        self.convs: nnx.List = nnx.List()
+        self.convs: nnx.List[nnx.Conv] = nnx.List()
         for channels in model.channels:
             height, width = (height - size + 1) // 2, (width - size + 1) // 2
             if min(height, width) < 1:
@@ -76,18 +80,19 @@ class Network(nnx.Module):
 class _Normed(nnx.Module):
     """A 3x3 convolution and its batch normalisation."""
 
-    def __init__(self, n_in: int, n_out: int, stride: int, **options: Any) -> None:
+    def __init__(self, n_in: int, n_out: int, stride: int, **options: PyTree) -> None:
         self.conv = nnx.Conv(n_in, n_out, (3, 3), stride, padding=1, use_bias=False, **options)
         self.norm = nnx.BatchNorm(n_out, momentum=0.9, rngs=options["rngs"])
 
     def __call__(self, x: Array) -> Array:
-        return self.norm(self.conv(x))
+        normed: Array = self.norm(self.conv(x))
+        return normed
 
 
 class _Block(nnx.Module):
-    """If it doubles the channels it halves the image, and its shortcut adds channels of zeros."""
+    """A residual block. One that doubles the channels halves the image, and pads its shortcut."""
 
-    def __init__(self, n_in: int, n_out: int, **options: Any) -> None:
+    def __init__(self, n_in: int, n_out: int, **options: PyTree) -> None:
         self.stride = n_out // n_in
         self.first = _Normed(n_in, n_out, self.stride, **options)
         self.second = _Normed(n_out, n_out, 1, **options)
@@ -100,7 +105,9 @@ class _Block(nnx.Module):
 class ResNet(nnx.Module):
     """The network for CIFAR-10 of He et al., CVPR 2016: three stages of 16, 32 and 64 channels."""
 
-    def __init__(self, model: Model, shape: tuple[int, ...], classes: int, **options: Any) -> None:
+    def __init__(
+        self, model: Model, shape: tuple[int, ...], classes: int, **options: PyTree
+    ) -> None:
         widths = [16, *(n for n in (16, 32, 64) for _ in range((model.resnet_depth or 0) // 6))]
         self.stem = _Normed(shape[-1], 16, 1, **options)
         self.blocks = nnx.List(_Block(*pair, **options) for pair in itertools.pairwise(widths))

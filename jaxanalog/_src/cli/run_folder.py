@@ -21,6 +21,7 @@ from jaxanalog.plot import sweep
 RUNS, CONFIG = Path("runs"), "config.toml"
 _LOCK = ".lock"
 Metrics = Sequence[dict[str, float]]
+"""A row for each epoch, with each network's loss and accuracy."""
 _STYLES = {"analog": ("#D55E00", "o-"), "digital": ("#0072B2", "s--")}
 
 
@@ -93,7 +94,7 @@ def write_metrics(path: Path, metrics: Metrics) -> None:
         writer.writerows(metrics)
 
 
-def plot(path: Path, metrics: Metrics) -> None:
+def plot_curves(path: Path, metrics: Metrics) -> None:
     """Draw the learning curves of the networks."""
     figure = Figure(figsize=(9, 3.6), layout="constrained")
     panels = (

@@ -1,25 +1,29 @@
 """Training a network on tiles beside its digital twin."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
 
 import jax
 import numpy as np
 import optax
+import psutil
 from flax import nnx
 from jax import Array
 from jax.sharding import Mesh
 
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import processes
 from jaxanalog._src.cli.datasets import Dataset, Examples, augmented
 from jaxanalog._src.cli.experiment import Experiment
 from jaxanalog._src.cli.learners import AnyNetwork, Learner, LinenNetwork, NnxNetwork
-from jaxanalog._src.cli.network import network
+from jaxanalog._src.cli.network import Network, network
 from jaxanalog._src.write.optim.algorithms import by_name
 from jaxanalog._src.write.optim.hardware_aware import constrained
 
 TEST_BATCH = 500
 _MOST_STEPS = 2**31 - 1
+_COPIES = 3
+"""Every run holds the first weights, those in training, and their gradients."""
 
 
 def accuracy(learner: Learner, examples: Examples) -> float:
@@ -37,34 +41,59 @@ def _keys(experiment: Experiment) -> Array:
     return jax.random.split(jax.random.key(experiment.seed), 3)
 
 
-def digital_network(experiment: Experiment, data: Dataset, **options: Any) -> AnyNetwork:
+def digital_network(experiment: Experiment, data: Dataset, **options: PyTree) -> AnyNetwork:
     """Return the experiment's digital model. `options` go to each of a built-in one's layers."""
     key, example = _keys(experiment)[0], data.train.images[:2]
     module = network(
         experiment.model, example.shape[1:], data.classes, rngs=nnx.Rngs(key), **options
     )
     try:
-        own = (
+        digital = (
             NnxNetwork(module)
             if isinstance(module, nnx.Module)
             else LinenNetwork.of(module, key, example)
         )
-        found = jax.eval_shape(own.logits, own.evaluating().state, example)
+        found = jax.eval_shape(digital.logits, digital.evaluating().state, example)
     except (TypeError, ValueError) as error:
         raise ValueError(
             f"model.factory's module fails on inputs of shape {example.shape} ({error}); make it"
             " take one batch of the data"
         ) from None
-    shape: Any = getattr(found, "shape", ())
+    shape: tuple[int, ...] = getattr(found, "shape", ())
     if len(shape) != 2 or shape[0] != len(example) or shape[1] < data.classes:
         raise ValueError(
             f"model.factory's module returns {found} for {len(example)} inputs; return the logits"
             f" of the {data.classes} classes"
         )
-    return own
+    return digital
 
 
-def on_tiles(experiment: Experiment, digital: AnyNetwork) -> Any:
+def _capacity(device: jax.Device) -> int:
+    """Return the bytes of a JAX device's memory. A CPU's is the host's."""
+    return int((device.memory_stats() or {}).get("bytes_limit") or psutil.virtual_memory().total)
+
+
+def check_fits(experiment: Experiment, data: Dataset, replicas: int) -> None:
+    """Refuse `model.hidden` and `model.channels` if even a low estimate exceeds the RAM."""
+    model, shape = experiment.model, data.train.images.shape[1:]
+    if model.factory or model.resnet_depth:
+        return
+    abstract = nnx.eval_shape(lambda: Network(model, shape, data.classes, rngs=nnx.Rngs(0)))
+    weights = sum(a.size for a in jax.tree.leaves(nnx.state(abstract)))
+    places = (shape[0] - model.kernel_size + 1) * (shape[1] - model.kernel_size + 1)
+    widest = max([0, *model.hidden, *(places * n for n in model.channels[:1])])
+    rows = max(experiment.training.batch_size, min(len(data.test.labels), TEST_BATCH)) // replicas
+    needed, capacity = 4 * (_COPIES * weights + rows * widest), _capacity(jax.local_devices()[0])
+    if needed > capacity:
+        sizes = {name: list(getattr(model, name)) for name in ("channels", "hidden")}
+        named = " and ".join(f"model.{name} is {size}" for name, size in sizes.items() if size)
+        raise ValueError(
+            f"{named or 'the model is one layer'}, which needs over {needed / 1e9:,.1f} GB, and"
+            f" there are {capacity / 1e9:,.1f} GB; use smaller layers"
+        )
+
+
+def on_tiles(experiment: Experiment, digital: AnyNetwork) -> AnyNetwork:
     """Return a network on the experiment's tiles."""
     rules = [(path, None) for path in experiment.model.digital]
     try:
@@ -76,7 +105,7 @@ def on_tiles(experiment: Experiment, digital: AnyNetwork) -> Any:
 def optimizer(experiment: Experiment, steps: int, analog: bool) -> optax.GradientTransformation:
     """Return the optimizer of the analog network or of its twin, for a run of so many steps."""
     training = experiment.training
-    rate: Any = training.learning_rate
+    rate: optax.ScalarOrSchedule = training.learning_rate
     rate = optax.cosine_decay_schedule(rate, steps) if training.schedule == "cosine" else rate
     if analog and training.method == "in_memory":
         return by_name.optimizer(experiment.algorithm, rate, key=_keys(experiment)[2])
@@ -95,14 +124,14 @@ class Progress:
 
     Attributes:
         order: The state of the generator that shuffles and augments, at the start of this epoch.
-        draws: Its state now.
+        draws: The state of that generator now.
         step: The steps taken.
-        losses: Each network's sum over this epoch.
+        losses: The sum of each network's losses over this epoch so far.
         metrics: A row for each finished epoch.
     """
 
-    order: dict[str, Any]
-    draws: dict[str, Any]
+    order: Mapping[str, object]
+    draws: Mapping[str, object]
     step: int = 0
     losses: dict[str, float] = dataclasses.field(default_factory=dict)
     metrics: list[dict[str, float]] = dataclasses.field(default_factory=list)
@@ -138,10 +167,11 @@ class Comparison:
         self.progress = Progress(start, start)
 
     def _next_batch(self) -> tuple[np.ndarray, np.ndarray]:
-        """Images that fill no batch sit their epoch out."""
+        """Return the next images and labels. Those that fill no batch sit their epoch out."""
         (images, labels), progress, bits = self._data.train, self.progress, self._rng.bit_generator
         number, size = progress.step % self.steps_per_epoch, self._experiment.training.batch_size
         if not number or not len(self._batches):
+            # A run that resumes within an epoch shuffles again as it did at that epoch's start.
             progress.order = bits.state = progress.order if number else progress.draws
             order = self._rng.permutation(len(labels))
             self._batches = order[: self.steps_per_epoch * size].reshape(-1, size)

@@ -1,4 +1,4 @@
-"""The user's own code, by import path."""
+"""Importing the classes and functions that a run's settings name, if the user allows it."""
 
 import contextlib
 import functools
@@ -7,7 +7,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from pathlib import Path
 
 from jaxanalog._src.base.code_names import name_of
 
@@ -21,17 +21,17 @@ class Importer:
     """Imports the code that a run's settings name, if the command line allows it.
 
     Args:
-        foreign: The names that only files other than the user's config have, each with its file.
-        modules: Those of `--import`, whose code any file may name.
+        foreign: Each text that occurs only in files other than the user's config, with its file.
+        modules: The modules given to `--import`, whose code any file may name.
     """
 
-    def __init__(self, foreign: Mapping[str, Any], modules: Sequence[str]) -> None:
+    def __init__(self, foreign: Mapping[str, Path | None], modules: Sequence[str]) -> None:
         self._foreign, self._modules, self._used = foreign, modules, set[str]()
 
     def check(self, field: str, name: str) -> None:
         """Refuse a name that the user has not allowed."""
         module = module_of(name)
-        allowing = {own for own in self._modules if f"{module}.".startswith(f"{own}.")}
+        allowing = {parent for parent in self._modules if f"{module}.".startswith(f"{parent}.")}
         self._used |= allowing
         if name in self._foreign and not allowing:
             raise ValueError(
@@ -40,12 +40,14 @@ class Importer:
                 f" --import {module}"
             )
 
-    def __call__(self, field: str, name: str) -> Any:
+    def __call__(self, field: str, name: str) -> object:
         """Return a class, or a function that a config file will list under an importable name."""
         self.check(field, name)
         code = resolve(field, name)
+        if inspect.isclass(code) or not callable(code):
+            return code
         with contextlib.suppress(ValueError):
-            if inspect.isclass(code) or not callable(code) or resolve(field, name_of(code)) is code:
+            if resolve(field, name_of(code)) is code:
                 return code
         return _renamed(name, code)
 
@@ -59,18 +61,18 @@ class Importer:
 
 
 @functools.cache
-def _renamed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _renamed(name: str, function: Callable[..., object]) -> Callable[..., object]:
     """Return a lambda, a closure or a callable object as a function of the name that found it."""
 
     @functools.wraps(function, updated=())
-    def renamed(*arguments: Any, **keywords: Any) -> Any:
+    def renamed(*arguments: object, **keywords: object) -> object:
         return function(*arguments, **keywords)
 
     renamed.__module__, _, renamed.__qualname__ = name.partition(":")
     return renamed
 
 
-def resolve(field: str, name: str) -> Any:
+def resolve(field: str, name: str) -> object:
     """Return what `module:name` names. The current folder is searched last."""
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
@@ -83,10 +85,12 @@ def resolve(field: str, name: str) -> Any:
         ) from None
 
 
-def call(field: str, name: str, **offered: Any) -> Any:
+def call(field: str, name: str, **offered: object) -> object:
     """Call a factory with those of the offered keywords that it names."""
     factory = resolve(field, name)
     try:
+        if not callable(factory):
+            raise TypeError(f"{factory!r} is not a callable object")
         signature = inspect.signature(factory)
         arguments = {key: value for key, value in offered.items() if key in signature.parameters}
         signature.bind(**arguments)

@@ -1,9 +1,10 @@
-"""Configs from and to nested tables of plain values."""
+"""Configs from and to nested tables of plain values, as TOML and JSON files hold them."""
 
 import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn
+from types import ModuleType
+from typing import NamedTuple, NoReturn, TypeVar, cast, overload
 
 import numpy as np
 
@@ -24,14 +25,19 @@ from jaxanalog._src.write.optim.algorithms.by_name import RULES, name_of
 from jaxanalog._src.write.optim.algorithms.rule import Rule
 
 NONE = "none"
-Resolve = Callable[[str, str], Any]
+"""How TOML, which has no null, spells None."""
+T = TypeVar("T")
+C = TypeVar("C", bound=Config)
+Table = dict[str, object]
+"""Plain values, lists and further tables, by name."""
+Resolve = Callable[[str, str], object]
 """`resolve(field, "module:name")` returns a class or a function of the user's."""
 
-_PLAIN = re.compile(r"\b(bool|int|float|str|Literal)\b")
-_NUMBER = re.compile(r"(<class ')?(int|float)('>| \| None)?$")
-_HOLDERS = (devices.Device, cells.Cell)
+_PLAIN_TYPE = re.compile(r"\b(bool|int|float|str|Literal)\b")
+_NUMBER_TYPE = re.compile(r"(<class ')?(int|float)('>| \| None)?$")
+_DEVICE_OR_CELL = (devices.Device, cells.Cell)
 _ONE_DEVICE, _DEVICE_LISTS = ("device", "fast_device", "reference"), ("devices", "middle_devices")
-_PARTS = {
+_OPTIONAL_CONFIGS: dict[str, type[Config]] = {
     "drift": devices.Drift,
     "drift_table": memories.DriftTable,
     "input_range": InputRange,
@@ -41,45 +47,47 @@ _PARTS = {
     "weight_scaling": WeightScaling,
     "wires": Wires,
 }
-"""Fields that can hold a config, though they need not."""
+"""The class of each field that can hold a config, though its default is none."""
 
 
-def _presets(kind: Any) -> dict[str, Any]:
+def _presets(*kinds: type[C]) -> dict[str, C]:
     named = {name: getattr(presets, name) for name in presets.__all__}
-    return {name: value for name, value in named.items() if isinstance(value, kind)}
+    return {name: value for name, value in named.items() if isinstance(value, kinds)}
 
 
-class _Family(NamedTuple):
-    """Classes among which a table's "kind" chooses."""
+class Family(NamedTuple):
+    """The classes among which a table's "kind" chooses: the subclasses that `modules` export."""
 
     noun: str
-    bases: tuple[type, ...]
-    modules: tuple[Any, ...]
+    bases: tuple[type[Config], ...]
+    modules: tuple[ModuleType, ...]
 
     @property
-    def kinds(self) -> dict[str, type]:
+    def kinds(self) -> dict[str, type[Config]]:
         named = {name: getattr(module, name) for module in self.modules for name in module.__all__}
         return {k: v for k, v in named.items() if issubclass(v, self.bases) and v not in self.bases}
 
 
+Start = Config | type[Config] | Family
+"""What a table changes: a config, a class with its defaults, or a family to choose from."""
 _TILES = {"ideal": TileConfig(), **_presets(TileConfig)}
 FAMILIES = {
-    "device": _Family("device", _HOLDERS, (devices, cells)),
-    "memory": _Family("memory", (memories.Memory,), (memories,)),
-    "mapping": _Family("mapping", (conductance_mappings.Mapping,), (memories,)),
+    "device": Family("device", _DEVICE_OR_CELL, (devices, cells)),
+    "memory": Family("memory", (memories.Memory,), (memories,)),
+    "mapping": Family("mapping", (conductance_mappings.Mapping,), (memories,)),
 }
 
 
-def _family(value: Any) -> _Family | None:
-    if isinstance(value, _Family):
+def _family(value: object) -> Family | None:
+    if isinstance(value, Family):
         return value
     return next((f for f in FAMILIES.values() if isinstance(value, f.bases)), None)
 
 
-def flat(tables: Mapping[str, Any]) -> dict[str, Any]:
+def flat(tables: Mapping[str, object]) -> Table:
     """Return nested tables' values by dotted name."""
 
-    def walk(tables: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    def walk(tables: Mapping[str, object], prefix: str) -> Iterator[tuple[str, object]]:
         for name, value in tables.items():
             if isinstance(value, dict) and value:
                 yield from walk(value, f"{prefix}{name}.")
@@ -89,29 +97,36 @@ def flat(tables: Mapping[str, Any]) -> dict[str, Any]:
     return dict(walk(tables, ""))
 
 
-def with_estimator(stored: Mapping[str, Any], memory: Any) -> dict[str, Any]:
-    """Return stored tables with this memory's `compensation_reads`, which format 1 leaves open."""
+def with_estimator(stored: Mapping[str, object], memory: memories.Memory | None) -> Table:
+    """Return stored tables with `memory`'s `compensation_reads`, if version 0.1.0 left it out."""
     table = stored.get("memory")
     if not table or not isinstance(table, dict) or memory is None or "compensation_reads" in table:
         return dict(stored)
     return {**stored, "memory": table | {"compensation_reads": memory.compensation_reads}}
 
 
-def nested(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Undo `flat`. Where a name is both a value and a table, the later one counts."""
-    tables: dict[str, Any] = {}
+def nested(settings: Mapping[str, object]) -> Table:
+    """Return values by dotted name as nested tables.
+
+    Where a name is both a value and a table, the later setting counts.
+    """
+    tables: Table = {}
     for name, value in settings.items():
         table, (*outer, last) = tables, name.split(".")
         for step in outer:
-            if not isinstance(table.get(step), dict):
-                table[step] = {}
-            table = table[step]
+            if not isinstance(inner := table.get(step), dict):
+                inner = table[step] = {}
+            table = inner
         table[last] = value
     return tables
 
 
-def dump(value: Any, none: Any = NONE) -> Any:
-    """Return a table that gives every field of a config, with `none` in place of None."""
+@overload
+def dump(value: Config, none: str | None = NONE) -> Table: ...
+@overload
+def dump(value: object, none: str | None = NONE) -> object: ...
+def dump(value: object, none: str | None = NONE) -> object:
+    """Return a table with every field of a config, or one field's plain value. None is `none`."""
     if isinstance(value, tuple):
         return [dump(item, none) for item in value]
     if value is None or (callable(value) and not isinstance(value, Config)):
@@ -119,7 +134,8 @@ def dump(value: Any, none: Any = NONE) -> Any:
     if not isinstance(value, Config):  # A user's device can have fields of any type.
         value = value.item() if isinstance(value, np.generic) else value
         return value if isinstance(value, int | float | str | dict) else repr(value)
-    start, kind = {}, type(value)
+    start: Table = {}
+    kind = type(value)
     if isinstance(value, TileConfig):
         start = {"preset": "ideal"}
     elif isinstance(value, Rule):
@@ -129,14 +145,16 @@ def dump(value: Any, none: Any = NONE) -> Any:
     return start | {name: dump(field, none) for name, field in _fields(value).items()}
 
 
-def changed(config: Config) -> dict[str, Any]:
-    """Return `dump`'s table without the fields that have their defaults."""
-    usual = _fields(config).keys() - config._changed().keys()
+def changed(config: Config) -> Table:
+    """Return a config as a table, without the fields that have their defaults."""
+    usual = {f.name for f in dataclasses.fields(config) if getattr(config, f.name) == f.default}
     # A family's table starts from its class's defaults, and a tile's from the ideal one.
-    inner = {k: changed(v) for k, v in _fields(config).items() if _family(v) or isinstance(v, IO)}
-    inner = (
-        inner if isinstance(config, TileConfig) else {k: v for k, v in inner.items() if "kind" in v}
-    )
+    is_tile = isinstance(config, TileConfig)
+    inner = {
+        name: changed(value)
+        for name, value in _fields(config).items()
+        if isinstance(value, Config) and (_family(value) or (is_tile and isinstance(value, IO)))
+    }
     return {k: inner.get(k, value) for k, value in dump(config).items() if k not in usual}
 
 
@@ -146,14 +164,23 @@ def is_users_kind(config: Config) -> bool:
     return family is not None and type(config) not in family.kinds.values()
 
 
-def _fields(config: Config) -> dict[str, Any]:
+def _fields(config: Config) -> Table:
     return {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
 
 
-def build(path: str, start: Any, table: Any, resolve: Resolve, **given: Any) -> Any:
-    """Return `start` as a table changes it. `path` is the table's name, with a dot after it.
+@overload
+def build(path: str, start: C, table: object, resolve: Resolve, **given: object) -> C: ...
+@overload
+def build(path: str, start: Start, table: object, resolve: Resolve, **given: object) -> Config: ...
+def build(path: str, start: Start, table: object, resolve: Resolve, **given: object) -> Config:
+    """Return the config that a table describes.
 
-    `start` is a config, a class whose defaults count, or a family from which the table chooses.
+    Args:
+        path: The table's name with a dot after it, for errors.
+        start: What gives the fields that the table leaves out.
+        table: The fields' plain values. "kind", "preset" or "name" chooses another start.
+        resolve: Finds the user's code that the table names.
+        given: Fields that have been built already, and that the table must not set.
     """
     if not isinstance(table, dict):
         known = flat(dump(start)) if isinstance(start, Config) else {}
@@ -177,36 +204,34 @@ def build(path: str, start: Any, table: Any, resolve: Resolve, **given: Any) -> 
         raise type(error)(f"{path}{error}") from None
 
 
-def _start(
-    path: str, start: Any, table: dict[str, Any], resolve: Resolve
-) -> tuple[Any, dict[str, Any]]:
+def _start(path: str, start: Start, table: Table, resolve: Resolve) -> tuple[type[Config], Table]:
     """Take the key that chooses a start out of a table. Return the class, and the first values."""
 
-    def chosen(key: str, options: Mapping[str, Any]) -> Any:
+    def chosen(key: str, options: Mapping[str, T]) -> T:
         name = str(table[key])
         if name not in options and (hint := among(name, options) or anywhere(name)):
             raise ValueError(f"{path}{key} is {name!r}; {hint}")
         return options[checks.choice(path + key, table.pop(key), options=list(options))]
 
     if isinstance(start, Rule) and "name" in table:
-        return chosen("name", RULES), {}
+        return cast(type[Rule], chosen("name", RULES)), {}
     if isinstance(start, TileConfig) and "preset" in table:
         start = chosen("preset", _TILES)
     if family := _family(start):
         if "preset" in table and "kind" in table:
             raise ValueError(f"{path}preset and {path}kind are both given; keep one")
         if code_names.is_name(table.get("kind")):
-            return _own_kind(path, family, table.pop("kind"), resolve), {}
+            return _users_kind(path, family, str(table.pop("kind")), resolve), {}
         if "kind" in table:
             return chosen("kind", family.kinds), {}
-        if "preset" in table and _presets(family.bases):
-            start = chosen("preset", _presets(family.bases))
-        if start is family:
-            raise ValueError(f"{path[:-1]} names no {family.noun}; set {path}preset or {path}kind")
+        if "preset" in table and _presets(*family.bases):
+            start = chosen("preset", _presets(*family.bases))
+    if isinstance(start, Family):
+        raise ValueError(f"{path[:-1]} names no {start.noun}; set {path}preset or {path}kind")
     return (start, {}) if isinstance(start, type) else (type(start), _fields(start))
 
 
-def _own_kind(path: str, family: _Family, name: str, resolve: Resolve) -> type:
+def _users_kind(path: str, family: Family, name: str, resolve: Resolve) -> type[Config]:
     kind = resolve(f"{path}kind", name)
     if not isinstance(kind, type) or not issubclass(kind, family.bases):
         base = f"{family.modules[0].__name__.replace('jaxanalog', 'ja')}.{family.bases[0].__name__}"
@@ -214,15 +239,16 @@ def _own_kind(path: str, family: _Family, name: str, resolve: Resolve) -> type:
     return kind
 
 
-def _takes_function(field: dataclasses.Field) -> bool:
-    """A field of a user's class may take one, unless it is declared as numbers or text."""
+def _takes_function(field: dataclasses.Field[object]) -> bool:
+    """Return whether a field takes a function. A user's field does, unless its type is plain."""
     is_open = "check" not in field.metadata and not isinstance(field.default, Config)
-    return "Callable" in str(field.type) or (is_open and not _PLAIN.search(str(field.type)))
+    return "Callable" in str(field.type) or (is_open and not _PLAIN_TYPE.search(str(field.type)))
 
 
 def _value(
-    path: str, field: dataclasses.Field, new: Any, others: dict[str, Any], resolve: Resolve
-) -> Any:
+    path: str, field: dataclasses.Field[object], new: object, others: Table, resolve: Resolve
+) -> object:
+    """Return a field's value, from its plain value `new`. `others` has the fields so far."""
     name, default = field.name, field.default
     old = others.get(name, default)
     # Some choices, and a folder, can be called "none".
@@ -237,24 +263,29 @@ def _value(
             for i, table in enumerate(tables)
         )
     if name in _ONE_DEVICE:
-        starts = [start for start in (old, others.get("device")) if isinstance(start, _HOLDERS)]
+        starts = [
+            start for start in (old, others.get("device")) if isinstance(start, _DEVICE_OR_CELL)
+        ]
         return build(f"{path}.", starts[0] if starts else FAMILIES["device"], new, resolve)
-    if isinstance(old, Config) and not (name == "remap" and isinstance(new, bool)):
-        return build(f"{path}.", old, new, resolve)
-    if name in FAMILIES or (name in _PARTS and not (name == "remap" and isinstance(new, bool))):
-        return build(f"{path}.", (FAMILIES | _PARTS)[name], new, resolve)
-    if isinstance(new, str) and "check" not in field.metadata and _NUMBER.match(str(field.type)):
+    start = old if isinstance(old, Config) else FAMILIES.get(name) or _OPTIONAL_CONFIGS.get(name)
+    if start is not None and not (name == "remap" and isinstance(new, bool)):
+        return build(f"{path}.", start, new, resolve)
+    if (
+        isinstance(new, str)
+        and "check" not in field.metadata
+        and _NUMBER_TYPE.match(str(field.type))
+    ):
         checks.number(path, new)
     return _plain_or_code(path, new, resolve if _takes_function(field) else None)
 
 
-def _plain_or_code(path: str, value: Any, resolve: Resolve | None) -> Any:
+def _plain_or_code(path: str, value: object, resolve: Resolve | None) -> object:
     if isinstance(value, list):
         return tuple(_plain_or_code(f"{path}[{i}]", v, resolve) for i, v in enumerate(value))
-    return resolve(path, value) if resolve and code_names.is_name(value) else value
+    return resolve(path, str(value)) if resolve and code_names.is_name(value) else value
 
 
-def _refuse(path: str, name: str, value: Any, fields: dict[str, Any]) -> NoReturn:
+def _refuse(path: str, name: str, value: object, fields: Table) -> NoReturn:
     """Raise for a name that is not among a table's fields, with the nearest one that is."""
     wrong, *_ = flat({path + name: value})
     known = flat({path + field: dump(old) for field, old in fields.items()})

@@ -2,16 +2,16 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import meshes
 from jaxanalog._src.frontends.adapters import adapter_of, is_nnx
 from jaxanalog._src.model import reconfiguration
-from jaxanalog._src.model.conversion import kernel_placement as mount
+from jaxanalog._src.model.conversion import kernel_placement
 from jaxanalog._src.read.crossbar.layer_state import (
     ATTACHMENTS,
     OVERRIDES,
@@ -23,90 +23,102 @@ from jaxanalog._src.read.crossbar.layer_state import (
 )
 from jaxanalog._src.storage.checkpoint import array_store, hardware_record, leaf_names, state_parts
 from jaxanalog._src.storage.checkpoint.filling import Filler
+from jaxanalog._src.storage.checkpoint.folders import Entry
 from jaxanalog._src.storage.checkpoint.hardware_record import SavedHardware
 
-_ARRAYS = (*TILE_ARRAYS, *ATTACHMENTS)
+_VARIABLES = (*TILE_ARRAYS, *ATTACHMENTS)
+"""The names of everything that a layer's tiles can keep beside its weights."""
 
 
-class Layers:
-    """The layers of one part that differ from the checkpoint's."""
+class ChangedLayers:
+    """The layers of one part of a checkpoint whose hardware is not the saved one.
 
-    def __init__(self, part: str, tree: Any, hardware: SavedHardware, filler: Filler) -> None:
+    Attributes:
+        changed: The layers' names.
+        differences: A phrase for each difference that needs the user's choice. If one side is all
+            digital there is only one hardware, and so nothing to choose.
+    """
+
+    def __init__(self, part: str, tree: PyTree, hardware: SavedHardware, filler: Filler) -> None:
         self._part, self._tree, self._hardware, self._filler = part, tree, hardware, filler
         self._leaves, self._rebuild = leaf_names.flatten(part, tree)
-        self._entries = filler.saved.record["arrays"]
-        own = hardware_record.layers(part, tree, self._leaves)
+        self._entries = filler.saved.index_file["arrays"]
+        here = hardware_record.layers(part, tree, self._leaves)
         saved = {k: v for k, v in hardware.layers.items() if leaf_names.is_within(k, [part])}
         # A layer whose kernel only one side has is missing, or unexpected.
-        self._own = {k: v for k, v in own.items() if v.weights[0] in self._entries}
+        self._here = {k: v for k, v in here.items() if v.weights[0] in self._entries}
         self._saved = {k: v for k, v in saved.items() if v["weights"][0] in self._leaves}
-        found = {name: self._differences(name) for name in self._saved | self._own}
+        found = {name: self._differences(name) for name in {**self._saved, **self._here}}
         self.changed = [name for name, phrases in found.items() if phrases]
-        self.differences = (
-            [p for phrases in found.values() for p in phrases] if own and saved else []
-        )
-        """Those that need a choice. With a digital side there is only one hardware."""
+        self.differences = [p for name in self.changed for p in found[name] if here and saved]
 
     @property
     def has_other_tiles(self) -> bool:
-        """Whether any of them differs in more than its programming and its overrides."""
+        """Whether any changed layer differs in more than its programming and its overrides."""
         return any(
-            self._placement(name, True).tile != self._own[name].placement.tile
+            self._saved_placement(name, is_read=True).tile != self._here[name].placement.tile
             for name in self.changed
         )
 
     def _differences(self, name: str) -> list[str]:
-        if name not in self._own or name not in self._saved:
-            here, there = ("analog", "digital") if name in self._own else ("digital", "analog")
-            return [f"{name} is {there} in the checkpoint and {here} here"]
-        saved, own = self._saved[name], hardware_record.geometry_of(self._own[name].placement)
-        for key in (key for key in own if saved[key] != own[key]):
-            raise ValueError(
-                f"{name} has {key} {saved[key]} in the checkpoint and {own[key]} here; load it into"
-                " the model that was saved"
-            )
-        config = hardware_record.config_of(name, self._own[name], self._leaves)
-        return self._hardware.differences(name, self._hardware.configs[name], config)
+        if name not in self._here or name not in self._saved:
+            was, now = ("digital", "analog") if name in self._here else ("analog", "digital")
+            return [f"{name} is {was} in the checkpoint and {now} here"]
+        saved, here = self._saved[name], hardware_record.listing_of(self._here[name])
+        for key in ("shape", "rows", "columns", "groups"):
+            if saved[key] != here[key]:
+                raise ValueError(
+                    f"{name} has {key} {saved[key]} in the checkpoint and {here[key]} here; load it"
+                    " into the model that was saved"
+                )
+        configs = hardware_record.configs_of(name, self._here[name], self._leaves)
+        return self._hardware.differences(name, self._hardware.configs[name], configs)
 
-    def moved(self, choice: str | None) -> Any:
+    def on_chosen(self, choice: str | None) -> PyTree:
         """Return the part on the chosen hardware, and tell the filler what is left to load."""
-        exceptions, changed = self._filler.exceptions, {}
         if not self.changed:
             return self._tree
-        for name in self.changed if choice == "saved" else ():
+        takes_saved, exceptions = choice == "saved", self._filler.exceptions
+        for name in self.changed if takes_saved else ():
             self._check_adoptable(name)
-        placements = {name: self._placement(name, choice == "saved") for name in self.changed}
-        weights = {k: self._leaves[k] for name in self.changed for k in self._weights(name)}
-        arrays = array_store.read(self._filler.saved, weights | self._tile_arrays(placements))
+        placements = {name: self._saved_placement(name, takes_saved) for name in self.changed}
+        weights = {k: self._leaves[k] for name in self.changed for k in self._analog_weights(name)}
+        arrays = array_store.read(self._filler.saved, weights | self._tile_targets(placements))
         exceptions.given |= {k: arrays[k] for k in weights}
-        model, back = state_parts.for_adapter(self._rebuild(self._leaves | exceptions.given))
-        crossbars = adapter_of(model).crossbars(model) if self._own else {}
+
+        tree = self._rebuild(self._leaves | exceptions.given)
+        model, to_users_form = state_parts.for_adapter(tree)
+        crossbars = adapter_of(model).crossbars(model) if self._here else {}
+        replaced = {}
         for name, placement in placements.items():
-            old, path = self._crossbar(name, placement, arrays), name.partition("/")[2]
-            if name not in self._own:
-                new = self._folded(name, old)
+            saved, path = self._saved_crossbar(name, placement, arrays), name.partition("/")[2]
+            if name not in self._here:
+                source = self._folded(name, saved)
             elif self._part != state_parts.MODEL or path not in crossbars:
                 raise ValueError(f"{name} is not on the saved hardware; load it as the model")
-            elif choice == "saved":
-                new = changed[path] = _adopted(old, crossbars[path])
+            elif takes_saved:
+                source = replaced[path] = _on_saved_tiles(saved, crossbars[path])
             else:
-                changed[path] = self._refitted(name, old, crossbars[path])
-                new = old if _has_same_scales(old, changed[path]) else self._folded(name, old)
-            exceptions.given |= dict(zip(self._names(name), (new.kernel, new.bias), strict=False))
-            exceptions.aside += [f"{name}/{array}" for array in _ARRAYS]
+                replaced[path] = self._on_models_tiles(name, saved, crossbars[path])
+                keeps_scales = _has_same_scales(saved, replaced[path])
+                source = saved if keeps_scales else self._folded(name, saved)
+            names = self._weight_names(name)
+            exceptions.given |= dict(zip(names, (source.kernel, source.bias), strict=False))
+            exceptions.aside += [f"{name}/{variable}" for variable in _VARIABLES]
+        exceptions.optional.append(self._is_optional)
+        return to_users_form(_with_crossbars(model, replaced)) if replaced else self._tree
+
+    def _is_optional(self, leaf: str) -> bool:
+        """Return whether a leaf is a changed layer's random stream, or a moment of a tile array."""
         streams = [f"{name}/noise_rngs" for name in self.changed]
-        moments = tuple(
-            f"{name.removeprefix(self._part)}/{a}" for name in self.changed for a in TILE_ARRAYS
-        )
-        exceptions.optional.append(
-            lambda k: leaf_names.is_within(k, streams) or k.endswith(moments)
-        )
-        return back(_holding(model, changed)) if changed else self._tree
+        paths = [name.removeprefix(self._part) for name in self.changed]
+        moments = tuple(f"{path}/{array}" for path in paths for array in TILE_ARRAYS)
+        return leaf_names.is_within(leaf, streams) or leaf.endswith(moments)
 
     def _check_adoptable(self, name: str) -> None:
-        if name not in self._own or name not in self._saved:
+        if name not in self._here or name not in self._saved:
             fault = self._differences(name)[0]
-        elif len(self._saved[name]["weights"]) != len(self._own[name].weights):
+        elif len(self._saved[name]["weights"]) != len(self._here[name].weights):
             fault = f"{name} has another tile.analog_bias in the checkpoint"
         else:
             return
@@ -115,33 +127,37 @@ class Layers:
             " the saved one was, or pass hardware='own'"
         )
 
-    def _names(self, name: str) -> list[str]:
-        """Return the names of a layer's weights, as the checkpoint has them on tiles or would."""
-        return self._saved[name]["weights"] if name in self._saved else self._own[name].weights
+    def _weight_names(self, name: str) -> list[str]:
+        """Return the names of a layer's weights on the saved tiles, or on the model's if none."""
+        return self._saved[name]["weights"] if name in self._saved else self._here[name].weights
 
-    def _weights(self, name: str) -> list[str]:
-        """Return the names of those that are on tiles on either side."""
-        names = [*self._names(name), *(self._own[name].weights if name in self._own else [])]
+    def _analog_weights(self, name: str) -> list[str]:
+        """Return the names of a layer's weights that are on tiles on either side."""
+        here = self._here[name].weights if name in self._here else []
+        names = [*self._weight_names(name), *here]
         if not all(k in self._leaves and k in self._entries for k in names):
             raise ValueError(
                 f"{name} has a bias on one side only; load into the model that was saved"
             )
         return names
 
-    def _tile_arrays(self, placements: dict[str, Placement]) -> dict[str, Any]:
-        """Return what the arrays that the saved tiles keep are to be like."""
-        return {
-            k: _beside(self._leaves[self._names(name)[0]], placement, entry)
-            for name, placement in placements.items()
-            for prefixes in [[f"{name}/{array}" for array in _ARRAYS if name in self._saved]]
-            for k, entry in self._entries.items()
-            if leaf_names.is_within(k, prefixes)
-        }
+    def _tile_targets(self, placements: dict[str, Placement]) -> dict[str, jax.ShapeDtypeStruct]:
+        """Return an abstract array for everything that the saved tiles keep beside the weights."""
+        targets = {}
+        for name in (name for name in placements if name in self._saved):
+            kernel = self._leaves[self._weight_names(name)[0]]
+            prefixes = [f"{name}/{variable}" for variable in _VARIABLES]
+            for leaf, entry in self._entries.items():
+                if leaf_names.is_within(leaf, prefixes):
+                    targets[leaf] = _sharded_beside(kernel, placements[name], entry)
+        return targets
 
-    def _crossbar(self, name: str, placement: Placement, arrays: dict[str, Any]) -> Crossbar:
+    def _saved_crossbar(
+        self, name: str, placement: Placement, arrays: Mapping[str, jax.Array]
+    ) -> Crossbar:
         """Return a saved layer. A digital one has the model's placement, and only weights."""
-        kernel, *bias = (arrays[k] for k in self._names(name))
-        own = {k: arrays[f"{name}/{k}"] for k in TILE_ARRAYS if f"{name}/{k}" in arrays}
+        kernel, *bias = (arrays[k] for k in self._weight_names(name))
+        variables = {k: arrays[f"{name}/{k}"] for k in TILE_ARRAYS if f"{name}/{k}" in arrays}
         programming = _under(f"{name}/{PROGRAMMING}/", arrays)
         return Crossbar(
             kernel,
@@ -149,90 +165,91 @@ class Layers:
             placement,
             programming=Programming(**programming) if programming else None,
             overrides=_under(f"{name}/{OVERRIDES}/", arrays) or None,
-        ).with_variables(own)
+        ).with_variables(variables)
 
-    def _placement(self, name: str, is_read: bool) -> Placement:
+    def _saved_placement(self, name: str, is_read: bool) -> Placement:
         if name not in self._saved:
-            return self._own[name].placement.unprogrammed
-        kernel, *bias = (array_store.shape_of(self._entries[k]) for k in self._names(name))
-        depth = len(kernel) - len(self._saved[name]["shape"])
-        return self._hardware.placement(name, bias[0][depth:] if bias else None, is_read)
+            return self._here[name].placement.unprogrammed
+        kernel, *bias = (array_store.shape_of(self._entries[k]) for k in self._weight_names(name))
+        stack_rank = len(kernel) - len(self._saved[name]["shape"])
+        return self._hardware.placement(name, bias[0][stack_rank:] if bias else None, is_read)
 
-    def _folded(self, name: str, old: Crossbar) -> Crossbar:
+    def _folded(self, name: str, saved: Crossbar) -> Crossbar:
         """Return a saved layer with its learned output scales in its weights."""
-        if mount.has_learned_scales(old) and self._saved[name]["is_tied"]:
+        if kernel_placement.has_learned_scales(saved) and self._saved[name]["is_tied"]:
             raise ValueError(
                 f"out_scale of {name} would move into a weight that another layer shares; load it"
                 " into a model with the same out_scale"
             )
-        return Crossbar(*mount.digital(old), old.placement)
+        return Crossbar(*kernel_placement.digital(saved), saved.placement)
 
-    def _refitted(self, name: str, old: Crossbar, own: Crossbar) -> Crossbar:
-        """Return the model's own tiles, with the saved weights and all else that applies."""
-        was, now, is_saved = old.placement, own.placement, name in self._saved
-        is_placed = is_saved and was.layout == now.layout
+    def _on_models_tiles(self, name: str, saved: Crossbar, here: Crossbar) -> Crossbar:
+        """Return the model's tiles, with the saved weights and whatever else applies to them."""
+        was, now, was_analog = saved.placement, here.placement, name in self._saved
+        has_same_layout = was_analog and was.layout == now.layout
+        has_same_scales = _has_same_scales(saved, here)
+        overrides = (*(saved.overrides or {}), *(here.overrides or {}))
+        # An override of the wires went into the programming.
+        has_other_wires = now.tile.wires and any("wires." in path for path in overrides)
         keeps = {
-            "weight_scale": is_placed and was.tile.weight_scaling == now.tile.weight_scaling,
-            "out_scale": _has_same_scales(old, own),
-            "adc_range": is_saved and was.has_adc_ranges_of(now),
+            "weight_scale": has_same_layout and was.tile.weight_scaling == now.tile.weight_scaling,
+            "out_scale": has_same_scales,
+            "adc_range": was_analog and was.has_adc_ranges_of(now),
             "periphery": True,
+            PROGRAMMING: was_analog
+            and has_same_scales
+            and not has_other_wires
+            and (was.programmed_settings, was.memory) == (now.programmed_settings, now.memory),
         }
-        is_bound = is_saved and (was.programmed_settings, was.memory) == (
-            now.programmed_settings,
-            now.memory,
-        )
-        keeps[PROGRAMMING] = is_bound and keeps["out_scale"]
-        if now.tile.wires:  # Their values went into the programming.
-            keeps[PROGRAMMING] &= not any(
-                "wires." in k for c in (old, own) for k in (c.overrides or {})
-            )
         if now.memory and not keeps[PROGRAMMING]:
             raise ValueError(
                 f"{name} is programmed, and the saved weights void that; load them into the model"
                 " that was passed to program, and program it again"
             )
-        source = old if keeps["out_scale"] else self._folded(name, old)
-        bias = source.bias if was.has_bias and now.has_bias else own.bias
-        new = mount.restarted(name, dataclasses.replace(own, kernel=source.kernel, bias=bias))
-        kept = {k: a for k, a in old.variables.items() if keeps.get(k) and k in own.variables}
-        ranges = reconfiguration.ranges_for(new, old) if is_saved else {}
+        source = saved if has_same_scales else self._folded(name, saved)
+        bias = source.bias if was.has_bias and now.has_bias else here.bias
+        new = dataclasses.replace(here, kernel=source.kernel, bias=bias)
+        new = kernel_placement.restarted(name, new)
+        kept = {k: a for k, a in saved.variables.items() if keeps.get(k) and k in here.variables}
+        ranges = reconfiguration.ranges_for(new, saved) if was_analog else {}
         new = new.with_variables(kept | ranges)
         return new.with_programming(new.programming, now.memory)
 
 
-def _has_same_scales(old: Crossbar, own: Crossbar) -> bool:
-    was, now = old.placement, own.placement
+def _has_same_scales(saved: Crossbar, here: Crossbar) -> bool:
+    """Return whether a saved layer's output scales apply as they are to the model's layer."""
+    was, now = saved.placement, here.placement
     return was.has_bias == now.has_bias and now.has_out_scales_of(was)
 
 
-def _adopted(old: Crossbar, own: Crossbar) -> Crossbar:
-    placement = dataclasses.replace(
-        own.placement, tile=old.placement.tile, memory=old.placement.memory
-    )
-    return dataclasses.replace(old, placement=placement)
+def _on_saved_tiles(saved: Crossbar, here: Crossbar) -> Crossbar:
+    """Return a saved layer with its own tile and memory, in the placement of the model's layer."""
+    was = saved.placement
+    placement = dataclasses.replace(here.placement, tile=was.tile, memory=was.memory)
+    return dataclasses.replace(saved, placement=placement)
 
 
-def _under(prefix: str, arrays: Mapping[str, Any]) -> dict[str, Any]:
+def _under(prefix: str, arrays: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
     return {k.removeprefix(prefix): a for k, a in arrays.items() if k.startswith(prefix)}
 
 
-def _beside(kernel: Any, placement: Placement, entry: array_store.Entry) -> jax.ShapeDtypeStruct:
-    """Return what a saved array of a layer's tiles is to be like: on its kernel's devices."""
+def _sharded_beside(kernel: PyTree, placement: Placement, entry: Entry) -> jax.ShapeDtypeStruct:
+    """Return a saved tile array's shape and type, sharded as its layer's kernel is."""
     shape, sharding = array_store.shape_of(entry), array_store.sharding_of(kernel)
     if isinstance(sharding, NamedSharding):
         spec = meshes.beside(kernel.shape, tuple(sharding.spec), placement.kernel_layout)(shape)
         sharding = sharding.update(spec=meshes.partition(spec))
-    return jax.ShapeDtypeStruct(shape, jnp.dtype(entry["dtype"]), sharding=sharding)
+    return jax.ShapeDtypeStruct(shape, jnp.dtype(entry["dtype"]), sharding=sharding)  # type: ignore[no-untyped-call]
 
 
-def _holding(model: Any, changed: dict[str, Crossbar]) -> Any:
+def _with_crossbars(model: PyTree, crossbars: dict[str, Crossbar]) -> PyTree:
     adapter = adapter_of(model)
     if not is_nnx(model):
-        return adapter.with_crossbars(model, changed)
+        return adapter.with_crossbars(model, crossbars)
     # The key only gives the new streams a shape: the checkpoint has their state.
     model = adapter.with_streams(
-        adapter.holding(model, changed), jax.random.key(0), only_missing=True
+        adapter.holding(model, crossbars), jax.random.key(0), only_missing=True
     )
-    if any(crossbar.placement.memory for crossbar in changed.values()):
+    if any(crossbar.placement.memory for crossbar in crossbars.values()):
         adapter.evaluate(model)
     return model

@@ -2,34 +2,42 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.storage.checkpoint import array_store, leaf_names
 from jaxanalog._src.storage.checkpoint.folders import Saved
 
 
 @dataclasses.dataclass
 class Exceptions:
-    """The leaves that a choice of hardware treats otherwise.
+    """The leaves that are not simply loaded, because the hardware is not the saved one.
 
     Attributes:
-        given: Those that have been worked out from the saved ones.
-        aside: Prefixes of those that stay as the tree has them.
-        optional: Tests for those that are loaded only if both sides have them, with one shape.
+        given: The values of leaves that have been worked out from the saved ones, by name.
+        aside: The prefixes of the names of leaves that stay as the tree has them.
+        optional: Tests of names, for leaves that load only if both sides have them in one shape.
     """
 
-    given: dict[str, Any] = dataclasses.field(default_factory=dict)
+    given: dict[str, PyTree] = dataclasses.field(default_factory=dict)
     aside: list[str] = dataclasses.field(default_factory=list)
     optional: list[Callable[[str], bool]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass
 class Filler:
-    """Fills the parts of one checkpoint."""
+    """Puts one checkpoint's leaves into the model, the optimizer and the extra arrays in turn.
+
+    Attributes:
+        saved: The checkpoint.
+        strict: Whether a leaf that only one side has is an error.
+        exceptions: The leaves that are not simply loaded.
+        missing: The names, so far, of leaves that the checkpoint lacks.
+        unexpected: The names, so far, of saved leaves that have no place.
+    """
 
     saved: Saved
     strict: bool
@@ -37,28 +45,26 @@ class Filler:
     missing: list[str] = dataclasses.field(default_factory=list)
     unexpected: list[str] = dataclasses.field(default_factory=list)
 
-    def filled(self, part: str, tree: Any) -> Any:
+    def filled(self, part: str, tree: PyTree) -> PyTree:
         """Return a new tree with the saved leaves. It shares no buffer with the old one."""
         (leaves, rebuild), given = leaf_names.flatten(part, tree), self.exceptions.given
-        entries = {
-            k: v for k, v in self.saved.record["arrays"].items() if leaf_names.is_within(k, [part])
-        }
+        saved = self.saved.index_file["arrays"]
+        entries = {name: saved[name] for name in saved if leaf_names.is_within(name, [part])}
 
-        def counts(name: str) -> bool:
+        def must_load(name: str) -> bool:
             if name in given or leaf_names.is_within(name, self.exceptions.aside):
                 return False
             fits = name in leaves and name in entries
             fits = fits and np.shape(leaves[name]) == array_store.shape_of(entries[name])
             return fits or not any(test(name) for test in self.exceptions.optional)
 
-        wanted = {name: leaf for name, leaf in leaves.items() if counts(name)}
+        wanted = {name: leaf for name, leaf in leaves.items() if must_load(name)}
         self.missing += [name for name in wanted if name not in entries]
-        self.unexpected += [name for name in entries if name not in leaves and counts(name)]
+        self.unexpected += [name for name in entries if name not in leaves and must_load(name)]
         if self.strict and (self.missing or self.unexpected):
             self._refuse(part)
-        new = given | array_store.read(
-            self.saved, {k: a for k, a in wanted.items() if k in entries}
-        )
+        targets = {name: leaf for name, leaf in wanted.items() if name in entries}
+        new = given | array_store.read(self.saved, targets)
         return rebuild({k: new[k] if k in new else _kept(k, leaf) for k, leaf in leaves.items()})
 
     def _refuse(self, part: str) -> None:
@@ -74,7 +80,8 @@ class Filler:
         )
 
 
-def _kept(name: str, leaf: Any) -> Any:
+def _kept(name: str, leaf: PyTree) -> PyTree:
+    """Return a copy of a leaf that gets no value from the checkpoint."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
         raise ValueError(
             f"{name} is abstract, and gets no value from the checkpoint; build the model for real,"

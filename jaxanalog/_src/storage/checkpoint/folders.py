@@ -1,196 +1,197 @@
-"""Checkpoints on disk. Each is a folder that appears whole or not at all.
+"""The files of a checkpoint: where they lie, how they are checksummed, and how they are verified.
 
 step-120/hardware.json   the format's version, and the tiles, memories and algorithms
 step-120/index.json      the metadata, a list of the arrays, and checksums of everything
 step-120/arrays/         written by Orbax
 """
 
-import contextlib
 import itertools
 import json
 import os
 import re
-import secrets
-import shutil
 import zlib
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, NotRequired, TypedDict, cast
 
-from jaxanalog._src.base import atomic_files, checks
+from etils import epath  # type: ignore[import-untyped]
+
+from jaxanalog._src.base import checks
 from jaxanalog._src.base.jax import processes
+from jaxanalog._src.storage.config_tables import Table
 
 FORMAT = 1
 KIND = "jaxanalog checkpoint"
 HARDWARE, INDEX, ARRAYS = "hardware.json", "index.json", "arrays"
-_STEP = re.compile(r"step-(0|[1-9][0-9]*)")
+STEP_NAME = re.compile(r"step-(0|[1-9][0-9]*)")
+_BUCKET = re.compile(r"gs://[^/]")
 Folder = str | os.PathLike[str]
+
+
+class Entry(TypedDict, total=False):
+    """What index.json says about one leaf.
+
+    Attributes:
+        value: A Python number, flag or text. Such a leaf has no other field.
+        shape: An array's shape.
+        dtype: The name of an array's type.
+        key: The name of a PRNG key's implementation.
+        is_weak: Whether an array has a weak type, as a Python number does in JAX.
+    """
+
+    value: bool | int | float | str
+    shape: list[int]
+    dtype: str
+    key: str
+    is_weak: bool
+
+
+class Index(TypedDict):
+    """The content of index.json, without its checksums."""
+
+    step: int
+    metadata: Table
+    arrays: dict[str, Entry]
+
+
+class HardwareFile(TypedDict):
+    """The content of hardware.json, without its kind and version.
+
+    Attributes:
+        tiles: For each group of layers on the same hardware, its configs, and under "layers" its
+            members.
+        devices: The algorithm and the devices of each in-memory optimizer and bare tile, by name.
+        is_complex: Whether each `AnalogMatrix` is complex, by name. Version 0.1.0 did not write it.
+    """
+
+    tiles: list[Table]
+    devices: dict[str, Table]
+    is_complex: NotRequired[dict[str, bool]]
+
+
+class Saved(NamedTuple):
+    """A checkpoint that has been verified: its folder, and its two JSON files."""
+
+    path: epath.Path
+    hardware: HardwareFile
+    index_file: Index
 
 
 class DamagedError(ValueError):
     """A checkpoint is not as it was written."""
 
 
-class Saved(NamedTuple):
-    """A checkpoint that is whole: its folder, and its two JSON files."""
+def as_path(folder: Folder) -> epath.Path:
+    """Return the absolute path of a local folder, or of one in a Google Cloud Storage bucket."""
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(f"folder is {checks.describe(folder)}; use a path")
+    name = os.fspath(folder)
+    if _BUCKET.match(name):
+        return epath.Path(name)
+    if not name or "://" in name:
+        raise ValueError(f"folder is {name!r}; use a local or mounted folder, or gs://BUCKET/NAME")
+    path = epath.Path(checks.utf8_path("folder", os.path.expanduser(checks.path("folder", name))))
+    if is_remote(path):  # epath spells gs://a as /gs/a.
+        raise ValueError(f"folder is {name!r}, which Orbax takes for {path}; use a link to it")
+    return path
 
-    path: Path
-    hardware: dict[str, Any]
-    record: dict[str, Any]
+
+def is_remote(path: epath.Path) -> bool:
+    """Return whether a path lies in a bucket."""
+    return "://" in str(path)
 
 
-def as_path(folder: Folder) -> Path:
-    """Return the absolute path of a local folder."""
-    checks.instance("folder", folder, kind=str | os.PathLike, example="a path")  # type: ignore[arg-type]
-    if not os.fspath(folder) or "://" in os.fspath(folder):
-        raise ValueError(f"folder is {os.fspath(folder)!r}; use a local or mounted folder")
-    return checks.utf8_path("folder", os.path.expanduser(checks.path("folder", folder)))
-
-
-def of_step(folder: Path, step: int) -> Path:
+def of_step(folder: epath.Path, step: int) -> epath.Path:
     """Return where a step's checkpoint lies."""
     return folder / f"step-{step}"
 
 
 def steps(folder: Folder) -> list[int]:
-    """Return the steps that a folder has checkpoints of, the latest last. It need not exist."""
+    """Return the steps that a folder has checkpoints of, the latest last.
+
+    The folder need not exist:
+
+    >>> steps("no/such/folder")
+    []
+    """
     path = as_path(folder)
-    names = map(_STEP.fullmatch, os.listdir(path) if path.is_dir() else [])
-    return sorted(int(name[1]) for name in names if name)
+    names = (STEP_NAME.fullmatch(child.name) for child in (path.iterdir() if path.is_dir() else ()))
+    found = sorted(int(name[1]) for name in names if name)
+    if is_remote(path):  # There a step is written in place, and its index comes last.
+        return [step for step in found if (of_step(path, step) / INDEX).exists()]
+    return found
 
 
-def write(
-    folder: Path,
-    step: int | None,
-    keep: int | None,
-    hardware: dict[str, Any],
-    record: dict[str, Any],
-    write_arrays: Callable[[Path], None],
-) -> Path:
-    """Add a checkpoint to a folder, and only then delete all but the last `keep`."""
-    # The name is new each time, since the threads of a write that failed may still be at work.
-    number, mark = processes.on_first(lambda: (_next_step(folder, step), secrets.token_hex(4)))
-    final = of_step(folder, number)
-    partial = final.with_suffix(f".{mark}{atomic_files.PARTIAL}")
-    try:
-        processes.on_first(lambda: _begin(partial))
-        write_arrays(partial / ARRAYS)
-        processes.on_first(lambda: _finish(partial, final, hardware, {"step": number} | record))
-    except OSError as error:
-        shutil.rmtree(partial, ignore_errors=True)
-        earlier = [f", and {of_step(folder, n).name} is intact" for n in steps(folder)[-1:]]
-        raise OSError(
-            f"{final} could not be written ({error.strerror or error}){''.join(earlier)}; free some"
-            " space, or use a folder that can be written"
-        ) from error
-    processes.on_first(lambda: _prune(folder, keep))
-    return final
+def _files_in(folder: epath.Path) -> Iterator[epath.Path]:
+    """Yield every file under a folder, at any depth."""
+    for child in folder.iterdir():
+        if not child.is_dir():
+            yield child
+        elif child != folder:  # A bucket can list a folder among its own entries.
+            yield from _files_in(child)
 
 
-def _next_step(folder: Path, step: int | None) -> int:
-    if (folder / HARDWARE).exists():
-        raise ValueError(f"folder is {folder}, which is a checkpoint; use the folder around it")
-    for later in (n for n in reversed(steps(folder)) if step is not None and n >= step):
-        try:
-            verified(of_step(folder, later))
-            break
-        except DamagedError:
-            set_aside(of_step(folder, later))
-    last = max(steps(folder), default=-1)
-    if step is not None and step <= last:
-        raise ValueError(
-            f"step is {step}, but {folder} already has step {last}; use a later step, or another"
-            " folder"
-        )
-    return last + 1 if step is None else step
+def write_json_files(path: epath.Path, hardware: HardwareFile, index: Index) -> None:
+    """Write hardware.json and then index.json, with the checksums of a checkpoint's arrays."""
+    versioned = {"kind": KIND, "format": FORMAT, **hardware}
+    files = {
+        file.relative_to(path).as_posix(): _size_and_checksum(file)
+        for file in sorted(_files_in(path / ARRAYS))
+    }
+    listed = {**index, "files": files, "hardware_checksum": _checksum(versioned)}
+    contents = {HARDWARE: versioned, INDEX: {**listed, "checksum": _checksum(listed)}}
+    for name, content in contents.items():
+        (path / name).write_bytes(f"{_readable_json(content)}\n".encode("ascii"))
 
 
-def set_aside(path: Path) -> Path:
-    """Rename a damaged checkpoint, so that its step can be saved again."""
-    names = (path.with_suffix(f".damaged-{number}") for number in itertools.count(1))
-    return path.rename(next(name for name in names if not name.exists()))
-
-
-def _begin(partial: Path) -> None:
-    for old in partial.parent.glob(f"step-*{atomic_files.PARTIAL}"):  # Left by a killed process.
-        if _STEP.fullmatch(old.name.partition(".")[0]):
-            shutil.rmtree(old, ignore_errors=True)
-    partial.mkdir(parents=True)
-
-
-def _finish(partial: Path, final: Path, hardware: dict[str, Any], record: dict[str, Any]) -> None:
-    files = sorted(path for path in partial.rglob("*") if path.is_file())
-    hardware = {"kind": KIND, "format": FORMAT} | hardware
-    sums = {path.relative_to(partial).as_posix(): _size_and_checksum(path) for path in files}
-    record = record | {"files": sums, "hardware_checksum": _checksum(hardware)}
-    for name, content in {
-        HARDWARE: hardware,
-        INDEX: record | {"checksum": _checksum(record)},
-    }.items():
-        (partial / name).write_text(_readable(content), encoding="ascii", newline="\n")
-    for path in [*partial.rglob("*"), partial]:
-        atomic_files.sync(path)
-    partial.rename(final)
-    atomic_files.sync(final.parent)
-
-
-def _prune(folder: Path, keep: int | None) -> None:
-    for step in steps(folder)[:-keep] if keep else ():
-        path = of_step(folder, step)
-        with contextlib.suppress(OSError, ValueError):  # What is not ours stays.
-            _hardware(path)
-            shutil.rmtree(path.rename(path.with_suffix(atomic_files.PARTIAL)))
-
-
-def _readable(value: Any, indent: str = "") -> str:
-    """Return JSON with a line for each setting, in which short lists stay on one."""
+def _readable_json(value: object, indent: str = "") -> str:
+    """Return JSON with a line for each setting, in which short lists stay on one line."""
     flat, inner = json.dumps(value), indent + "  "
     if not isinstance(value, dict | list) or len(flat) + len(indent) <= 72:
-        return flat + "\n" * (not indent)
+        return flat
     if isinstance(value, list):
-        lines, ends = [_readable(item, inner) for item in value], "[]"
+        lines, brackets = [_readable_json(item, inner) for item in value], "[]"
     else:
-        lines, ends = [f"{json.dumps(k)}: {_readable(v, inner)}" for k, v in value.items()], "{}"
-    return (
-        f"{ends[0]}\n{inner}"
-        + f",\n{inner}".join(lines)
-        + f"\n{indent}{ends[1]}"
-        + "\n" * (not indent)
-    )
+        lines = [f"{json.dumps(key)}: {_readable_json(item, inner)}" for key, item in value.items()]
+        brackets = "{}"
+    body = f",\n{inner}".join(lines)
+    return f"{brackets[0]}\n{inner}{body}\n{indent}{brackets[1]}"
 
 
-def _checksum(content: Any) -> int:
-    """It ignores how the JSON is laid out and encoded."""
+def _checksum(content: Mapping[str, object]) -> int:
+    """Return the CRC-32 of JSON's content, which ignores how its file is laid out and encoded."""
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
-def _size_and_checksum(path: Path) -> list[int]:
-    total = 0
+def _size_and_checksum(path: epath.Path) -> list[int]:
+    size = checksum = 0
     with path.open("rb") as file:
         while block := file.read(2**22):
-            total = zlib.crc32(block, total)
-        return [file.tell(), total]
+            size, checksum = size + len(block), zlib.crc32(block, checksum)
+    return [size, checksum]
 
 
-def opened(folder: Path, step: int | None) -> Saved:
-    """Return a folder's checkpoint of a step, or its latest, or the one that the folder is."""
+def opened(folder: epath.Path, step: int | None) -> Saved:
+    """Return a folder's checkpoint of a step, or its latest, or the one that the folder is.
 
-    def whole() -> str:
+    Only the first process reads all the files to verify them.
+    """
+
+    def verified_name() -> str:
         path = _chosen(folder, step)
         try:
             verified(path)
         except DamagedError as error:
-            number = _STEP.fullmatch(path.name)
+            number = STEP_NAME.fullmatch(path.name)
             earlier = [n for n in steps(path.parent) if number and n < int(number[1])]
             other = f"load step={earlier[-1]}, or " if earlier else ""
             raise DamagedError(f"{error}; {other}copy the checkpoint again") from None
-        return path.relative_to(folder).as_posix()
+        return "" if path == folder else str(path.name)
 
-    path = folder / processes.on_first(whole)
-    return Saved(path, _hardware(path), _json(path / INDEX))
+    path = folder / processes.on_first(verified_name)
+    return Saved(path, read_hardware(path), cast(Index, _read_json(path / INDEX)))
 
 
-def _chosen(folder: Path, step: int | None) -> Path:
+def _chosen(folder: epath.Path, step: int | None) -> epath.Path:
     known = steps(folder)
     if not known and ((folder / HARDWARE).exists() or (folder / INDEX).exists()):
         if step is not None and folder != of_step(folder.parent, step):
@@ -207,42 +208,51 @@ def _chosen(folder: Path, step: int | None) -> Path:
     return of_step(folder, known[-1] if step is None else step)
 
 
-def verified(path: Path) -> Saved:
+def verified(path: epath.Path) -> Saved:
     """Return a checkpoint, unless it is foreign, too new, or not as it was written."""
-    hardware, record = _hardware(path), _json(path / INDEX)
-    if not isinstance(record, dict) or record.pop("checksum", None) != _checksum(record):
+    hardware, index = read_hardware(path), _read_json(path / INDEX)
+    if not isinstance(index, dict) or index.pop("checksum", None) != _checksum(index):
         raise DamagedError(f"{path / INDEX} has been changed or damaged")
-    if record["hardware_checksum"] != _checksum(hardware):
+    if index["hardware_checksum"] != _checksum(hardware):
         raise DamagedError(
             f"{path / HARDWARE} has been changed, and no longer describes the arrays"
         )
-    for name, (size, checksum) in record["files"].items():
+    for name, (size, checksum) in index["files"].items():
         if not (file := path / name).is_file():
             raise DamagedError(f"{file} is missing")
-        if (found := file.stat().st_size) != size:
-            state = "truncated" if found < size else "too long"
-            raise DamagedError(f"{file} is {state}: {found} bytes, not {size}")
-        if _size_and_checksum(file)[1] != checksum:
+        found_size, found_checksum = _size_and_checksum(file)
+        if found_size != size:
+            state = "truncated" if found_size < size else "too long"
+            raise DamagedError(f"{file} is {state}: {found_size} bytes, not {size}")
+        if found_checksum != checksum:
             raise DamagedError(f"{file} is damaged: its checksum differs")
-    return Saved(path, hardware, record)
+    return Saved(path, hardware, cast(Index, index))
 
 
-def _hardware(path: Path) -> dict[str, Any]:
-    hardware = _json(path / HARDWARE)
-    version = hardware.get("format") if isinstance(hardware, dict) else None
+def read_hardware(path: epath.Path) -> HardwareFile:
+    """Return a checkpoint's hardware.json, unless another program or a later format wrote it."""
+    content = _read_json(path / HARDWARE)
+    hardware = content if isinstance(content, dict) else {}
+    version = hardware.get("format")
     if type(version) is not int or version < 1 or hardware.get("kind") != KIND:
         raise ValueError(f"{path} is not a {KIND}; name a folder that ja.checkpoint.save wrote")
     if version > FORMAT:
         raise ValueError(
             f"{path} has format {version}, and this version reads up to {FORMAT}; upgrade jaxanalog"
         )
-    return hardware
+    return cast(HardwareFile, hardware)
 
 
-def _json(path: Path) -> Any:
+def _read_json(path: epath.Path) -> object:
     try:
         return json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         raise DamagedError(f"{path} is missing") from None
     except ValueError as error:
         raise DamagedError(f"{path} is truncated, or not JSON ({error})") from None
+
+
+def set_aside(path: epath.Path) -> epath.Path:
+    """Rename a damaged checkpoint, so that its step can be saved again. Return its new path."""
+    names = (path.with_suffix(f".damaged-{number}") for number in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))

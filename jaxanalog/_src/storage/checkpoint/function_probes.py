@@ -4,26 +4,34 @@ Checkpoints store them, so the inputs and their order are part of the format.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.hardware.memories.conductance_mappings import Mapping
 from jaxanalog._src.hardware.memories.memory import Memory, Written
+from jaxanalog.cells import Cell
 
 Values = list[str]
-"""A line of numbers for each result."""
-_Probe = Callable[[Any], Iterator[Any]]
+"""A line of numbers for each result of a probe."""
+_Function = Callable[..., ArrayLike]
+_Results = Iterator[ArrayLike]
+_Probe = Callable[[_Function], _Results]
+"""Calls a user's function on fixed inputs, and yields what it returns."""
+_Ranges = tuple[tuple[float, float], ...]
 
 _TOLERANCE = 2e-5
 """The share of a result's largest magnitude by which versions and back ends may differ."""
 _SCALES = (0.05, 1.0, 12.0, 300.0)
 _SECONDS = (1.0, 3600.0, 3e7)
+_CONDUCTANCES = ((0, 1), (1, 25), (25, 300))
+"""Ranges of target conductances, in µS."""
 _MOST_DEVICES = 16
 
 
@@ -37,41 +45,42 @@ def _key(number: int = 0) -> Array:
     return jax.random.key(number, impl="threefry2x32")
 
 
-def _converter(function: Any, columns: int) -> Iterator[Any]:
+def _converter(function: _Function, columns: int) -> _Results:
     for scale in _SCALES:
         yield function(_key(), _spread(-scale, scale, (1, 1, 4, 1, columns)))
 
 
-def _compensation(function: Any, columns: int) -> Iterator[Any]:
+def _compensation(function: _Function, columns: int) -> _Results:
     for scale in _SCALES:
         before = _spread(-scale, scale, (4, columns))
         yield function(before, before * _spread(0.3, 1.1, before.shape, start=50))
 
 
-def _curve(function: Any) -> Iterator[Any]:
+def _curve(function: _Function) -> _Results:
     return (function(_spread(-volts, volts)) for volts in (0.05, 0.3, 2.0))
 
 
-def _program(function: Any, ranges: tuple = ((0, 1), (1, 25), (25, 300))) -> Iterator[Any]:
+def _program(function: _Function, ranges: _Ranges = _CONDUCTANCES) -> _Results:
     return (function(_key(), _spread(*ends)) for ends in ranges)
 
 
-def _drift(function: Any, ranges: tuple = ((0, 1), (1, 25), (25, 300))) -> Iterator[Any]:
+def _drift(function: _Function, ranges: _Ranges = _CONDUCTANCES) -> _Results:
     for low, high in ranges:
         target = _spread(low, high, (2, 8))
         written = Written(target * _spread(0.9, 1.1, target.shape, start=50), target, _key(1))
         yield from (function(_key(), written, jnp.float32(time)) for time in _SECONDS)
 
 
-def _to_conductances(function: Any) -> Iterator[Any]:
+def _to_conductances(function: _Function) -> _Results:
     yield function(_spread(-1, 1))
 
 
-def _to_weights(function: Any, devices: int) -> Iterator[Any]:
+def _to_weights(function: _Function, devices: int) -> _Results:
     yield function(_spread(0, 25, (devices, 4, 8)))
 
 
-def _in_turn(probe: Callable[..., Iterator[Any]], name: str, sizes: Any) -> list[_Probe]:
+def _in_turn(probe: Callable[..., _Results], name: str, sizes: Iterable[int]) -> list[_Probe]:
+    """Return a probe for each size, which goes to the keyword `name`."""
     return [functools.partial(probe, **{name: size}) for size in sizes]
 
 
@@ -89,11 +98,11 @@ FIELDS: dict[str, list[_Probe]] = {
 """The probes of each field that takes a function."""
 
 
-def _device(device: Device) -> Iterator[Any]:
+def _device(device: Device) -> _Results:
     w = _spread(device.w_min, device.w_max)
     nominal = {"step_up": device.step, "step_down": device.step}
     nominal |= {"w_min": device.w_min, "w_max": device.w_max}
-    own = {
+    varied = {
         name: value * _spread(1, 1.2, start=50 * number)
         for number, (name, value) in enumerate(nominal.items(), 1)
     }
@@ -102,14 +111,15 @@ def _device(device: Device) -> Iterator[Any]:
     yield from (drawn[name] for name in sorted(drawn))
     is_up = _spread(-1, 1, start=7) > 0
     for age in (0, 1, 1e3, 1e6) if hidden else (0,):
-        now = own | drawn | {k: v + _spread(0, age, start=20) for k, v in hidden.items()}
+        now = varied | drawn | {k: v + _spread(0, age, start=20) for k, v in hidden.items()}
         up, down = device.response(w, now)
         after = device.advance(w, now, is_up)
         yield from (up, down, device.noise(w, now, jnp.where(is_up, up, down), is_up))
         yield from (after[name] for name in sorted(after))
 
 
-def _object(config: Any) -> Iterator[Any]:
+def _config(config: object) -> _Results:
+    """Probe the methods of a device, a memory, a mapping or a cell of the user's own class."""
     if isinstance(config, Device):
         yield from _device(config)
     elif isinstance(config, Memory):
@@ -118,23 +128,24 @@ def _object(config: Any) -> Iterator[Any]:
     elif isinstance(config, Mapping):
         g = config._encode(_spread(-1, 1), 1.0, 25.0)
         yield from (g, config._decode(g * _spread(0.9, 1.1, g.shape, start=50), 1.0, 25.0))
-    else:
-        yield from (config.nominal_step, [gain for _, gain in config.members.values()])
+    elif isinstance(config, Cell):
+        yield from (config.nominal_step, np.array([gain for _, gain in config.members.values()]))
 
 
-def values(code: Any, field: str) -> Values | None:
+def values(code: object, field: str) -> Values | None:
     """Return the values of a field's function, or of a config if the field is "kind".
 
-    They are None if the code fails at the probes.
+    The result is None if the code raises at every probe.
     """
     with (
         jax.default_matmul_precision("highest"),
         jax.numpy_rank_promotion("allow"),
         jax.debug_nans(False),
     ):
-        for probe in [_object] if field == "kind" else FIELDS[field]:
+        for probe in [_config] if field == "kind" else FIELDS[field]:
             try:
-                results = [np.asarray(result, np.float64).ravel() for result in probe(code)]
+                outputs = probe(cast(_Function, code))
+                results = [np.asarray(output, np.float64).ravel() for output in outputs]
             except Exception:  # A user's code can raise anything.
                 continue
             return [" ".join(f"{number:.7g}" for number in result) for result in results]

@@ -3,27 +3,31 @@
 import dataclasses
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import jax
 
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.frontends.adapters import is_nnx
 from jaxanalog._src.storage.checkpoint.leaf_names import is_graph, nodes
 from jaxanalog._src.tile.tile_state import TileState
 
 MODEL, OPTIMIZER, EXTRA = PARTS = ("model", "optimizer", "extra")
 _TRAINING = ("step", "opt_state")
+"""The fields of a `TrainState` that are saved as the optimizer."""
 
 
-def is_train_state(model: Any) -> bool:
+def is_train_state(model: PyTree) -> bool:
     """Return whether a model is Flax's `TrainState`, or like it."""
     return dataclasses.is_dataclass(model) and all(
         hasattr(model, k) for k in ("params", "tx", *_TRAINING)
     )
 
 
-def split(model: Any, optimizer: Any, extra: Any) -> dict[str, Any]:
-    """Return the parts that are given. An optax transformation stays as it is."""
+def split(model: PyTree, optimizer: PyTree, extra: PyTree) -> dict[str, PyTree]:
+    """Return a checkpoint's parts by name, without those that are None.
+
+    A `TrainState` gives both a model and an optimizer. An optax transformation stays as it is.
+    """
     if not is_graph(model) and not jax.tree.leaves(model):
         raise ValueError("model holds no arrays; pass an NNX module, or in Linen the variables")
     if is_train_state(model):
@@ -39,11 +43,11 @@ def split(model: Any, optimizer: Any, extra: Any) -> dict[str, Any]:
     return {name: part for name, part in parts if part is not None}
 
 
-def joined(model: Any, parts: Mapping[str, Any]) -> tuple[Any, Any, Any]:
-    """Undo `split`."""
+def joined(model: PyTree, parts: Mapping[str, PyTree]) -> tuple[PyTree, PyTree, PyTree]:
+    """Return the model, the optimizer and the extra arrays of parts, in the forms of the user's."""
     new, optimizer, extra = map(parts.get, PARTS)
     if is_train_state(model):
-        fields: dict[str, Any] = {
+        fields: dict[str, PyTree] = {
             f.name: {} for f in dataclasses.fields(model) if f.name == "analog"
         }
         if "analog" in parts[MODEL] and not fields:
@@ -56,14 +60,17 @@ def joined(model: Any, parts: Mapping[str, Any]) -> tuple[Any, Any, Any]:
     return new, parts[OPTIMIZER]["opt_state"] if is_wrapped else optimizer, extra
 
 
-def is_transformation(optimizer: Any) -> bool:
+def is_transformation(optimizer: PyTree) -> bool:
     """Return whether an optimizer is optax's pair of functions, and not a state."""
     return all(callable(getattr(optimizer, name, None)) for name in ("init", "update"))
 
 
-def started(given: Any, model: Any, optimizer: Any) -> Any:
-    """Return the optimizer's part at its start, for a model that has been loaded."""
-    tx = given.tx if is_train_state(given) else getattr(optimizer, "tx", optimizer)
+def initial_optimizer(given: PyTree, model: PyTree, optimizer: PyTree) -> PyTree:
+    """Return the optimizer's part with a new state, made for the loaded `model`.
+
+    `given` is the model as the user passed it, which may be a `TrainState` with a transformation.
+    """
+    tx: PyTree = given.tx if is_train_state(given) else getattr(optimizer, "tx", optimizer)
     if not is_transformation(tx):
         raise ValueError(
             "optimizer is a state that was made for the model's own tiles; with hardware='saved',"
@@ -81,19 +88,16 @@ def started(given: Any, model: Any, optimizer: Any) -> Any:
     return optimizer
 
 
-def for_adapter(model: Any) -> tuple[Any, Callable[[Any], Any]]:
-    """Return a model as the adapters take it, and the way back."""
+def for_adapter(model: PyTree) -> tuple[PyTree, Callable[[PyTree], PyTree]]:
+    """Return a model as a front end takes it, and a function that restores the user's form."""
     if is_nnx(model) or nodes(MODEL, model, TileState) or not isinstance(model, Mapping):
         return model, lambda new: new
     if "params" in model:
-        is_nested = "params" in model["params"]
-        return (
-            (model["params"], lambda new: {**model, "params": new})
-            if is_nested
-            else (model, lambda new: new)
-        )
+        if "params" in model["params"]:  # A `TrainState` whose parameters are all the variables.
+            return model["params"], lambda new: {**model, "params": new}
+        return model, lambda new: new
 
-    def bare(variables: Any) -> Any:
+    def bare(variables: PyTree) -> PyTree:
         if "analog" in variables:
             raise ValueError(
                 "the saved tiles keep arrays in the collection 'analog'; pass the variables, as"

@@ -1,6 +1,4 @@
-"""Programming the trained networks into chips, and testing them as they drift."""
-
-from typing import Any
+"""What a run measures on its trained networks: their accuracy on chips, and a diagnosis."""
 
 import jax
 import jax.numpy as jnp
@@ -8,16 +6,19 @@ import numpy as np
 from jax import Array
 
 import jaxanalog as ja
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.cli.datasets import Dataset
 from jaxanalog._src.cli.experiment import Experiment
-from jaxanalog._src.cli.learners import AnyNetwork
+from jaxanalog._src.cli.learners import AnyNetwork, Learner, NnxNetwork
 from jaxanalog._src.cli.training import TEST_BATCH, on_tiles
 
 _CALIBRATION_IMAGES = 2000
 
 
-def _ready(experiment: Experiment, data: Dataset, network: AnyNetwork, is_analog: bool) -> Any:
-    """Return a network's state, calibrated but for the input ranges that it trained with."""
+def _calibrated(
+    experiment: Experiment, data: Dataset, network: AnyNetwork, is_analog: bool
+) -> PyTree:
+    """Return a network's state with calibrated ranges. Input ranges that it trained with stay."""
     tile, model = experiment.tile, network.state
     if tile.weight_scaling and not is_analog:  # A stored scale is not for these weights.
         model = ja.inference.configure(model, {"weight_scaling.initial": None})
@@ -33,17 +34,21 @@ def _ready(experiment: Experiment, data: Dataset, network: AnyNetwork, is_analog
 
 
 def _on_chips(
-    experiment: Experiment, data: Dataset, trained: AnyNetwork, is_analog: bool, devices: list[Any]
+    experiment: Experiment,
+    data: Dataset,
+    trained: AnyNetwork,
+    is_analog: bool,
+    devices: list[jax.Device],
 ) -> ja.SweepTable:
     network = (trained if is_analog else on_tiles(experiment, trained)).evaluating()
 
-    def accuracy(chip: Any, *key_and_batch: Array) -> Array:
-        logits, labels = network.logits(chip, *key_and_batch[:-1]), key_and_batch[-1]
+    def accuracy(programmed: PyTree, *key_and_batch: Array) -> Array:
+        logits, labels = network.logits(programmed, *key_and_batch[:-1]), key_and_batch[-1]
         return jnp.where(jnp.isfinite(logits).all(), jnp.mean(logits.argmax(-1) == labels), jnp.nan)
 
     return ja.sweep(
         accuracy,
-        _ready(experiment, data, network, is_analog),
+        _calibrated(experiment, data, network, is_analog),
         experiment.memory,
         key=jax.random.fold_in(jax.random.key(experiment.seed), 1),
         chips=experiment.deployment.chips,
@@ -57,14 +62,32 @@ def _on_chips(
 
 
 def deploy(
-    experiment: Experiment, data: Dataset, networks: dict[str, AnyNetwork], devices: list[Any]
+    experiment: Experiment,
+    data: Dataset,
+    networks: dict[str, AnyNetwork],
+    devices: list[jax.Device],
 ) -> ja.SweepTable:
-    """Return each network's test accuracy at each time. All meet the same chips."""
+    """Return each network's test accuracy at each time. All are tested on the same chips."""
     tables = {
         k: _on_chips(experiment, data, one, k == "analog", devices) for k, one in networks.items()
     }
-    labels = {
+    labels: dict[str, list[object]] = {
         "network": [name for name, table in tables.items() for _ in range(len(table))],
         "seconds": [time for table in tables.values() for time in table.labels["seconds"]],
     }
     return ja.SweepTable(labels, np.concatenate([t.samples for t in tables.values()]), 0.95)
+
+
+def diagnosis(experiment: Experiment, data: Dataset, learner: Learner) -> ja.Diagnosis:
+    """Diagnose the reads of some training images, and one batch's pulses at the highest rate."""
+    (images, labels), training = data.train, experiment.training
+    order = np.random.default_rng(experiment.seed).permutation(len(labels))
+    network, key = learner.network, jax.random.key(experiment.seed)
+    options: dict[str, PyTree] = (
+        {} if isinstance(network, NnxNetwork) else {"apply": network.logits}
+    )
+    if training.method == "in_memory":
+        batch = order[: training.batch_size]
+        options["grads"] = network.gradient(key, images[batch], labels[batch])
+        options |= {"optimizer": learner.local_parts[1], "learning_rate": training.learning_rate}
+    return ja.diagnose(network.state, images[order[:TEST_BATCH]], key=key, **options)
