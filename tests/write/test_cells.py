@@ -24,11 +24,8 @@ def array(cell, w=0.0, shape=(2, 3), **tiles):
 
 
 def values(state):
-    return {
-        name: held["w"][0, 0] / STEP
-        for name, held in state.hidden.state["only"].items()
-        if isinstance(held, dict)
-    }
+    devices = state.hidden.state["only"].devices
+    return {name: device["w"][0, 0] / STEP for name, device in devices.items()}
 
 
 @pytest.mark.parametrize(

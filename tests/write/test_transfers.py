@@ -119,10 +119,10 @@ def test_cross_choppers_keep_the_gradient_and_flip_at_their_rate():
     tx = ja.optim.chopped_ttv2(1e-6, IDEAL, key=KEY, transfer_unit="batches", **settings)
     chip = train(tx, np.ones((4, 1, 4), "f"), -np.ones((4, 1, 1200), "f"), max_outputs=4)
     state = chip[1].hidden["w"].state
-    assert (state["buffer"] > 0).all()
-    assert (state["chopper"] < 0).mean() == pytest.approx(0.3, abs=0.06)
-    assert (state["cross_chopper"] < 0).mean() == pytest.approx(0.2, abs=0.05)
-    assert (state["cross_chopper"] == state["cross_chopper"][:1]).all()
+    assert (state.buffer[0] > 0).all()
+    assert (state.chopper < 0).mean() == pytest.approx(0.3, abs=0.06)
+    assert (state.cross_chopper < 0).mean() == pytest.approx(0.2, abs=0.05)
+    assert (state.cross_chopper == state.cross_chopper[:1]).all()
 
 
 def test_random_lines_are_reset_at_their_rate():
@@ -155,8 +155,8 @@ def test_rows_of_a_branch_not_taken_do_not_advance_the_transfers_of_stacked_laye
     updates, state = jax.jit(tx.update)(ja.grad(loss)(stack), tx.init(stack), stack)
     np.testing.assert_array_equal(updates.weights[:, :3, 0], [[-2, -4, 0], [0, 0, 0]])
     counters = state.inner_state.hidden["kernel"].state
-    assert counters["transfers"][:, 0].tolist() == [2, 0]
-    assert counters["since_transfer"][:, 0].tolist() == [1, 0]
+    assert counters.transfers[0][:, 0].tolist() == [2, 0]
+    assert counters.since_transfer[0][:, 0].tolist() == [1, 0]
 
 
 def test_layers_can_differ_in_device_and_algorithm():

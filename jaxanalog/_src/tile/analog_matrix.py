@@ -1,7 +1,6 @@
 """A matrix on tiles, for linear algebra outside neural networks."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -29,12 +28,12 @@ class AnalogMatrix:
     its DAC if the tile has ranges or scales. A complex matrix lies on the tiles as the real one
     `[[re, -im], [im, re]]`. A real one reads the two parts of a complex `x` in turn.
 
-    It is a pytree, and serves as the model in `ja.sweep`, `ja.inference`, `ja.design` and
+    The matrix is a pytree, and serves as the model in `ja.sweep`, `ja.inference`, `ja.design` and
     `ja.costs`. Otherwise its derivatives are those of the exact product.
 
     Args:
-        values: The matrix.
-        tile: How it is read.
+        values: The matrix, in any units. Products are in the units of the exact ones.
+        tile: The config of the tiles that it is read from.
         key: The source of the periphery's fixed variations, if it has any.
 
     >>> A = AnalogMatrix([[1, 1j], [0, 2]], TileConfig(forward=IO(out_noise=0.001)))
@@ -70,47 +69,48 @@ class AnalogMatrix:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Its shape."""
+        """The matrix's numbers of rows and columns."""
         columns, rows = (size // (1 + self._is_complex) for size in self._state.weights.shape[-2:])
         return rows, columns
 
     @property
     def dtype(self) -> jnp.dtype:
-        """Its type."""
+        """The type of the matrix's entries, real or complex."""
         return jnp.result_type(self._state.weights, *[1j] * self._is_complex)
 
     @property
     def tile(self) -> TileConfig:
-        """How it is read."""
+        """The config of the tiles that the matrix is read from."""
         return self._state.config
 
     def with_key(self, key: Array) -> "AnalogMatrix":
-        """Return it with the key of its read noise. The same key and input give the same result."""
+        """Return the matrix with a key for its read noise. One key and input give one result."""
         return self.tree_unflatten(self._is_complex, (self._state, checks.key("key", key)))
 
     def program(self, memory: Memory, *, key: Array) -> "AnalogMatrix":
-        """Return it programmed into a memory."""
+        """Return the matrix programmed into a memory, with errors that `key` draws."""
         state = tile_crossbars.program(key, self._state, memory)
         return self.tree_unflatten(self._is_complex, (state, self._key))
 
     def drift(
         self, *, seconds: ArrayLike, key: Array, memory: Memory | None = None
     ) -> "AnalogMatrix":
-        """Return it so many seconds after its programming. With a `memory`, it programs first."""
+        """Return the matrix `seconds` after its programming. A `memory` is programmed first."""
         state = tile_crossbars.drift(key, self._state, seconds, memory)
         return self.tree_unflatten(self._is_complex, (state, self._key))
 
     def __matmul__(self, x: ArrayLike) -> Array:
         x = _numbers("x", x)
         rows = x.mT if x.ndim > 1 else x
-        y = self._product(self._fitting(rows, x.shape, 1), is_forward=True)
+        y = self._product(self._checked(rows, x.shape, 1), is_forward=True)
         return y.mT if x.ndim > 1 else y
 
     def __rmatmul__(self, x: ArrayLike) -> Array:
         x = _numbers("x", x)  # The tiles' transpose is the adjoint.
-        return self._product(self._fitting(x, x.shape, 0).conj(), is_forward=False).conj()
+        return self._product(self._checked(x, x.shape, 0).conj(), is_forward=False).conj()
 
-    def _fitting(self, rows: Array, shape: tuple[int, ...], axis: int) -> Array:
+    def _checked(self, rows: Array, shape: tuple[int, ...], axis: int) -> Array:
+        """Return `rows` if they fit the matrix's `axis`. `shape` is the user's, for the error."""
         if rows.shape[-1:] != (size := self.shape[axis],):
             wanted = f"[..., {size}, columns]" if axis else f"[..., {size}]"
             raise ValueError(
@@ -119,6 +119,7 @@ class AnalogMatrix:
         return rows
 
     def _product(self, x: Array, is_forward: bool) -> Array:
+        """Return the product of real or complex rows, from real reads."""
         if self._is_complex:
             y = self._read(jnp.concatenate([x.real, x.imag], -1), is_forward)
             return lax.complex(*jnp.split(y, 2, -1))
@@ -127,11 +128,12 @@ class AnalogMatrix:
         return self._read(x, is_forward)
 
     def _read(self, x: Array, is_forward: bool) -> Array:
+        """Return the analog product of real rows, with the derivatives of the exact one."""
         state, w = self._state, self._state.weights
         if self._key is None and (needs_key(self.tile) or is_perturbed(self.tile, training=False)):
             raise ValueError("the matrix has a noisy tile and no key; use A.with_key(key)")
         read = bare_tile.forward if is_forward else bare_tile.backward
-        state = state if is_forward else _both_ways(state)
+        state = state if is_forward else _with_backward_periphery(state)
         if tracing_modes.differentiating.value:
             return read(self._key, state, x)
         y = read(self._key, *lax.stop_gradient((state, x)))
@@ -139,12 +141,14 @@ class AnalogMatrix:
             exact = jnp.matmul(x, w if is_forward else w.T, precision=lax.Precision.HIGHEST)
         return straight_through(exact.astype(y.dtype), y)
 
-    def tree_flatten_with_keys(self) -> tuple[tuple, bool]:
+    def tree_flatten_with_keys(self) -> tuple[tuple[tuple[object, object], ...], bool]:
         names = map(jax.tree_util.GetAttrKey, ("tiles", "key"))
         return tuple(zip(names, (self._state, self._key), strict=True)), self._is_complex
 
     @classmethod
-    def tree_unflatten(cls, is_complex: bool, children: Any) -> "AnalogMatrix":
+    def tree_unflatten(
+        cls, is_complex: bool, children: tuple[TileState, Array | None]
+    ) -> "AnalogMatrix":
         matrix = object.__new__(cls)
         matrix._is_complex, (matrix._state, matrix._key) = is_complex, children
         return matrix
@@ -153,7 +157,8 @@ class AnalogMatrix:
         return f"AnalogMatrix({'complex, ' * self._is_complex}{self._state!r})"
 
 
-def _numbers(name: str, value: Any) -> Array:
+def _numbers(name: str, value: ArrayLike) -> Array:
+    """Return a user's array as real or complex floats of at least single precision."""
     try:
         array = jnp.asarray(value)
     except (TypeError, ValueError):
@@ -161,8 +166,8 @@ def _numbers(name: str, value: Any) -> Array:
     return array.astype(jnp.promote_types(array.dtype, jnp.float32))
 
 
-def _both_ways(state: TileState) -> TileState:
-    """Return the tile with the forward periphery, and its overrides, for an ideal backward one."""
+def _with_backward_periphery(state: TileState) -> TileState:
+    """Return the tile with an ideal backward periphery replaced by the forward one."""
     tile, io = state.config, state.config.forward
     if tile.backward != IO() or io == IO():
         return state
@@ -177,5 +182,5 @@ def _both_ways(state: TileState) -> TileState:
         io = io.replace(input_scaling="abs_max")
     values = state._own.get(OVERRIDES, {})
     mirrored = {k.replace("forward.", "backward."): v for k, v in values.items()}
-    own = state._own | ({OVERRIDES: values | mirrored} if values else {})
-    return dataclasses.replace(state, config=tile.replace(backward=io), _own=own)
+    variables = state._own | ({OVERRIDES: values | mirrored} if values else {})
+    return dataclasses.replace(state, config=tile.replace(backward=io), _own=variables)

@@ -1,6 +1,6 @@
 """A crossbar as pure functions over explicit state."""
 
-from typing import Any
+from typing import Literal, overload
 
 import jax
 import jax.numpy as jnp
@@ -20,14 +20,15 @@ from jaxanalog._src.tile.tile_state import (
     TileState,
     crossbar_of,
     holding,
+    with_devices,
     with_stored_scale,
-    written,
 )
 from jaxanalog._src.traces.analog_weight import AnalogWeight
 from jaxanalog._src.traces.layer_inputs import Inputs
 from jaxanalog._src.traces.row_batches import Rows
 from jaxanalog._src.write.cells.cell import Cell
-from jaxanalog._src.write.optim.algorithms.rule import Hidden, by_name, check_dtype, check_rate
+from jaxanalog._src.write.device_state import DeviceState
+from jaxanalog._src.write.optim.algorithms.rule import Updated, by_name, check_dtype, check_rate
 from jaxanalog._src.write.optim.algorithms.sgd import Sgd
 from jaxanalog._src.write.optim.analog_parameters import check_pulsed
 from jaxanalog._src.write.optim.pulsed_state import settled
@@ -40,11 +41,16 @@ def init(
     config: TileConfig = TileConfig(),
     device: Device | Cell | None = None,
 ) -> TileState:
-    """Put a matrix `[n_in, n_out]` on tiles.
+    """Put a matrix `[n_in, n_out]` on tiles, in the units of a digital layer's weights.
 
     With a `device`, `key` draws the devices, and the weights get their bounds and write noise.
-    Leave it out for a tile that is only read, or that `ja.optim` trains: an optimizer owns its
-    devices. `key` also draws the periphery's fixed variations, if it has any.
+    Leave `device` out for a tile that is only read, or that `ja.optim` trains: an optimizer owns
+    its devices. `key` also draws the periphery's fixed variations, if it has any.
+
+    >>> import jaxanalog as ja
+    >>> device = ja.devices.ConstantStep(w_max=0.5)
+    >>> ja.tile.init(jax.random.key(0), jnp.array([[0.25, 2.0]]), device=device).weights
+    Array([[0.25, 0.5 ]], dtype=float32)
     """
     if check_tile("config", config).analog_bias:
         raise ValueError(
@@ -56,29 +62,35 @@ def init(
     w = jnp.asarray(weights)
     w = w.astype(working_dtype(w))
     placement = Placement(config, w.shape)
-    own = {name: placement.initial(name, lambda: _aside(key)) for name in placement.array_specs}
-    state = holding(
-        TileState(AnalogWeight(w), None, config, device),
-        Crossbar(w, None, placement).with_variables(own),
-    )
+    variables = {
+        name: placement.initial(name, lambda: _periphery_key(key)) for name in placement.array_specs
+    }
+    crossbar = Crossbar(w, None, placement).with_variables(variables)
+    state = holding(TileState(AnalogWeight(w), None, config, device), crossbar)
     if device is None:
         return state
     check_pulsed("config", config)
     rule, (state, unit) = Sgd(device=device), with_stored_scale(state)
-    hidden = rule.init(checks.key("key", key), w / unit)
-    return written(state, settled(rule, hidden, w / unit) * unit, hidden)
+    devices = rule.init(checks.key("key", key), w / unit)
+    return with_devices(state, settled(rule, devices, w / unit) * unit, devices)
 
 
-def _aside(key: Array | None) -> Array:
+def _periphery_key(key: Array | None) -> Array:
+    """Return the key of the periphery's fixed variations, apart from those of the devices."""
     return jax.random.fold_in(checks.key("key", key), 2**32 - 1)
 
 
 def mvm(key: Array | None, state: TileState, x: ArrayLike, *, training: bool = False) -> Array:
     """Return the analog `x @ w` for `x[..., n_in]`, differentiably.
 
-    Its value is `forward(key, state, x)`. The gradient of `x` is `backward(key, state, d)`, and
-    that of the weights is the exact `x.T @ d`, or a `Trace` under `ja.grad`. `training` switches
-    the weight noise on.
+    The value is `forward(key, state, x)`. For an error `d` on the outputs, the gradient of `x` is
+    `backward(key, state, d)`, and that of the weights is the exact `x.T @ d`, or a `Trace` under
+    `ja.grad`. `training` switches the weight noise on. `key` may be None if there is no noise.
+
+    >>> import jaxanalog as ja
+    >>> state = ja.tile.init(None, jnp.array([[1.0, 2.0]]))
+    >>> jax.grad(lambda x: ja.tile.mvm(None, state, x).sum())(jnp.ones(1))
+    Array([3.], dtype=float32)
     """
     x, crossbar = _operand("x", x, state, axis=0), crossbar_of(state)
     rows = meshes.merged(x, x.ndim - 1, 0, 1)
@@ -87,14 +99,29 @@ def mvm(key: Array | None, state: TileState, x: ArrayLike, *, training: bool = F
 
 
 def forward(key: Array | None, state: TileState, x: ArrayLike, *, training: bool = False) -> Array:
-    """Return the analog `x @ w` for `x[..., n_in]`, through the forward periphery."""
+    """Return the analog `x @ w` for `x[..., n_in]`, through the forward periphery.
+
+    The result is in the units of the digital product. `training` switches the weight noise on.
+    `key` may be None if there is no noise.
+
+    >>> import jaxanalog as ja
+    >>> state = ja.tile.init(None, jnp.array([[1.0, 2.0]]))
+    >>> ja.tile.forward(None, state, jnp.array([0.5]))
+    Array([0.5, 1. ], dtype=float32)
+    """
     return mvm(key, state, x, training=training)
 
 
 def backward(key: Array | None, state: TileState, d: ArrayLike, *, training: bool = False) -> Array:
     """Return the analog `d @ w.T` for `d[..., n_out]`, through the backward periphery.
 
-    For the same key, it has the forward pass's weight noise, and read noise of its own.
+    The result is in the units of the digital product. For the same key, it has the forward pass's
+    weight noise, which `training` switches on, and read noise of its own.
+
+    >>> import jaxanalog as ja
+    >>> state = ja.tile.init(None, jnp.array([[1.0, 2.0]]))
+    >>> ja.tile.backward(None, state, jnp.ones(2))
+    Array([3.], dtype=float32)
     """
     d, crossbar = _operand("d", d, state, axis=1), crossbar_of(state)
     caller, rows = _caller(key, training), meshes.merged(d, d.ndim - 1, 1)
@@ -113,12 +140,41 @@ def backward(key: Array | None, state: TileState, d: ArrayLike, *, training: boo
 
 
 def _samples(rows: Array) -> int:
+    """Return the size of the batch, which is the first axis of all but a lone vector."""
     return len(rows) if rows.ndim > 1 else 1
 
 
 def _caller(key: Array | None, training: bool) -> Caller:
     training, remedy = checks.flag("training", training), "pass training=False"
     return Caller("the tile", lambda stream: checks.key("key", key), training, remedy)
+
+
+@overload
+def update(
+    key: Array,
+    state: TileState,
+    x: ArrayLike,
+    d: ArrayLike,
+    learning_rate: ArrayLike,
+    pulses: Pulses = ...,
+    *,
+    count_pulses: Literal[False] = ...,
+    axis_name: replicas.AxisName = ...,
+) -> TileState: ...
+
+
+@overload
+def update(
+    key: Array,
+    state: TileState,
+    x: ArrayLike,
+    d: ArrayLike,
+    learning_rate: ArrayLike,
+    pulses: Pulses = ...,
+    *,
+    count_pulses: Literal[True],
+    axis_name: replicas.AxisName = ...,
+) -> tuple[TileState, dict[str, Array]]: ...
 
 
 def update(
@@ -131,10 +187,14 @@ def update(
     *,
     count_pulses: bool = False,
     axis_name: replicas.AxisName = None,
-) -> Any:
-    """Move the weights by about `-learning_rate * x.T @ d`, row by row, and let them relax.
+) -> TileState | tuple[TileState, dict[str, Array]]:
+    """Pulse the rows `x[..., n_in]` and `d[..., n_out]` onto the devices, and let those relax.
 
-    This is one step of `ja.optim.sgd`. If `x` or `d` is not finite, every weight becomes NaN.
+        W <- W - learning_rate x.T @ d
+
+    That is the mean update on a constant-step device, in the weights' units, and one step of
+    `ja.optim.sgd`. If `x` or `d` is not finite, every weight becomes NaN.
+
     Under pmap or `shard_map`, the replicas along `axis_name` each write the rows of all, and need
     the same key. With `axis_name=()` each is a chip of its own.
 
@@ -143,7 +203,8 @@ def update(
         in the kernel's shape. In a cell the names start with the device's, as in "plus.pulses_up".
     """
     x, d = _operand("x", x, state, axis=0), _operand("d", d, state, axis=1)
-    if state.device is None or state.hidden is None:
+    devices = state.hidden
+    if state.device is None or devices is None:
         raise ValueError("the tile has no device to write; pass device= to ja.tile.init")
     if x.shape[:-1] != d.shape[:-1]:
         raise ValueError(f"x has shape {x.shape} and d {d.shape}; give them the same leading axes")
@@ -157,27 +218,37 @@ def update(
     state, unit = with_stored_scale(state)
     w = state.weights / unit
     x, d = meshes.merged(x, x.ndim - 1, 0, 1), meshes.merged(d, d.ndim - 1, 1)
-    crossbar, hidden = calls.with_ranges(crossbar_of(state), x), state.hidden
+    crossbar = calls.with_ranges(crossbar_of(state), x)
     d = d if crossbar.output_factors is None else d * crossbar.output_factors[None]
     layout, axes = crossbar.placement.layout, replicas.named(axis_name)
 
-    def write(seed: Array, hidden: Hidden, w: Array, x: Array, d: Array, *more: Any) -> tuple:
-        limit, rate, scale = more
+    def write(
+        seed: Array,
+        devices: DeviceState,
+        w: Array,
+        x: Array,
+        d: Array,
+        limit: Array | None,
+        rate: Array,
+        scale: Array | None,
+    ) -> Updated:
         rows = Rows.of(Inputs.of(x, limit, None, layout), d, None, layout).gathered(axes)
-        return rule.update(seed, hidden, w, meshes.replicated(rows), rate, None, scale)
+        updated: Updated = rule.update(seed, meshes.replicated(rows), devices, w, None, scale, rate)
+        return updated
 
     seed = prng.seeds(key, 3)[2]  # The reads take the first two.
     rate = jnp.asarray(check_rate("learning_rate", learning_rate), w.dtype)
-    arguments = (seed, hidden, w, x, d, passes.limits(crossbar), rate, state.weight_scale)
-    held, kept, counts = meshes.automatic(write, *arguments, placing=crossbar.placing)
-    w = held if state.weight_scale is None else state.weights + (held - w) * unit
+    arguments = (seed, devices, w, x, d, passes.limits(crossbar), rate, state.weight_scale)
+    new_w, stored, counts = meshes.automatic(write, *arguments, placing=crossbar.placing)
+    w = new_w if state.weight_scale is None else state.weights + (new_w - w) * unit
     if path is not None:
         w = rule.reported(path, w, counts, {"serial_trains": float(len(x) * replicas.size(axes))})
-    new = written(state, w, Hidden(hidden.fixed, kept))  # type: ignore[union-attr]
+    new = with_devices(state, w, DeviceState(devices.fixed, stored))
     return (new, by_name(counts)) if count_pulses else new
 
 
 def _operand(name: str, value: ArrayLike, state: TileState, axis: int) -> Array:
+    """Return a user's rows as floats, if their last axis fits the weights' `axis`."""
     checks.instance("state", state, kind=TileState, example="the result of ja.tile.init")
     array, shape = jnp.asarray(value), state.weights.shape
     if len(shape) != 2:

@@ -2,21 +2,24 @@
 
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import SupportsFloat
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.hardware.devices import physics
-from jaxanalog._src.hardware.devices.ideal import Ideal
 from jaxanalog._src.read.crossbar.layer_state import Crossbar
-from jaxanalog._src.tile.probe.kernel_access import Kernel, kernels
+from jaxanalog._src.tile.probe.kernel_access import Kernel, Pair, kernels
+from jaxanalog._src.tile.tile_state import TileState
 from jaxanalog._src.traces.row_batches import Rows
+from jaxanalog._src.traces.trace import rows_of
 from jaxanalog._src.write.cells.one_sided import OneSidedPair
-from jaxanalog._src.write.optim.algorithms.rule import Hidden, Rule, tiled
-from jaxanalog._src.write.optim.leaves import analog_traces
+from jaxanalog._src.write.device_state import DeviceState, tiled
+from jaxanalog._src.write.optim.algorithms.rule import Rule
+from jaxanalog._src.write.optim.analog_parameters import analog_traces
 from jaxanalog._src.write.optim.pulsed_state import owners, scales_of
 from jaxanalog._src.write.optim.transformation import per_layer
 from jaxanalog._src.write.pulses.drives import Batch
@@ -24,7 +27,9 @@ from jaxanalog._src.write.pulses.pulse_config import WITHOUT_PULSES
 from jaxanalog._src.write.pulses.train_plan import plan
 
 _MARGIN = 0.02
-Entries = Iterator[tuple[str, int, dict[str, Any]]]
+"""A weight counts as saturated within this share of its range from a bound."""
+Entries = Iterator[tuple[str, int, dict[str, SupportsFloat]]]
+"""A layer's path, its number in its stack, and some figures of the diagnosis by name."""
 
 
 def scaled(crossbars: dict[str, Crossbar]) -> Entries:
@@ -38,23 +43,23 @@ def scaled(crossbars: dict[str, Crossbar]) -> Entries:
 
 
 def on_devices(
-    crossbars: dict[str, Crossbar], chip: Any, grads: Any, rate: float | None
+    crossbars: dict[str, Crossbar], owner: TileState | Pair, grads: PyTree, rate: float | None
 ) -> Entries:
-    """Yield the entries of the layers whose devices an optimizer owns."""
-    found = kernels(chip)
+    """Yield each layer's share of weights at a bound and, given `grads`, of too short trains."""
+    found = kernels(owner)
     shapes = {kernel.path: kernel.w.shape for kernel in found}
     traces = {} if grads is None else analog_traces(grads, shapes)
-    scales = scales_of(chip[0], owners(*chip)).columns if traces else {}
+    scales = {} if isinstance(owner, TileState) else scales_of(owner[0], owners(*owner)).columns
     for kernel in found:
         path, _, name = kernel.path.rpartition("/")
         if name == "bias" or path not in crossbars:
             continue
         stack = crossbars[path].stack
         shares = {"saturated_weights": _at_bounds(kernel).reshape(*stack, -1).mean(-1)}
-        rows = traces[kernel.path]._rows if traces else None
+        rows = rows_of(traces[kernel.path]) if traces else None
         if rows is not None and rows.count and _sends_trains(kernel.rule):
             trains = functools.partial(_too_short, kernel.rule, rate)
-            arrays = kernel.hidden, kernel.w, scales.get(kernel.path)
+            arrays = kernel.devices, kernel.w, scales.get(kernel.path)
             shares["saturated_trains"] = per_layer(
                 trains, kernel.w, jnp.zeros(2, "uint32"), rows, *arrays
             )
@@ -63,14 +68,13 @@ def on_devices(
 
 
 def _at_bounds(kernel: Kernel) -> np.ndarray:
+    """Return which weights have a device of the slow array at one of its bounds."""
     (fixed, state), (name, stage) = kernel.restored(), kernel.rule.slow
     is_full = np.zeros(kernel.w.shape, bool)
-    for member, own in fixed[name].items():
-        low, high = map(np.asarray, physics.bounds(own))
-        w, margin = (
-            np.asarray(state[name][member]["w"]),
-            _MARGIN * np.nan_to_num(high - low, posinf=0),
-        )
+    for member, parameters in fixed[name].items():
+        low, high = map(np.asarray, physics.bounds(parameters))
+        w = np.asarray(state[name][member]["w"])
+        margin = _MARGIN * np.nan_to_num(high - low, posinf=0)
         is_full |= w >= high - margin
         if not isinstance(stage.cell, OneSidedPair):  # Its devices rest at the bottom.
             is_full |= w <= low + margin
@@ -78,19 +82,24 @@ def _at_bounds(kernel: Kernel) -> np.ndarray:
 
 
 def _sends_trains(rule: Rule) -> bool:
-    members = next(iter(rule.stages.values())).cell.members.values()
-    is_ideal = all(isinstance(device, Ideal) for device, _ in members)
-    return rule.pulses_rows and rule.pulses.scheme not in WITHOUT_PULSES and not is_ideal
+    """Return whether an algorithm turns rows into pulse trains."""
+    return rule.pulses_rows and rule.pulses.scheme not in WITHOUT_PULSES and not rule.first.is_ideal
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _too_short(
-    rule: Rule, rate: Array, seed: Array, rows: Rows, hidden: Hidden, w: Array, scale: Array | None
+    rule: Rule,
+    rate: Array,
+    seed: Array,
+    rows: Rows,
+    devices: DeviceState,
+    w: Array,
+    scale: Array | None,
 ) -> Array:
-    """Return the share of the trains in which a line should fire more often than always."""
+    """Return the share of the trains in which a line's firing probability would exceed 1."""
     batch = Batch.of(seed, rows.x, rows.d, rows.real, rows.layout, rule.pulses, scale)
-    batch = rule.rated(tiled(rows.layout, rule.restore(hidden, w)[1]), batch, rate)[1]
-    step = next(iter(rule.stages.values())).cell.nominal_step
+    batch = rule.with_rates(tiled(rows.layout, rule.restore(devices, w)[1]), batch, rate)[1]
+    step = rule.first.cell.nominal_step
     length, x_gain, d_gain = plan(batch.x_max, batch.d_max, batch.rate / step, rule.pulses)
     is_short = jnp.maximum(x_gain * batch.x_max, d_gain * batch.d_max) > 1 + 1e-4
     return is_short.sum() / jnp.maximum((length > 0).sum(), 1)

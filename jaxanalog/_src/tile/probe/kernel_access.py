@@ -1,8 +1,7 @@
-"""Taking a chip apart into its kernels, and putting it together again."""
+"""Taking the owner of some devices apart into its kernels, and putting it together again."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,92 +9,104 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxanalog._src.base import checks
-from jaxanalog._src.base.arrays import Tree
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import meshes
-from jaxanalog._src.tile.tile_state import TileState, with_stored_scale, written
+from jaxanalog._src.tile.tile_state import TileState, with_devices, with_stored_scale
 from jaxanalog._src.traces.paths import content, parameters
-from jaxanalog._src.write.optim.algorithms.rule import Hidden, Rule
+from jaxanalog._src.write.device_state import AlgorithmState, DeviceState, Fixed, KernelCounts
+from jaxanalog._src.write.optim.algorithms.rule import Rule
 from jaxanalog._src.write.optim.algorithms.sgd import Sgd
-from jaxanalog._src.write.optim.pulsed_state import is_pulsed, owners, scales_of, with_weights
+from jaxanalog._src.write.optim.pulsed_state import (
+    PulsedState,
+    is_pulsed,
+    owners,
+    scales_of,
+    with_weights,
+)
 
-Chip = Any
+Pair = tuple[PyTree, PyTree]
+"""`(params, opt_state)`, or in NNX `(model, optimizer)`."""
+Owner = TypeVar("Owner", TileState, Pair)
+"""What owns devices. The public functions call this argument `chip`."""
 
 
 class Kernel(NamedTuple):
-    """One analog parameter, and its devices. `w` is in device units, worth `unit` each."""
+    """One analog parameter with its devices.
+
+    Attributes:
+        path: The parameter's path.
+        rule: The algorithm that writes it.
+        devices: Its device state.
+        w: Its weights in device units.
+        unit: The parameter's values where `w` is 1: its weight scales, or 1.
+        counts: The pulse counts of the last update, if they were kept.
+    """
 
     path: str
     rule: Rule
-    hidden: Hidden
+    devices: DeviceState
     w: Array
     unit: Array | int
-    pulses: Tree | None = None
+    counts: KernelCounts | None = None
 
-    def restored(self) -> tuple[Tree, Tree]:
-        """Return the devices' parameters, and their whole state."""
-        return self.rule.restore(self.hidden, self.w)
+    def restored(self) -> tuple[Fixed, AlgorithmState]:
+        """Return the devices' fixed parameters in force, and their whole state."""
+        return self.rule.restore(self.devices, self.w)
 
-    def holding(self, state: Tree) -> "Kernel":
-        """Return the kernel in another whole state."""
-        hidden = Hidden(self.hidden.fixed, self.rule.stored(state))
-        hidden, w = meshes.typed_like((self.hidden, self.w), (hidden, self.rule.weights(state)))
-        return self._replace(hidden=hidden, w=jnp.copy(w))
-
-
-def beside(w: Array, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Return `function(*arguments)`, with results of a kernel's shape split as it is."""
-    return meshes.automatic(function, *arguments, placing=meshes.beside(w.shape, meshes.spec_of(w)))
+    def with_state(self, state: AlgorithmState) -> "Kernel":
+        """Return the kernel with another whole state, and the weights that this stands for."""
+        new = DeviceState(self.devices.fixed, self.rule.stored(state)), self.rule.weights(state)
+        devices, w = meshes.typed_like((self.devices, self.w), new)
+        return self._replace(devices=devices, w=jnp.copy(w))
 
 
-def kernels(chip: Chip, path: str | None = None) -> list[Kernel]:
+def kernels(owner: TileState | Pair, path: str | None = None) -> list[Kernel]:
     """Return the kernel at a path, or all of them."""
-    if isinstance(chip, TileState):
-        if chip.device is None or chip.hidden is None:
+    if isinstance(owner, TileState):
+        if owner.device is None or owner.hidden is None:
             raise ValueError(
                 "chip is a tile with no device; pass device= to ja.tile.init, or the pair"
                 " (params, opt_state) if an optimizer owns the devices"
             )
-        rule, unit = Sgd(device=chip.device), with_stored_scale(chip)[1]
-        found = {"kernel": Kernel("kernel", rule, chip.hidden, chip.weights / unit, unit)}
-    elif isinstance(chip, tuple) and len(chip) == 2:
-        stored, states = parameters(chip[0]), owners(*chip)
-        scales = scales_of(chip[0], states)
-        found = {
-            p: Kernel(
-                p, state.rule, state.hidden[p], content(stored[p]) / unit, unit, state.pulses.get(p)
-            )
-            for p, state in states.items()
-            for unit in [scales.unit(p)]
-        }
+        rule, unit = Sgd(device=owner.device), with_stored_scale(owner)[1]
+        found = {"kernel": Kernel("kernel", rule, owner.hidden, owner.weights / unit, unit)}
+    elif isinstance(owner, tuple) and len(owner) == 2:
+        stored, states = parameters(owner[0]), owners(*owner)
+        scales = scales_of(owner[0], states)
+        found = {}
+        for name, state in states.items():
+            unit, counts = scales.unit(name), state.pulses.get(name)
+            w = content(stored[name]) / unit
+            found[name] = Kernel(name, state.rule, state.hidden[name], w, unit, counts)
     else:
         raise TypeError(
-            f"chip is a {type(chip).__name__}; use a TileState, or a pair (params, opt_state)"
+            f"chip is a {type(owner).__name__}; use a TileState, or a pair (params, opt_state)"
         )
     if path is None:
         return list(found.values())
     return [found[checks.choice("path", path, options=list(found))]]
 
 
-def kernel_at(chip: Chip, path: str | None) -> Kernel:
+def kernel_at(owner: TileState | Pair, path: str | None) -> Kernel:
     """Return the kernel at a path, or the only one."""
-    found = kernels(chip, path)
+    found = kernels(owner, path)
     if len(found) > 1:
         raise ValueError(f"path is None; choose from {', '.join(kernel.path for kernel in found)}")
     return found[0]
 
 
-def with_kernels(chip: Chip, *changed: Kernel) -> Chip:
-    """Return the chip with some kernels replaced."""
-    if isinstance(chip, TileState):
+def with_kernels(owner: Owner, *changed: Kernel) -> Owner:
+    """Return the devices' owner with some kernels replaced."""
+    if isinstance(owner, TileState):
         (kernel,) = changed
-        return written(with_stored_scale(chip)[0], kernel.w * kernel.unit, kernel.hidden)
+        return with_devices(with_stored_scale(owner)[0], kernel.w * kernel.unit, kernel.devices)
 
-    def replaced(node: Any) -> Any:
-        if not is_pulsed(node):
+    def replaced(node: object) -> object:
+        if not isinstance(node, PulsedState):
             return node
         new = {  # The old structure has any wrappers that NNX put around the arrays.
             k.path: jax.tree.unflatten(
-                jax.tree.structure(node.hidden[k.path]), jax.tree.leaves(k.hidden)
+                jax.tree.structure(node.hidden[k.path]), jax.tree.leaves(k.devices)
             )
             for k in changed
             if k.path in node.hidden
@@ -103,12 +114,12 @@ def with_kernels(chip: Chip, *changed: Kernel) -> Chip:
         return dataclasses.replace(node, hidden=node.hidden | new)
 
     weights = {kernel.path: kernel.w * kernel.unit for kernel in changed}
-    params = with_weights(chip[0], weights | scales_of(chip[0], owners(*chip)).stored)
-    return params, jax.tree.map(replaced, chip[1], is_leaf=is_pulsed)
+    params = with_weights(owner[0], weights | scales_of(owner[0], owners(*owner)).stored)
+    return params, jax.tree.map(replaced, owner[1], is_leaf=is_pulsed)
 
 
 def shaped(name: str, value: ArrayLike, like: Array) -> Array:
-    """Return a scalar, or an array of the shape of `like`, with that shape and type."""
+    """Check a user's number or array, and return it in the shape and type of `like`."""
     try:
         array = jnp.asarray(value)
     except (TypeError, ValueError):

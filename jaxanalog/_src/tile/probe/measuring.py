@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +11,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxanalog._src.base import checks, prng
-from jaxanalog._src.base.arrays import Tree, choose
-from jaxanalog._src.base.jax import loops
+from jaxanalog._src.base.arrays import choose
+from jaxanalog._src.base.jax import loops, meshes
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.read.converters.io_config import IO, is_varied
 from jaxanalog._src.read.converters.line_reads import read_lines
@@ -20,21 +21,25 @@ from jaxanalog._src.read.crossbar.programmed_layer import weights_in_read
 from jaxanalog._src.read.crossbar.tile_config import TileConfig, check_tile
 from jaxanalog._src.read.crossbar.weight_scales import by_weight
 from jaxanalog._src.read.line_selection import INPUTS, Selection
-from jaxanalog._src.tile.probe.kernel_access import Chip, beside, kernel_at, shaped, with_kernels
+from jaxanalog._src.tile.probe.kernel_access import Owner, Pair, kernel_at, shaped, with_kernels
 from jaxanalog._src.tile.tile_state import TileState, crossbar_of
 from jaxanalog._src.traces.paths import content, parameters
-from jaxanalog._src.write.optim.algorithms.rule import Rule, on_tiles
+from jaxanalog._src.write.device_state import AlgorithmState, Fixed, on_tiles
+from jaxanalog._src.write.optim.algorithms.rule import Rule
 from jaxanalog._src.write.optim.analog_parameters import placement_of
 from jaxanalog._src.write.pulses.drives import LineWrite
 from jaxanalog._src.write.pulses.pulse_config import Pulses
 
+T = TypeVar("T")
+
 _LONGEST_BURST = 256
-_COUNTED = Pulses(scheme="implicit", max_length=_LONGEST_BURST)
+_BURSTS = Pulses(scheme="implicit", max_length=_LONGEST_BURST)
+"""Trains that give each device a whole number of pulses, with no chance in it."""
 
 
 def read_weights(
     key: Array,
-    chip: Chip,
+    chip: Owner,
     path: str | None = None,
     *,
     tile: TileConfig | None = None,
@@ -42,12 +47,19 @@ def read_weights(
 ) -> Array:
     """Return a kernel as its forward periphery measures it, with a 1 on one input at a time.
 
+    The result has the kernel's shape and units.
+
     Args:
         key: The source of the read noise.
-        chip: The chip, or a `TileState` without a device.
-        path: The kernel.
-        tile: The periphery. By default it is the layer's own.
+        chip: A `TileState`, with or without a device, or a pair `(params, opt_state)`.
+        path: The kernel's path, if there are several.
+        tile: The config whose forward periphery reads. By default it is the layer's own.
         repeats: The number of reads to average.
+
+    >>> import jaxanalog as ja
+    >>> tile = ja.tile.init(None, jnp.array([[0.25, 2.0]]), ja.TileConfig(forward=IO(adc_bound=1)))
+    >>> ja.probe.read_weights(jax.random.key(0), tile)
+    Array([[0.25, 1.  ]], dtype=float32)
     """
     repeats = checks.integer("repeats", repeats, at_least=1)
     if isinstance(chip, TileState) and path is None:
@@ -62,13 +74,20 @@ def read_weights(
     def read(seed: Array, w: Array, periphery: Array | None) -> Array:
         return layout.from_tiles(_measure(seed, layout.to_tiles(w), periphery, io, layout, repeats))
 
-    return beside(w, read, prng.seeds(key), w, periphery) * unit
+    return _split_as(w, read, prng.seeds(key), w, periphery) * unit
+
+
+def _split_as(w: Array, function: Callable[..., T], *arguments: object) -> T:
+    """Return `function(*arguments)`, with results of the shape of `w` sharded as `w` is."""
+    return meshes.automatic(function, *arguments, placing=meshes.beside(w.shape, meshes.spec_of(w)))
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def _measure(
     seed: Array, w: Array, periphery: Array | None, io: IO, layout: Layout, repeats: int
 ) -> Array:
+    """Return the mean of `repeats` reads of weights in the shape of `Layout.to_tiles`."""
+
     def add(number: Array, total: Array) -> Array:
         lines = Selection.all(layout, INPUTS)
         return total + read_lines(prng.fork(seed, number), w, lines, io, layout, periphery)
@@ -77,13 +96,14 @@ def _measure(
 
 
 def _periphery(
-    chip: Chip, path: str, tile: TileConfig | None, w: Array
+    owner: TileState | Pair, path: str, tile: TileConfig | None, w: Array
 ) -> tuple[IO, Layout, Array | None]:
     """Return how a kernel is read, and the seed of the fixed variations if it needs one."""
-    params = chip if isinstance(chip, TileState) else chip[0]
+    params = owner if isinstance(owner, TileState) else owner[0]
     stored = parameters(params)
-    placement = placement_of(stored[path]) or Placement(tile, w.shape)  # type: ignore[arg-type]
-    tile = check_tile("tile", placement.tile if tile is None else tile)
+    placement = placement_of(stored[path])
+    tile = check_tile("tile", placement.tile if tile is None and placement else tile)
+    placement = dataclasses.replace(placement, tile=tile) if placement else Placement(tile, w.shape)
     _check_plain(path, tile)
     io, periphery = IO() if tile.bypass else tile.forward, None
     if is_varied(io):
@@ -95,10 +115,12 @@ def _periphery(
                 " the NNX model itself, or a tile= without them"
             )
         periphery = prng.fork(prng.from_floats(seed), "forward")
-    return io, _layout(placement, tile, path), periphery
+    is_bias = placement.has_bias and path.split("/")[-1] == "bias"
+    return io, placement.bias_layout if is_bias else placement.kernel_layout, periphery
 
 
 def _check_plain(path: str, tile: TileConfig) -> None:
+    """Refuse tiles whose weights are not simply read line by line."""
     for name in ("slicing", "wires"):
         if getattr(tile, name):
             raise ValueError(
@@ -107,24 +129,25 @@ def _check_plain(path: str, tile: TileConfig) -> None:
             )
 
 
-def _layout(placement: Placement, tile: TileConfig, path: str) -> Layout:
-    placement = dataclasses.replace(placement, tile=tile)
-    is_bias = placement.has_bias and path.split("/")[-1] == "bias"
-    return placement.bias_layout if is_bias else placement.kernel_layout
+class _Round(NamedTuple):
+    """Where `write_verify` stands between two rounds. Arrays are laid out by tile.
 
+    Attributes:
+        number: The rounds so far.
+        state: The whole device state.
+        burst: Each device's last number of pulses, with their sign.
+        is_done: Which weights have read close enough.
+    """
 
-class _Loop(NamedTuple):
-    """`burst` is each device's last number of pulses, with their sign."""
-
-    count: Array  # type: ignore[assignment]
-    state: Tree
+    number: Array
+    state: AlgorithmState
     burst: Array
     is_done: Array
 
 
 def write_verify(
     key: Array,
-    chip: Chip,
+    chip: Owner,
     target: ArrayLike,
     path: str | None = None,
     *,
@@ -132,8 +155,10 @@ def write_verify(
     tile: TileConfig | None = None,
     repeats: int = 1,
     max_rounds: int = 200,
-) -> tuple[Chip, Array]:
+) -> tuple[Owner, Array]:
     """Pulse one kernel's devices until each reads within `tolerance` of its target.
+
+        passed = |mean of `repeats` reads - target| <= tolerance
 
     Each round measures the weights as `read_weights` does, and pulses those that have not yet read
     close enough. A device's bursts start at one pulse, grow while its error keeps its sign, and
@@ -142,22 +167,23 @@ def write_verify(
 
     Args:
         key: The source of all noise.
-        chip: The chip. Of several arrays, the slow one is written.
-        target: The weights to write.
-        path: The kernel.
-        tolerance: In weight units.
-        tile: As in `read_weights`.
+        chip: The devices' owner: a `TileState` with a device, or a pair `(params, opt_state)`.
+            Of several arrays, the slow one is written.
+        target: The weights to write, in the kernel's units.
+        path: The kernel's path, if there are several.
+        tolerance: The largest error that passes, in the kernel's units.
+        tile: The config whose forward periphery reads. By default it is the layer's own.
         repeats: The reads that a round averages.
         max_rounds: The most rounds. Devices that are stuck, or too coarse, never pass.
 
     Returns:
-        The chip, and which weights passed.
+        The new `chip`, and which weights passed.
     """
     kernel = kernel_at(chip, path)
     io, layout, periphery = _periphery(chip, kernel.path, tile, kernel.w)
     tolerance = checks.number("tolerance", tolerance, above=0)
     repeats = checks.integer("repeats", repeats, at_least=1)
-    state, is_done = beside(
+    state, is_done = _split_as(
         kernel.w,
         lambda *arrays: _write_verify(*arrays, kernel.rule, io, layout, repeats),
         prng.seeds(key),
@@ -167,14 +193,14 @@ def write_verify(
         periphery,
         checks.integer("max_rounds", max_rounds, at_least=1, at_most=2**30),
     )
-    return with_kernels(chip, kernel.holding(state)), is_done
+    return with_kernels(chip, kernel.with_state(state)), is_done
 
 
 @functools.partial(jax.jit, static_argnums=(7, 8, 9, 10))
 def _write_verify(
     seed: Array,
-    fixed: Tree,
-    state: Tree,
+    fixed: Fixed,
+    state: AlgorithmState,
     target: Array,
     tolerance: Array,
     periphery: Array | None,
@@ -183,36 +209,35 @@ def _write_verify(
     io: IO,
     layout: Layout,
     repeats: int,
-) -> tuple[Tree, Array]:
-    name, (cell, gain, _) = rule.slow
+) -> tuple[AlgorithmState, Array]:
+    """Run the rounds of `write_verify` in device units. Return the state, and which passed."""
+    name, stage = rule.slow
+    step = stage.cell.nominal_step
     lines, goal = Selection.all(layout, INPUTS), layout.to_tiles(target)
 
-    def one_round(fixed: Tree, loop: _Loop) -> _Loop:
-        now, state = prng.fork(seed, loop.count), loop.state
+    def one_round(fixed: Fixed, loop: _Round) -> _Round:
+        now, state = prng.fork(seed, loop.number), loop.state
         w = rule.weights(state)
         error = goal - _measure(prng.fork(now, "read"), w, periphery, io, layout, repeats)
         is_done = loop.is_done | (jnp.abs(error) <= layout.to_tiles(tolerance))
-        wanted = error / (gain * cell.nominal_step)
+        wanted = error / (stage.gain * step)
         size = jnp.abs(loop.burst) * jnp.where(wanted * loop.burst > 0, 2, 0.25)
         size = jnp.clip(jnp.floor(jnp.minimum(size, jnp.abs(wanted))), 1, _LONGEST_BURST)
-        burst = jnp.where(is_done | (loop.count == max_rounds), 0, jnp.sign(wanted) * size)
-        drive = LineWrite(now, _COUNTED, INPUTS, burst, cell.nominal_step, lines.order + loop.count)
-        array = cell._send(prng.fork(now, "write"), fixed[name], state[name], drive)
+        burst = jnp.where(is_done | (loop.number == max_rounds), 0, jnp.sign(wanted) * size)
+        drive = LineWrite(now, _BURSTS, INPUTS, burst, step, lines.order + loop.number)
+        array = stage.send(prng.fork(now, "write"), fixed[name], state[name], drive)
         once = jnp.int32(burst.any())
-        fresh = cell._finish(prng.fork(now, "end"), fixed[name], array, layout, 0 * once, once)
+        fresh = stage.finish(prng.fork(now, "end"), fixed[name], array, layout, 0 * once, once)
         array = choose(is_done, array, fresh)  # A refresh would spoil the weights that have passed.
-        return _Loop(loop.count + 1, state | {name: array}, burst, is_done)
+        return _Round(loop.number + 1, state.with_arrays({name: array}), burst, is_done)
 
-    def run(fixed: Tree, state: Tree) -> Tree:
+    def run(fixed: Fixed, start: tuple[AlgorithmState, Array]) -> tuple[AlgorithmState, Array]:
         padding = ~layout.to_tiles(jnp.ones(layout.shape, bool))
         end = loops.while_loop(
-            lambda loop: (loop.count <= max_rounds) & ~loop.is_done.all(),
+            lambda loop: (loop.number <= max_rounds) & ~loop.is_done.all(),
             functools.partial(one_round, fixed),
-            _Loop(jnp.int32(0), state["state"], jnp.zeros_like(goal), padding),
+            _Round(jnp.int32(0), start[0], jnp.zeros_like(goal), padding),
         )
-        return {"state": end.state, "is_done": end.is_done}
+        return end.state, end.is_done
 
-    result = on_tiles(
-        run, layout, fixed, {"state": state, "is_done": jnp.zeros(layout.shape, bool)}
-    )
-    return result["state"], result["is_done"]
+    return on_tiles(run, layout, fixed, (state, jnp.zeros(layout.shape, bool)))

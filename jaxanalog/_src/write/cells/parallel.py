@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxanalog._src.base import checks, prng
-from jaxanalog._src.base.arrays import Tree
 from jaxanalog._src.base.frozen_config import required, setting
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.hardware.devices.device import Device, Own, check_device
 from jaxanalog._src.hardware.devices.physics import apparent
-from jaxanalog._src.write.cells.cell import Cell, counter
+from jaxanalog._src.write.cells.cell import Cell
+from jaxanalog._src.write.device_state import CellParameters, CellState, counter
 from jaxanalog._src.write.pulses.drives import Drive
 from jaxanalog._src.write.pulses.engine import send
 
@@ -23,34 +23,38 @@ class _OneWritten(Cell):
 
     @property
     def _written(self) -> str:
+        """The name of the device that is set and pulsed."""
         return next(iter(self.members))
 
-    def _targets(self, state: Tree, w: Array) -> Own:
+    def _targets(self, state: CellState, w: Array) -> dict[str, Array]:
         others = {k: gain for k, (_, gain) in self.members.items() if k != self._written}
         rest = sum(gain * apparent(state[name]) for name, gain in others.items())
         return {self._written: (w - rest) / self.members[self._written][1]}
 
-    def _shares(self, state: Tree, change: Array) -> Own:
+    def _shares(self, state: CellState, change: Array) -> dict[str, Array]:
         return {self._written: change / self.members[self._written][1]}
 
-    def _send(self, seed: Array, fixed: Tree, state: Tree, drive: Drive) -> Tree:
+    def _send(
+        self, seed: Array, fixed: CellParameters, state: CellState, drive: Drive
+    ) -> CellState:
         name, (device, _) = self._written, self.members[self._written]
-        return state | {
-            name: send(seed, device, fixed[name], state[name], drive, self.nominal_step)
-        }
+        new = send(seed, device, fixed[name], state[name], drive, self.nominal_step)
+        return state.with_devices({name: new})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class ReferencePair(_OneWritten):
     """A device that is written, less a reference device that is not.
 
-    The reference starts at zero, and can decay, drift and be reset like any device. Set it with
-    `ja.probe.set_hidden`. Source: Kim et al., "Zero-shifting technique for deep neural network
-    training on resistive cross-point arrays", arXiv:1907.10228 (2019).
+        weight = device - reference
+
+    Both are in weight units. The reference starts at zero, and can decay, drift and be reset like
+    any device. Set it with `ja.probe.set_hidden`. Source: Kim et al., "Zero-shifting technique for
+    deep neural network training on resistive cross-point arrays", arXiv:1907.10228 (2019).
 
     Attributes:
         device: The device that gets the pulses.
-        reference: The other one. By default it is of the same kind.
+        reference: The device that is subtracted. By default it is of the kind of `device`.
     """
 
     device: Device = required(check_device)
@@ -65,15 +69,17 @@ class ReferencePair(_OneWritten):
 class Parallel(_OneWritten):
     """Several devices, which add up to the weight with a gain each.
 
-    Trains are planned for the mean of the devices' nominal steps. So with `n` devices at the
-    default gains, writing only one at a time learns at `1 / n` of the rate. Source: Boybat et al.,
-    Nat. Commun. 9, 2514 (2018), in the form that aihwkit 1.2 gives it.
+        weight = gains[0] device0 + gains[1] device1 + ...
+
+    The devices' values are in weight units. Trains are planned for the mean of their nominal steps.
+    So with `n` devices at the default gains, writing only one at a time learns at `1 / n` of the
+    rate. Source: Boybat et al., Nat. Commun. 9, 2514 (2018), in aihwkit 1.2's form.
 
     Attributes:
         devices: The devices, which may differ.
-        gains: One for each. By default the weight is their mean.
-        choice: Which get a row's pulses: "all", each in turn ("sequential"), one that each tile
-            picks at "random", or a "fixed" one.
+        gains: A factor for each device. By default the weight is the devices' mean.
+        choice: Which devices get a row's pulses: "all", each in turn ("sequential"), one that each
+            tile picks at "random", or a "fixed" one.
         first: The number of the fixed device, or of the first in turn.
     """
 
@@ -116,38 +122,48 @@ class Parallel(_OneWritten):
     def _written(self) -> str:
         return f"device{self.first}"
 
-    def _initial(self, fixed: Tree, like: Array) -> Tree:
-        turn = {"turn": counter(like) + self.first} if self.choice == "sequential" else {}
-        return super()._initial(fixed, like) | turn
+    def _initial(self, fixed: CellParameters, like: Array) -> CellState:
+        turn = counter(like) + self.first if self._is_sequential else None
+        return dataclasses.replace(super()._initial(fixed, like), turn=turn)
 
-    def _targets(self, state: Tree, w: Array) -> Own:
+    def _targets(self, state: CellState, w: Array) -> dict[str, Array]:
         return super()._targets(state, w) if self.choice == "fixed" else self._shares(state, w)
 
-    def _shares(self, state: Tree, change: Array) -> Own:
+    def _shares(self, state: CellState, change: Array) -> dict[str, Array]:
         if self.choice == "fixed":
             return super()._shares(state, change)
         gains = {name: gain for name, (_, gain) in self.members.items()}
         total = sum(map(abs, gains.values()))
         return {name: change / (total if gain >= 0 else -total) for name, gain in gains.items()}
 
-    def _send(self, seed: Array, fixed: Tree, state: Tree, drive: Drive) -> Tree:
+    def _send(
+        self, seed: Array, fixed: CellParameters, state: CellState, drive: Drive
+    ) -> CellState:
         if self.choice == "fixed":
             return super()._send(seed, fixed, state, drive)
         (tile, turn), count = drive.turns, len(self.devices)
-        if self.choice == "sequential":
-            chosen = (state["turn"] + turn) % count
+        if state.turn is not None:
+            chosen = (state.turn + turn) % count
         else:
             chosen = jnp.int32(count * prng.uniform(prng.fork(drive.seed, "pick"), tile, turn))
 
-        def write(seed: Array, device: Device, own: Own, state: Own, number: Array) -> Own:
-            own_drive = drive if self.choice == "all" else drive.times(chosen == number)
-            return send(seed, device, own, state, own_drive, self.nominal_step)
+        def write(
+            seed: Array, device: Device, parameters: Own, state: Own, number: Array | int
+        ) -> Own:
+            routed = drive if self.choice == "all" else drive.times(chosen == number)
+            return send(seed, device, parameters, state, routed, self.nominal_step)
 
         return self._each_numbered(write, seed, fixed, state)
 
     def _finish(
-        self, seed: Array, fixed: Tree, state: Tree, layout: Layout, rows: Array, batches: Array
-    ) -> Tree:
-        if self.choice != "sequential":
+        self,
+        seed: Array,
+        fixed: CellParameters,
+        state: CellState,
+        layout: Layout,
+        rows: Array,
+        batches: Array,
+    ) -> CellState:
+        if state.turn is None:
             return state
-        return state | {"turn": (state["turn"] + rows) % len(self.devices)}
+        return dataclasses.replace(state, turn=(state.turn + rows) % len(self.devices))

@@ -1,14 +1,13 @@
 """What optax's own transformations need in order to work beside traces."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from jaxanalog._src.base import checks
-from jaxanalog._src.base.arrays import is_float
+from jaxanalog._src.base.arrays import PyTree, is_float
 from jaxanalog._src.traces import gradient_trees
 from jaxanalog._src.traces.analog_weight import is_analog
 from jaxanalog._src.traces.applied_change import refuse_changes
@@ -16,7 +15,7 @@ from jaxanalog._src.traces.paths import content, map_parameters
 from jaxanalog._src.traces.trace import is_trace
 
 
-def labels(tree: Any, label: Callable[[str], str] | None = None) -> Any:
+def labels(tree: PyTree, label: Callable[[str], str] | None = None) -> PyTree:
     """Return one label for each parameter, for `optax.partition`, without entering traces.
 
     By default a label is "analog" or "digital", so `optax.partition({...}, ja.optim.labels)` works.
@@ -25,9 +24,13 @@ def labels(tree: Any, label: Callable[[str], str] | None = None) -> Any:
     Args:
         tree: Parameters or gradients.
         label: A function from a path, such as "encoder/0/kernel", to its label.
+
+    >>> import jaxanalog as ja
+    >>> ja.optim.labels({"kernel": ja.AnalogWeight(jnp.ones((2, 2))), "bias": jnp.ones(2)})
+    {'bias': 'digital', 'kernel': 'analog'}
     """
 
-    def name(path: str, parameter: Any) -> str:
+    def name(path: str, parameter: PyTree) -> str:
         if label is not None:
             return label(path)
         is_marked = is_analog(parameter) or is_trace(content(parameter))
@@ -39,11 +42,14 @@ def labels(tree: Any, label: Callable[[str], str] | None = None) -> Any:
 def to_dense() -> optax.GradientTransformation:
     """Turn traces into ordinary gradients, for any optimizer that follows in a chain.
 
-    That optimizer sets the weights exactly: no pulses or devices take part. Integer leaves,
-    which `ja.grad` passes through, become zeros, so that it does not take them for gradients.
+        gradient = x.T @ d
+
+    `x` and `d` are a trace's inputs and errors. The optimizer that follows sets the weights
+    exactly: no pulses or devices take part. Integer leaves, which `ja.grad` passes through, become
+    zeros, so that they are not taken for gradients.
     """
 
-    def update(grads: Any, params: Any) -> Any:
+    def update(grads: PyTree, params: PyTree) -> PyTree:
         refuse_changes(grads)
         return jax.tree.map(
             lambda g: g if is_float(g) else jnp.zeros_like(g), gradient_trees.dense(grads)
@@ -53,7 +59,13 @@ def to_dense() -> optax.GradientTransformation:
 
 
 def clip_by_global_norm(max_norm: float) -> optax.GradientTransformation:
-    """Like `optax.clip_by_global_norm`, for gradients that hold traces."""
+    """Scale gradients that hold traces so that their global norm is at most `max_norm`.
+
+        gradient <- gradient min(1, max_norm / norm)
+
+    `norm` is the Euclidean norm over all parameters, in the gradients' units, as in
+    `optax.clip_by_global_norm`. A trace counts as its dense gradient, and stays a trace.
+    """
     if not checks.is_traced(max_norm):
         checks.bound("max_norm", max_norm)
     return optax.stateless(

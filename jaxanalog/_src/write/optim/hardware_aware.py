@@ -1,8 +1,8 @@
 """Hardware-aware training: any digital optimizer, with the weights kept fit for their devices."""
 
 import dataclasses
-from dataclasses import replace
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ import optax
 from jax import Array
 
 from jaxanalog._src.base import checks
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.frozen_config import Config, setting
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.read.crossbar import weight_scales
@@ -17,15 +18,22 @@ from jaxanalog._src.read.crossbar.layer_state import Crossbar
 from jaxanalog._src.read.crossbar.weight_scales import WeightScaling
 from jaxanalog._src.traces import gradient_trees
 from jaxanalog._src.traces.paths import content, parameters
-from jaxanalog._src.write.optim.analog_parameters import Mount, mounts
-from jaxanalog._src.write.optim.leaves import all_updates, float_part
-from jaxanalog._src.write.optim.transformation import Transformation, check_optimizer
+from jaxanalog._src.write.optim.analog_parameters import (
+    PlacedKernel,
+    all_updates,
+    float_part,
+    placed_kernels,
+)
+from jaxanalog._src.write.optim.transformation import Transformation, check_optimizer, flat_settings
 
 _AXES = {"layer": (0, 1, 2, 3, 4), "tile": (1, 4), "column": (0, 1)}
+"""The axes of `Layout.to_tiles` over which each choice of `per` takes its statistics."""
 
 
-def hardware_aware(inner: optax.GradientTransformation, **settings: Any) -> Transformation:
+def hardware_aware(inner: optax.GradientTransformation, **settings: object) -> Transformation:
     """After each step of `inner`, clip the analog weights, and remap them onto their devices.
+
+        w <- clip(w + inner's update, -limit, limit)
 
     Limits are in device units: the kernel's, over the weight scale that the step began with. The
     smallest one counts. `inner` trains every other parameter too, but for the weight scales, and
@@ -36,9 +44,11 @@ def hardware_aware(inner: optax.GradientTransformation, **settings: Any) -> Tran
         max_weight: A fixed limit; None.
         sigmas: A limit of so many standard deviations of the weights; None.
         mean_column_max: A limit of the mean over the columns of their largest magnitudes; False.
-        per: Whether those two are taken over each "layer", or each "tile" or "column"; "layer".
+        per: Whether `sigmas` and `mean_column_max` are taken over each "layer", "tile" or
+            "column"; "layer".
         remap: With True, the default, weight scales follow the weights. With False the first step's
-            are kept. With a `ja.WeightScaling`, that one's are stored after each step.
+            are kept. With a `ja.WeightScaling`, the scales that it gives are stored after each
+            step.
 
     >>> import jaxanalog as ja
     >>> params = ja.tile.init(None, jnp.zeros((1, 2)))
@@ -47,17 +57,21 @@ def hardware_aware(inner: optax.GradientTransformation, **settings: Any) -> Tran
     >>> optax.apply_updates(params, tx.update(grads, tx.init(params), params)[0]).weights
     Array([[-0.5 ,  0.25]], dtype=float32)
     """
-    return constrained(inner, Constraints(**settings.pop("settings", {}), **settings))
+    constraints: Callable[..., Constraints] = Constraints  # It checks the settings' types itself.
+    return constrained(inner, constraints(**flat_settings(settings)))
 
 
-def _remap(name: str, value: Any) -> bool | WeightScaling:
-    example = "True, False or ja.WeightScaling(...)"
-    return checks.instance(name, value, kind=bool | WeightScaling, example=example)  # type: ignore[arg-type]
+def _remap(name: str, value: object) -> bool | WeightScaling:
+    if not isinstance(value, bool | WeightScaling):
+        raise TypeError(
+            f"{name} is {checks.describe(value)}; use True, False or ja.WeightScaling(...)"
+        )
+    return value
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Constraints(Config):
-    """The settings of `hardware_aware`."""
+    """The settings of `ja.optim.hardware_aware`, and their effect on one layer."""
 
     max_weight: float | None = setting(None, checks.number, above=0)
     sigmas: float | None = setting(None, checks.number, above=0)
@@ -89,7 +103,7 @@ class Constraints(Config):
         return limit
 
     def applied(self, old: Crossbar, new: Crossbar) -> Crossbar:
-        """Return one layer after a step that took it from `old` to `new`."""
+        """Return one layer clipped and remapped, after a step that took it from `old` to `new`."""
         layout, scale, tile = old.placement.layout, old.scale, old.placement.tile
         if self.max_weight or self.sigmas or self.mean_column_max:
             w, unit = layout.to_tiles(new.matrix), 1 if scale is None else layout.spread(scale)
@@ -97,67 +111,68 @@ class Constraints(Config):
             new = new.with_matrix(layout.from_tiles(jnp.clip(w, -limit, limit)))
         scaling = tile.weight_scaling if self.remap is True else self.remap
         if not scaling or scale is None:
-            return replace(new, weight_scale=scale)
+            return dataclasses.replace(new, weight_scale=scale)
         if self.remap is True:
-            return replace(new, weight_scale=jnp.zeros_like(scale))
-        return replace(new, weight_scale=weight_scales.fitted(scaling, new.matrix, layout))
+            return dataclasses.replace(new, weight_scale=jnp.zeros_like(scale))
+        return dataclasses.replace(
+            new, weight_scale=weight_scales.fitted(scaling, new.matrix, layout)
+        )
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class HardwareAwareState:
-    """The state of `hardware_aware`.
+    """The state of `ja.optim.hardware_aware`.
 
     Attributes:
-        inner: That of the inner optimizer.
-        mounts: The analog layers. Static.
+        inner: The state of the inner optimizer.
+        kernels: The analog layers' kernels. Static.
     """
 
     inner: optax.OptState
-    mounts: tuple[Mount, ...] = dataclasses.field(metadata={"static": True})
+    kernels: tuple[PlacedKernel, ...] = dataclasses.field(metadata={"static": True})
 
 
 def constrained(inner: optax.GradientTransformation, constraints: Constraints) -> Transformation:
-    """Return the transformation of `hardware_aware`."""
+    """Return the transformation that applies `constraints` after each step of `inner`."""
     tx = check_optimizer("inner", inner)
 
-    def trained(tree: Any) -> Any:
-        return float_part(tree, lambda path: True)
-
-    def init(params: Any) -> HardwareAwareState:
-        layers = mounts(params)
-        if not layers:
+    def init(params: PyTree) -> HardwareAwareState:
+        kernels = placed_kernels(params)
+        if not kernels:
             raise ValueError(
                 "params holds no analog parameter, so nothing would be clipped; use analog layers,"
                 " and keep their kernels' marks (AnalogWeight in Linen, AnalogParam in NNX)"
             )
-        if constraints.remap is not True and not any(
-            m.placement.tile.weight_scaling for m in layers
-        ):
+        has_scales = any(kernel.placement.tile.weight_scaling for kernel in kernels)
+        if constraints.remap is not True and not has_scales:
             raise ValueError(
                 f"remap is {constraints.remap}, but no layer has a scale; set tile.weight_scaling"
             )
-        return HardwareAwareState(tx.init(trained(params)), layers)
+        return HardwareAwareState(tx.init(float_part(params)), kernels)
 
-    def update(grads: Any, state: HardwareAwareState, params: Any = None, **extra: Any) -> tuple:
+    def update(
+        grads: PyTree, state: HardwareAwareState, params: PyTree = None, **extra: object
+    ) -> tuple[PyTree, HardwareAwareState]:
         if params is None:
             raise ValueError("params is None, but clipping depends on the weights; pass it")
-        part = trained(params)
-        kernels, grads = (
-            [mount.kernel for mount in state.mounts],
-            trained(gradient_trees.dense(grads)),
-        )
-        updates, inner_state = tx.update(kernels, grads, state.inner, part, **extra)
+        trained, grads = float_part(params), float_part(gradient_trees.dense(grads))
+        paths = [kernel.path for kernel in state.kernels]
+        updates, inner_state = tx.update(paths, grads, state.inner, trained, **extra)
         before = parameters(params)
-        after, changes = before | parameters(optax.apply_updates(part, updates)), {}
-        for mount in state.mounts:
-            old, new = (mount.crossbar(stored) for stored in (before, after))
+        after, changes = before | parameters(optax.apply_updates(trained, updates)), {}
+        for kernel in state.kernels:
+            old, new = kernel.crossbar(before), kernel.crossbar(after)
             new = old.over_stack(constraints.applied, new)  # It drops any change to a scale.
-            arrays = {mount.beside(k): a for k, a in (new.variables | {"bias": new.bias}).items()}
-            for path, value in (arrays | {mount.kernel: new.kernel}).items():
+            arrays = {
+                kernel.sibling("weight_scale"): new.weight_scale,
+                kernel.sibling("bias"): new.bias,
+                kernel.path: new.kernel,
+            }
+            for path, value in arrays.items():
                 if value is not None:
                     start = content(before[path])
                     changes[path] = value.astype(start.dtype) - start
-        return all_updates(params, changes, updates), HardwareAwareState(inner_state, state.mounts)
+        return all_updates(params, changes, updates), HardwareAwareState(inner_state, state.kernels)
 
     return Transformation(init, update)

@@ -3,14 +3,13 @@
 import copy
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxanalog._src.base.arrays import Tree
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax.meshes import Spec
 from jaxanalog._src.traces.paths import (
     content,
@@ -20,8 +19,9 @@ from jaxanalog._src.traces.paths import (
     parameters,
     with_content,
 )
-from jaxanalog._src.write.optim.algorithms.rule import Hidden, Rule
-from jaxanalog._src.write.optim.analog_parameters import Mount, Scales
+from jaxanalog._src.write.device_state import DeviceState, KernelCounts
+from jaxanalog._src.write.optim.algorithms.rule import Rule
+from jaxanalog._src.write.optim.analog_parameters import PlacedKernel, Scales
 
 
 @jax.tree_util.register_dataclass
@@ -30,24 +30,30 @@ class PulsedState:
     """The state of an in-memory algorithm. `ja.probe` reads and sets what it holds.
 
     Attributes:
-        count: The number of updates so far.
-        key: The seed from which each update's pulses are derived.
-        hidden: For each analog parameter's path, its devices and the algorithm's own arrays.
-        pulses: The pulse counts of the last update, if they were asked for.
+        count: The number of updates so far, an `int32` scalar.
+        key: The seed from which each update's pulses are derived, `uint32[2]`.
+        hidden: By each analog parameter's path, its device state: the devices, and the algorithm's
+            buffers, choppers and counters. Weights in it are in device units.
+        pulses: By path, the pulse counts of the last update, if they were asked for.
         digital: The state of the digital optimizers.
         rule: The algorithm and its settings. Static.
-        scaled: The layers that have weight scales. Static.
+        scaled: The kernels that have weight scales. Static.
         annotations: The sharding annotations of the analog parameters that have any. Static.
         instead_of: The optimizer's own rule, if a checkpoint's has taken its place. Static.
+
+    >>> import jaxanalog as ja
+    >>> tx = ja.optim.sgd(0.1, ja.devices.Ideal(), key=jax.random.key(0))
+    >>> tx.init({"w": ja.AnalogWeight(jnp.zeros((1, 2)))})
+    PulsedState(count=0, paths=['w'], rule=Sgd(device=Ideal()))
     """
 
     count: Array
     key: Array
-    hidden: dict[str, Hidden]
-    pulses: dict[str, Tree]
+    hidden: dict[str, DeviceState]
+    pulses: dict[str, KernelCounts]
     digital: optax.OptState
     rule: Rule = dataclasses.field(metadata={"static": True})
-    scaled: tuple[Mount, ...] = dataclasses.field(metadata={"static": True})
+    scaled: tuple[PlacedKernel, ...] = dataclasses.field(metadata={"static": True})
     annotations: tuple[tuple[str, Spec], ...] = dataclasses.field(metadata={"static": True})
     instead_of: Rule | None = dataclasses.field(default=None, metadata={"static": True})
 
@@ -56,12 +62,12 @@ class PulsedState:
         return f"PulsedState(count={self.count}, paths={paths}, rule={self.rule!r})"
 
 
-def is_pulsed(node: Any) -> bool:
+def is_pulsed(node: object) -> bool:
     """Return whether a node of a pytree is the state of an in-memory algorithm."""
     return isinstance(node, PulsedState)
 
 
-def owners(params: Any, opt_state: Any) -> dict[str, PulsedState]:
+def owners(params: PyTree, opt_state: PyTree) -> dict[str, PulsedState]:
     """Return the state that owns each analog parameter's devices, without Flax's wrappers."""
     states = list(filter(is_pulsed, jax.tree.leaves(opt_state, is_leaf=is_pulsed)))
     if not states:
@@ -75,12 +81,14 @@ def owners(params: Any, opt_state: Any) -> dict[str, PulsedState]:
     return found
 
 
-def scales_of(params: Any, found: dict[str, PulsedState]) -> Scales:
+def scales_of(params: PyTree, states: dict[str, PulsedState]) -> Scales:
     """Return the weight scales of the parameters that these states own."""
-    return Scales(tuple({mount: 0 for state in found.values() for mount in state.scaled}), params)
+    return Scales(
+        tuple({kernel: 0 for state in states.values() for kernel in state.scaled}), params
+    )
 
 
-def with_weights(params: Any, weights: dict[str, Array]) -> Any:
+def with_weights(params: PyTree, weights: dict[str, Array]) -> PyTree:
     """Return `params`, or a copy of an NNX model, with other arrays at these paths."""
     stored = parameters(params)
     if not all(is_variable(stored[path]) for path in weights):
@@ -95,16 +103,22 @@ def with_weights(params: Any, weights: dict[str, Array]) -> Any:
     return params
 
 
-def settle(params: Any, opt_state: Any) -> Any:
-    """Return `params` as the optimizer's devices hold them.
+def settle(params: PyTree, opt_state: PyTree) -> PyTree:
+    """Return `params` as the optimizer's devices hold them, in the parameters' own units.
 
-    They are then within bounds, stuck where stuck, and carry the write noise of being set. `init`
-    cannot change parameters, so without this the first update does it, but for that noise. Weight
-    scales are stored too.
+    The weights are then within bounds, stuck where their devices are, and carry the write noise of
+    being set. An optimizer's `init` cannot change parameters, so without `settle` the first update
+    does all this, but for the write noise. Weight scales are stored too.
 
     Args:
         params: What the optimizer was initialised with, or the NNX model itself. It is unchanged.
         opt_state: The state of a pulsed optimizer, or of a chain or partition that has some.
+
+    >>> import jaxanalog as ja
+    >>> params = {"w": ja.AnalogWeight(jnp.array([[0.25, 2.0]]))}
+    >>> tx = ja.optim.sgd(0.1, ja.devices.ConstantStep(w_max=0.5), key=jax.random.key(0))
+    >>> ja.optim.settle(params, tx.init(params))["w"].value
+    Array([[0.25, 0.5 ]], dtype=float32)
     """
     stored, found = parameters(params), owners(params, opt_state)
     scales = scales_of(params, found)
@@ -117,15 +131,15 @@ def settle(params: Any, opt_state: Any) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def settled(rule: Rule, hidden: Hidden, w: Array) -> Array:
-    """Return one kernel as `settle` does."""
-    fixed, state = rule.restore(hidden, w)
-    name, (cell, gain, _) = rule.slow
-    if not any(device.write_noise for device, _ in cell.members.values()):
+def settled(rule: Rule, devices: DeviceState, w: Array) -> Array:
+    """Return one kernel as its devices hold it, in device units."""
+    fixed, state = rule.restore(devices, w)
+    name, stage = rule.slow
+    if not any(device.write_noise for device in stage.devices):
         return rule.weights(state)
     # `init` has set the devices with their noise. Show it where they were set to these weights.
-    held = hidden.state[name]
-    asked = cell._assign(None, fixed[name], held, w / gain)
-    misses = [jnp.abs(asked[member]["w"] - held[member]["w"]) for member in cell.members]
+    cell, noisy = stage.cell, devices.state[name]
+    asked = cell._assign(None, fixed[name], noisy, w / stage.gain)
+    misses = [jnp.abs(asked[member]["w"] - noisy[member]["w"]) for member in cell.members]
     is_same = functools.reduce(jnp.maximum, misses) <= 1e-3 * cell.nominal_step
-    return jnp.where(is_same, rule.weights(state | {name: held}), rule.weights(state))
+    return jnp.where(is_same, rule.weights(state.with_arrays({name: noisy})), rule.weights(state))

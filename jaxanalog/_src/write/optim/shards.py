@@ -1,31 +1,106 @@
 """Drawing and writing the devices of a kernel that is split over a mesh.
 
 Tiles are written independently. So each shard runs the whole update on its own tiles, and needs
-nothing from the others.
+nothing from the others. On `Explicit` axes a kernel's type says how it is split, and on `Auto` axes
+Flax's sharding annotations do.
 """
 
 import dataclasses
 import functools
 import math
+import sys
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxanalog._src.base import checks, prng
+from jaxanalog._src.base.arrays import PyTree, map_arrays
 from jaxanalog._src.base.jax import meshes
 from jaxanalog._src.base.jax.meshes import Spec, partition
 from jaxanalog._src.base.layout import Layout
+from jaxanalog._src.traces.paths import content, is_variable, with_content
 from jaxanalog._src.traces.row_batches import Rows
-from jaxanalog._src.write.optim.algorithms.rule import Hidden
+from jaxanalog._src.write.device_state import DeviceState
+from jaxanalog._src.write.optim.algorithms.rule import Updated
+
+T = TypeVar("T")
+Update = Callable[[Array, Rows, DeviceState, Array, Array | None, Array | None, Array], Updated]
+"""The signature of `Rule.update`: seed, rows, devices, w, change, scale and rate."""
+_AxisRules = Sequence[tuple[str, str | tuple[str, ...] | None]]
+"""Flax's logical axis rules: pairs of a logical name, and the mesh axes that it stands for."""
 
 
-def made_beside(path: str, w: Array, spec: Spec, make: Callable[..., Any], *arguments: Any) -> Any:
-    """Return `make(*arguments)`. Arrays of a kernel's shape come into being split as it is."""
+def annotation(parameter: PyTree) -> Spec:
+    """Return the names that a parameter gives its axes, after the logical rules in force."""
+    box = _wrapper(parameter)
+    if is_variable(box):
+        names, rules = map(box.get_metadata().get, ("out_sharding", "sharding_rules"))
+    else:
+        names, rules = getattr(box, "names", None), getattr(box, "rules", None)
+    spec = meshes.as_spec(getattr(names, "spec", names) or (), content(parameter).ndim)
+    return _resolved(spec, rules or ())
+
+
+def _wrapper(parameter: PyTree) -> PyTree:
+    """Return what carries the annotation: an NNX variable, or Linen's box in an `AnalogWeight`."""
+    return parameter if is_variable(parameter) else getattr(parameter, "value", None)
+
+
+def _active_rules() -> _AxisRules:
+    flax = sys.modules.get("flax.core.spmd")  # Where Flax is not in use, it has no rules.
+    return tuple(flax.get_logical_axis_rules()) if flax else ()
+
+
+def _resolved(spec: Spec, rules: _AxisRules = ()) -> Spec:
+    """Replace each logical name by the mesh axes of its first rule that uses no axis twice."""
+    result, is_open, rules = list(spec), [True] * len(spec), (*rules, *_active_rules())
+    for name, axes in rules:
+        (new,) = meshes.as_spec([axes], 1)
+        taken = {n for i, names in enumerate(result) if not is_open[i] for n in names}
+        if (name,) in spec and is_open[i := spec.index((name,))] and taken.isdisjoint(new):
+            result[i], is_open[i] = new, False
+    ruled = {name for name, _ in rules}
+    return tuple(
+        () if is_open[i] and ruled & set(names) else names for i, names in enumerate(result)
+    )
+
+
+def spec_on_mesh(path: str, w: Array, annotated: Spec) -> Spec:
+    """Return how a kernel is split over its mesh: as its type says, or else as annotated."""
+    mesh, names = meshes.mesh_of(w), _resolved(meshes.as_spec(annotated, w.ndim))
+    unknown = {name for entry in names for name in entry} - set(mesh.axis_names)
+    if unknown and mesh.auto_axes and mesh.size > 1 and not _active_rules():
+        warnings.warn(
+            f"{path} is annotated with {min(unknown)!r}, which is no axis of the mesh, so its"
+            " update is not split over that; call the optimizer's init within your axis rules",
+            stacklevel=1,
+        )
+    both = zip(meshes.as_spec(meshes.spec_of(w), w.ndim), names, strict=True)
+    return tuple((*explicit, *(n for n in more if n in mesh.auto_axes)) for explicit, more in both)
+
+
+def annotated_like(parameter: PyTree, tree: T) -> T:
+    """Give the arrays that have a kernel's shape its annotation, as Adam's moments get it."""
+    shape, box = content(parameter).shape, _wrapper(parameter)
+    return map_arrays(lambda a: with_content(box, a) if a.shape == shape else a, tree)
+
+
+def wrapped_like(old: T, new: T) -> T:
+    """Return the arrays of `new` with the wrappers and the `Explicit` sharding of `old`."""
+    leaves = meshes.typed_like(jax.tree.leaves(old), jax.tree.leaves(new))
+    wrapped: T = jax.tree.unflatten(jax.tree.structure(old), leaves)
+    return wrapped
+
+
+def drawn_in_shards(
+    path: str, w: Array, spec: Spec, draw: Callable[..., T], *arguments: Array
+) -> T:
+    """Return `draw(*arguments)`, whose arrays of the shape of `w` are made split as `w` is."""
     sharding = None if checks.is_traced(w) else getattr(w, "sharding", None)
     if not any(spec) and isinstance(sharding, NamedSharding) and not sharding.is_fully_replicated:
         spec = meshes.as_spec(sharding.spec, w.ndim)
@@ -35,35 +110,81 @@ def made_beside(path: str, w: Array, spec: Spec, make: Callable[..., Any], *argu
             stacklevel=1,
         )
     if not any(spec):
-        return make(*arguments)
+        return draw(*arguments)
     placing = meshes.beside(w.shape, spec)
 
     @jax.jit
-    def run(w: Array, *arguments: Any) -> Any:
+    def run(w: Array, *arguments: Array) -> PyTree:
         mesh = meshes.mesh_of(w)
-        made = meshes.automatic(lambda _, *rest: make(*rest), w, *arguments, placing=placing)
-        return jax.tree.map(lambda a: meshes.placed(a, placing(a.shape), mesh), made)
+        drawn = meshes.automatic(lambda _, *rest: draw(*rest), w, *arguments, placing=placing)
+        return jax.tree.map(lambda a: meshes.placed(a, placing(a.shape), mesh), drawn)
 
     if isinstance(sharding, NamedSharding):
-        shapes = run.eval_shape(w, *arguments)
+        shapes = run.eval_shape(w, *arguments)  # type: ignore[no-untyped-call]
         places = jax.tree.map(lambda a: sharding.update(spec=partition(placing(a.shape))), shapes)
-        return jax.jit(run, out_shardings=places)(w, *arguments)
-    return run(w, *arguments)
+        run = jax.jit(run, out_shardings=places)
+    drawn: T = run(w, *arguments)
+    return drawn
 
 
-def over_shards(path: str, spec: Spec, update: Callable[..., tuple]) -> Callable[..., tuple]:
-    """Return `update(seed, rows, hidden, w, change, scale, rate)` for a layer that is split."""
+def update_in_shards(
+    path: str,
+    spec: Spec,
+    update: Update,
+    seed: Array,
+    rows: Rows,
+    devices: DeviceState,
+    w: Array,
+    change: Array | None,
+    scale: Array | None,
+    rate: Array,
+) -> Updated:
+    """Run `update` on each shard that `spec` cuts one layer into, or else on the whole layer."""
+    mesh, layout = meshes.mesh_of(w), rows.layout
+    spec, part = _aligned(path, spec[len(spec) - w.ndim :], layout, mesh)
+    if not any(spec):
+        return update(seed, meshes.replicated(rows), devices, w, change, scale, rate)
 
-    def whole(seed: Array, rows: Rows, hidden: Hidden, w: Array, *rest: Any) -> tuple:
-        own, part = _aligned(path, spec[len(spec) - w.ndim :], rows.layout, meshes.mesh_of(w))
-        if not any(own):
-            return update(seed, meshes.replicated(rows), hidden, w, *rest)
-        return _split(update, own, part, seed, rows, hidden, w, *rest)
+    (inputs, outputs), axes = layout.lines_of(spec), tuple(n for names in spec for n in names)
+    x, groups = rows.x, outputs if layout.groups > 1 else ()
+    if groups:  # Shards that share a group each need its inputs.
+        x = jnp.repeat(x, layout.outputs.shape[0] // part.outputs.shape[0], 1)
+    numbers = jnp.arange(math.prod(mesh.shape[name] for name in axes))
+    by_line = (numbers, x, rows.d, rows.real, scale)
+    line_specs: list[Spec] = [(axes,), ((), groups, inputs), ((), outputs), (), (inputs, outputs)]
+    by_weight = (devices, w, change, rows.mask)
 
-    return whole
+    def shard(seed: Array, rate: Array, by_line: PyTree, by_weight: PyTree) -> Updated:
+        (numbers, x, d, real, scale), (devices, w, change, mask) = by_line, by_weight
+        number, periphery = numbers[0], devices.state.periphery
+        if periphery is not None:  # Each shard's tiles have fixed variations of their own.
+            varied = dataclasses.replace(devices.state, periphery=periphery + jnp.uint32(number))
+            devices = DeviceState(devices.fixed, varied)
+        rows = dataclasses.replace(Rows.of(x, d, mask, part), real=real)
+        seed = prng.fork(seed, "shard", number)
+        w, state, counts = update(seed, rows, devices, w, change, scale, rate)
+        # Counters are not split. They agree, unless some tiles had nothing to write.
+        state = jax.tree.map(lambda a: a if a.ndim == w.ndim else lax.pmax(a, axes), state)  # type: ignore[no-untyped-call]
+        return w, dataclasses.replace(state, periphery=periphery), counts
+
+    def specs_of(tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda a: partition(spec if a.ndim == w.ndim else ()), tree)
+
+    moved = [
+        None if a is None else meshes.moved(a, line_spec, mesh)
+        for a, line_spec in zip(by_line, line_specs, strict=True)
+    ]
+    whole = partition(())
+    mapped = functools.partial(jax.shard_map, mesh=mesh, axis_names=set(axes), check_vma=False)
+    updated: Updated = mapped(
+        shard,
+        in_specs=(whole, whole, list(map(partition, line_specs)), specs_of(by_weight)),
+        out_specs=(partition(spec), specs_of(devices.state), partition(spec)),
+    )(seed, rate, moved, by_weight)
+    return updated
 
 
-def _aligned(path: str, spec: Spec, layout: Layout, mesh: Any) -> tuple[Spec, Layout]:
+def _aligned(path: str, spec: Spec, layout: Layout, mesh: AbstractMesh) -> tuple[Spec, Layout]:
     """Return as much of a spec as leaves the tiles whole, and the layout of one shard."""
 
     def shard(spec: Spec) -> Layout | None:
@@ -82,49 +203,3 @@ def _aligned(path: str, spec: Spec, layout: Layout, mesh: Any) -> tuple[Spec, La
                 stacklevel=1,
             )
     return tuple(kept), part
-
-
-def _split(
-    update: Callable[..., tuple],
-    spec: Spec,
-    part: Layout,
-    seed: Array,
-    rows: Rows,
-    hidden: Hidden,
-    w: Array,
-    change: Array | None,
-    scale: Array | None,
-    rate: Array,
-) -> tuple:
-    mesh, layout, x = meshes.mesh_of(w), rows.layout, rows.x
-    (inputs, outputs), axes = layout.lines_of(spec), tuple(n for names in spec for n in names)
-    groups = outputs if layout.groups > 1 else ()
-    if groups:  # Shards that share a group each need its inputs.
-        x = jnp.repeat(x, layout.outputs.shape[0] // part.outputs.shape[0], 1)
-    numbers = jnp.arange(math.prod(mesh.shape[name] for name in axes))
-    lines = {"number": numbers, "x": x, "d": rows.d, "real": rows.real, "scale": scale}
-    specs = [(axes,), ((), groups, inputs), ((), outputs), (), (inputs, outputs)]
-    given = {k: (a, s) for (k, a), s in zip(lines.items(), specs, strict=True) if a is not None}
-
-    def shard(seed: Array, rate: Array, lines: dict[str, Array], *arrays: Any) -> tuple:
-        (hidden, w, change, mask), number = arrays, lines["number"][0]
-        own = dataclasses.replace(Rows.of(lines["x"], lines["d"], mask, part), real=lines["real"])
-        shared = {name: a for name, a in hidden.state.items() if name == "periphery"}
-        varied = {name: a + jnp.uint32(number) for name, a in shared.items()}
-        start = Hidden(hidden.fixed, hidden.state | varied)
-        seed = prng.fork(seed, "shard", number)
-        w, state, counts = update(seed, own, start, w, change, lines.get("scale"), rate)
-        # Counters are not split. They agree, unless some tiles had nothing to write.
-        agreed = jax.tree.map(lambda a: a if a.ndim == w.ndim else lax.pmax(a, axes), state)
-        return w, agreed | shared, counts
-
-    def specs_of(tree: Any) -> Any:
-        return jax.tree.map(lambda a: partition(spec if a.ndim == w.ndim else ()), tree)
-
-    arrays, same = (hidden, w, change, rows.mask), PartitionSpec()
-    mapped = functools.partial(jax.shard_map, mesh=mesh, axis_names=set(axes), check_vma=False)
-    return mapped(
-        shard,
-        in_specs=(same, same, {k: partition(s) for k, (_, s) in given.items()}, *specs_of(arrays)),
-        out_specs=(partition(spec), specs_of(hidden.state), partition(spec)),
-    )(seed, rate, {k: meshes.moved(a, s, mesh) for k, (a, s) in given.items()}, *arrays)

@@ -1,19 +1,19 @@
 """AGAD: analog gradient accumulation with a dynamic reference."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from jaxanalog._src.base import checks
-from jaxanalog._src.base.arrays import Tree
 from jaxanalog._src.base.frozen_config import setting
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.write.cells.cell import Cell
-from jaxanalog._src.write.optim.algorithms.choppers import Chopping
-from jaxanalog._src.write.optim.algorithms.segments import FAST, Visit
+from jaxanalog._src.write.device_state import AlgorithmState, Fixed
+from jaxanalog._src.write.optim.algorithms.chopped_ttv2 import Chopping
+from jaxanalog._src.write.optim.algorithms.segments import FAST, Transfer
+from jaxanalog._src.write.optim.algorithms.transfers import Processed
 from jaxanalog._src.write.optim.transformation import Transformation, in_memory, make_rule
 
 
@@ -24,21 +24,23 @@ def agad(
     key: Array,
     device_key: Array | None = None,
     digital: optax.GradientTransformation | None = None,
-    **settings: Any,
+    **settings: object,
 ) -> Transformation:
     """Chopped TTv2 that measures the fast array's offset itself, and so needs no reference.
 
     It keeps a running mean of each device's readings. When a line's chopper flips, that mean
     becomes the baseline, and only the change since then goes to the buffer:
 
-        H[line] <- H[line] + worth chopper (A[line] - baseline[line])
+        H[line] <- H[line] + gain chopper (A[line] - baseline[line])
 
-    `worth` is the factor in `ttv2`, which has the other settings. Nothing is written until a sweep
-    after the first flip. Source: Rasch et al., Nat. Commun. 15, 7133 (2024).
+    The fast array `A` and the baseline are in weight units, and the buffer `H` is in pulses. `gain`
+    is the factor on `A[line]` in `ja.optim.ttv2`, whose arguments and settings this also takes.
+    Nothing is written until every line has been read once after the first flip. Source: Rasch et
+    al., Nat. Commun. 15, 7133 (2024).
 
     Keyword Args:
         chop_period: Each sign flips after every so many of its reads; 10.
-        chop_probability: The chance that it flips after any other read; None.
+        chop_probability: The chance that a sign flips after any other read; None.
         mean_turnover: The newest reading has the weight `mean_turnover / chop_period` in the
             running mean, or at most 1; 5.
         buffer_cap: The most that a write leaves in the buffer, in trains' lengths; None.
@@ -50,7 +52,7 @@ def agad(
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Agad(Chopping):
-    """The rule of `agad`."""
+    """The settings of `ja.optim.agad`, which buffers each reading's change from a baseline."""
 
     chop_period: int = setting(10, checks.integer, at_least=2, at_most=2**16)
     mean_turnover: float = setting(5.0, checks.number, above=0)
@@ -61,24 +63,30 @@ class Agad(Chopping):
         super().__post_init__()
         self._refuse_idle("buffer_cap", "buffer_mode='subtract'", self.buffer_mode == "subtract")
 
-    def extras(self, like: Array) -> Tree:
-        means = {name: jnp.zeros_like(like) for name in ("running_mean", "baseline")}
-        return super().extras(like) | means
+    def restarted(self, state: AlgorithmState, like: Array) -> AlgorithmState:
+        return dataclasses.replace(
+            super().restarted(state, like),
+            running_mean=jnp.zeros_like(like),
+            baseline=jnp.zeros_like(like),
+        )
 
-    def convey(
-        self, seed: Array, fixed: Tree, state: Tree, visit: Visit, reading: Array
-    ) -> tuple[Tree, Array, float]:
-        means = {name: state[name] for name in ("running_mean", "baseline")}
-        old, worth = visit.lines.take(means), self.worth(visit)
+    def process_reading(
+        self, seed: Array, fixed: Fixed, state: AlgorithmState, transfer: Transfer, reading: Array
+    ) -> Processed:
+        assert state.baseline is not None
+        assert state.running_mean is not None
+        stored = state.baseline, state.running_mean
+        (baseline, mean), gain = transfer.lines.take(stored), self.buffer_gain(transfer)
         if self.average_readings:
-            reads = visit.sweep % self.chop_period + 1
-            worth /= jnp.minimum(reads, 1 / self.stages[FAST].cell.nominal_step)
-        amount = self.signs(state, visit) * (reading - old["baseline"]) * worth
-        state, pulses, rate = self.fill(state, visit, amount, self.buffer_cap)
+            reads = transfer.sweep % self.chop_period + 1
+            gain /= jnp.minimum(reads, 1 / self.stages[FAST].cell.nominal_step)
+        amount = self.read_signs(state, transfer) * (reading - baseline) * gain
+        state, pulses, rate = self.fill(state, transfer, amount, self.buffer_cap)
 
         weight = min(self.mean_turnover / self.chop_period, 1)
-        mean = old["running_mean"] + weight * (reading - old["running_mean"])
-        state, flips = self.flipped(seed, state, visit)
-        new = {"running_mean": mean, "baseline": jnp.where(flips, mean, old["baseline"])}
-        pulses = jnp.where(visit.sweep > self.chop_period, pulses, 0)
-        return state | visit.lines.put(means, new), pulses, rate
+        mean = mean + weight * (reading - mean)
+        state, flips = self.flipped(seed, state, transfer)
+        baseline = jnp.where(flips, mean, baseline)
+        pulses = jnp.where(transfer.sweep > self.chop_period, pulses, 0)
+        baseline, mean = transfer.lines.put(stored, (baseline, mean))
+        return dataclasses.replace(state, baseline=baseline, running_mean=mean), pulses, rate

@@ -1,18 +1,23 @@
 """Tiki-Taka with a digital buffer between its arrays."""
 
 import dataclasses
-from typing import Any
+from typing import ClassVar, Literal
 
+import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxanalog._src.base.arrays import Tree
+from jaxanalog._src.base import checks
+from jaxanalog._src.base.frozen_config import setting
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.write.cells.cell import Cell
-from jaxanalog._src.write.optim.algorithms.array_chain import Chain
-from jaxanalog._src.write.optim.algorithms.digital_buffer import Buffering
-from jaxanalog._src.write.optim.algorithms.segments import Visit
+from jaxanalog._src.write.device_state import AlgorithmState, Fixed
+from jaxanalog._src.write.optim.algorithms.segments import Transfer
+from jaxanalog._src.write.optim.algorithms.transfers import Chain, Processed, Transfers
 from jaxanalog._src.write.optim.transformation import Transformation, in_memory, make_rule
+from jaxanalog._src.write.pulses.pulse_config import Pulses, check_pulses
+
+_ONE_PULSE = Pulses(max_length=1, update_management=False, length_management=False)
 
 
 def buffered_transfer(
@@ -22,36 +27,91 @@ def buffered_transfer(
     key: Array,
     device_key: Array | None = None,
     digital: optax.GradientTransformation | None = None,
-    **settings: Any,
+    **settings: object,
 ) -> Transformation:
     """Tiki-Taka in which readings add up in a buffer `H`, and only whole steps are written.
 
         H[line] <- H[line] + transfer_rate learning_rate A[line] / (threshold step)
 
-    Where `|H| >= 1`, the slow array gets `trunc(H)` pulses, up to the length of the transfer's
-    trains. `step` is its nominal step. Source: Gokmen, Front. Artif. Intell. 4, 699148 (2021).
-    `tiki_taka` has the other settings; there is no `reset_probability`.
+    `A` is the fast array and `step` the slow array's nominal step, both in weight units, so `H` is
+    in pulses. Where `|H| >= 1`, the slow array gets `trunc(H)` pulses, up to the length of the
+    transfer's trains. Source: Gokmen, Front. Artif. Intell. 4, 699148 (2021).
+
+    It also takes the arguments and settings of `ja.optim.tiki_taka`, but for `reset_probability`.
 
     Keyword Args:
         threshold: The content that is worth a pulse, in steps; 1.
         buffer_mode: A write empties the buffer ("forget"), or takes off its pulses ("subtract").
             With "none" each reading stands alone.
-        buffer_momentum: The share of that amount that stays in the buffer after all; 0.
+        buffer_momentum: The share of what a write would take that stays in the buffer; 0.
         write_scale: The pulses sent, on average, for each one taken from the buffer; 1.
-        transfer_pulses: By default one slot, without management.
+        transfer_pulses: The trains that write the slow array; one slot, without management.
     """
     rule = make_rule(BufferedTransfer, device, settings)
     return in_memory(rule, learning_rate, key, device_key, digital)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class BufferedTransfer(Buffering, Chain):
-    """The rule of `buffered_transfer`."""
+class Buffering(Transfers):
+    """The base of the rules with digital buffers. `ja.optim.buffered_transfer` has the settings."""
 
-    def convey(
-        self, seed: Array, fixed: Tree, state: Tree, visit: Visit, reading: Array
-    ) -> tuple[Tree, Array, float]:
-        step = list(self.stages.values())[visit.link + 1].cell.nominal_step
+    transfer_pulses: Pulses = setting(_ONE_PULSE, check_pulses)
+    threshold: float = setting(1.0, checks.number, above=0)
+    buffer_mode: Literal["forget", "subtract", "none"] = setting(
+        "forget", checks.choice, options=("forget", "subtract", "none")
+    )
+    buffer_momentum: float = setting(0.0, checks.number, at_least=0, at_most=1)
+    write_scale: float = setting(1.0, checks.number, above=0)
+
+    plans_with_length: ClassVar[tuple[str, ...]] = ("transfer_pulses",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._refuse_idle("buffer_momentum", "another buffer_mode", self.buffer_mode != "none")
+
+    @property
+    def skips_empty_writes(self) -> bool:
+        return True
+
+    def restarted(self, state: AlgorithmState, like: Array) -> AlgorithmState:
+        links = range(len(self.stages) - 1 if self.buffer_mode != "none" else 0)
+        buffer = {link: jnp.zeros_like(like) for link in links}
+        return dataclasses.replace(super().restarted(state, like), buffer=buffer)
+
+    def rate_with_gains(self, transfer: Transfer) -> Array:
+        """Return the transfer's rate, which makes up for the two arrays' gains if both have one."""
+        source, target = (stage.gain for stage in list(self.stages.values())[transfer.link :][:2])
+        return transfer.rate * (source / target if min(source, target) > 0 else 1)
+
+    def fill(
+        self, state: AlgorithmState, transfer: Transfer, amount: Array, cap: float | None = None
+    ) -> Processed:
+        """Add `amount` to the buffer of the lines that were read, and take whole pulses out.
+
+        `cap` is the most that a write leaves in the buffer, in trains' lengths.
+        """
+        buffer, limit = state.buffer.get(transfer.link), self.transfer_pulses.max_length
+        content = amount + (0 if buffer is None else transfer.lines.take(buffer))
+        pulses = jnp.clip(jnp.trunc(content), -limit, limit)
+        if buffer is not None:
+            taken = content if self.buffer_mode == "forget" else pulses
+            rest = content - (1 - self.buffer_momentum) * taken
+            rest = jnp.clip(rest, -cap * limit, cap * limit) if cap else rest
+            content = jnp.where(pulses == 0, content, rest).astype(buffer.dtype)
+            buffers = state.buffer | {transfer.link: transfer.lines.put(buffer, content)}
+            state = dataclasses.replace(state, buffer=buffers)
+        target = list(self.stages.values())[transfer.link + 1]
+        return state, pulses, self.write_scale * target.cell.nominal_step
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class BufferedTransfer(Buffering, Chain):
+    """The settings of `ja.optim.buffered_transfer`, which buffers each reading in whole steps."""
+
+    def process_reading(
+        self, seed: Array, fixed: Fixed, state: AlgorithmState, transfer: Transfer, reading: Array
+    ) -> Processed:
+        step = list(self.stages.values())[transfer.link + 1].cell.nominal_step
         return self.fill(
-            state, visit, reading * (self.gained_rate(visit) / (self.threshold * step))
+            state, transfer, reading * (self.rate_with_gains(transfer) / (self.threshold * step))
         )

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import optax
 
@@ -35,11 +34,11 @@ RULES: dict[str, Callable[..., Rule]] = {
 
 
 def name_of(rule: Rule) -> str:
-    """Return the name of a rule's function."""
+    """Return the name of the function in `ja.optim` that a rule belongs to."""
     return _FUNCTIONS[type(rule)].__name__
 
 
-def settings_of(rule: Config) -> dict[str, Any]:
+def settings_of(rule: Config) -> dict[str, object]:
     """Return the settings of a rule that differ from its function's defaults."""
     return {
         field.name: getattr(rule, field.name)
@@ -48,9 +47,12 @@ def settings_of(rule: Config) -> dict[str, Any]:
     }
 
 
-def optimizer(rule: Rule, learning_rate: optax.ScalarOrSchedule, **options: Any) -> Transformation:
-    """Return a rule's transformation. Mixed precision is around plain SGD."""
-    first: Any = learning_rate
-    if isinstance(rule, MixedPrecision):
-        first = optax.sgd(first if callable(first) else check_rate("learning_rate", first))
-    return _FUNCTIONS[type(rule)](first, rule.device, **settings_of(rule) | options)
+def optimizer(
+    rule: Rule, learning_rate: optax.ScalarOrSchedule, **options: object
+) -> Transformation:
+    """Return a rule's optax transformation. Mixed precision gets `optax.sgd` as its `inner`."""
+    function, settings = _FUNCTIONS[type(rule)], settings_of(rule) | options
+    if not isinstance(rule, MixedPrecision):
+        return function(learning_rate, rule.device, **settings)
+    rate = learning_rate if callable(learning_rate) else check_rate("learning_rate", learning_rate)
+    return function(optax.sgd(rate), rule.device, **settings)

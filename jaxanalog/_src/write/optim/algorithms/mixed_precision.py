@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
-from typing import Any, Literal
+from collections.abc import Collection
+from typing import Literal
 
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
 from jaxanalog._src.base import checks, prng
-from jaxanalog._src.base.arrays import Tree, abs_max, when
+from jaxanalog._src.base.arrays import PyTree, abs_max, when
 from jaxanalog._src.base.frozen_config import setting
 from jaxanalog._src.base.layout import Layout, Split
 from jaxanalog._src.base.quantization import ROUNDINGS, Rounding, level
@@ -18,24 +19,25 @@ from jaxanalog._src.read import cost_events
 from jaxanalog._src.read.line_selection import AXES, Selection, sizes_of
 from jaxanalog._src.traces.paths import content, map_parameters, parameters, with_content
 from jaxanalog._src.traces.row_batches import Rows, dense
-from jaxanalog._src.traces.trace import no_rows
-from jaxanalog._src.write.cells.cell import ONLY, Cell, counter
-from jaxanalog._src.write.optim.algorithms.rule import Rule, advance
-from jaxanalog._src.write.optim.leaves import all_updates, digital_part, float_part
+from jaxanalog._src.traces.trace import digital_part, no_rows, rows_of
+from jaxanalog._src.write.cells.cell import Cell
+from jaxanalog._src.write.device_state import ONLY, AlgorithmState, Fixed, counter
+from jaxanalog._src.write.optim.algorithms.rule import Rule, counted_between
+from jaxanalog._src.write.optim.analog_parameters import all_updates, digital_floats, float_part
 from jaxanalog._src.write.optim.pulsed_state import PulsedState
 from jaxanalog._src.write.optim.transformation import (
     Transformation,
     check_optimizer,
+    checked_update,
+    device_initializer,
     make_rule,
     per_layer,
-    starter,
     step_seed,
-    traces_for,
     write_all,
 )
 from jaxanalog._src.write.pulses.drives import Batch, LineWrite
 
-_MOST = 2.0**100
+_MOST_STEPS = 2.0**100
 """So many steps fill any train, and more could overflow."""
 
 
@@ -46,20 +48,24 @@ def mixed_precision(
     key: Array,
     device_key: Array | None = None,
     digital: optax.GradientTransformation | None = None,
-    **settings: Any,
+    **settings: object,
 ) -> Transformation:
     """Add up any optimizer's updates in a digital buffer, and pulse the whole steps in it.
 
         buffer <- buffer + inner's update of the gradient x.T @ d
         n = trunc(buffer / threshold);  buffer <- buffer - n threshold
 
-    Each line is then written, open loop, with a train for `n threshold`. Source: Nandakumar et al.,
-    Front. Neurosci. 14, 406 (2020).
+    The buffer is in weight units. Each line is then written, open loop, with a train for
+    `n threshold`. Source: Nandakumar et al., Front. Neurosci. 14, 406 (2020).
 
     Args:
         inner: Any optax optimizer. It also trains the digital parameters, in one tree with the
             analog ones, unless `digital` is given.
-        device: As in `sgd`, and so are the other arguments.
+        device: The kind of device or cell that holds each analog weight.
+        key: The source of the pulses, and of the devices unless `device_key` is given.
+        device_key: The source of the devices: the same key gives the same chip.
+        digital: The optimizer of the digital parameters, if not `inner`.
+        **settings: The keyword arguments below, and `ja.optim.sgd`'s `pulses` and `count_pulses`.
 
     Keyword Args:
         threshold: The content that is worth a write, in weight units; the device's nominal step.
@@ -70,54 +76,61 @@ def mixed_precision(
         transfer_order: Whether a transfer starts at the next line, "sequential", or a "random" one.
         input_levels: Round each row's inputs to this odd number of levels, which span its largest
             one on each tile; None.
-        error_levels: The same for the errors.
-        input_rounding: "stochastic" or "nearest".
-        error_rounding: The same for the errors.
+        error_levels: Round each row's errors to this odd number of levels, which span its largest
+            one on each tile; None.
+        input_rounding: How inputs are rounded, "stochastic" or "nearest".
+        error_rounding: How errors are rounded, "stochastic" or "nearest".
     """
     rule = make_rule(MixedPrecision, device, settings)
-    start, inner = starter(rule, key, device_key), check_optimizer("inner", inner)
-    optimizers = [inner] if digital is None else [inner, check_optimizer("digital", digital)]
+    draw_devices, first = device_initializer(rule, key, device_key), check_optimizer("inner", inner)
+    optimizers = [first] if digital is None else [first, check_optimizer("digital", digital)]
 
-    def parts(tree: Any, analog: Any) -> list[Any]:
+    def parts(tree: PyTree, analog: Collection[str]) -> list[PyTree]:
+        """Return the part of a tree that each of the optimizers trains."""
         if digital is None:
-            return [float_part(tree, lambda path: True)]
-        return [float_part(tree, lambda path: path in analog), digital_part(tree, analog)]
+            return [float_part(tree)]
+        return [float_part(tree, lambda path: path in analog), digital_floats(tree, analog)]
 
-    def init(params: Any) -> PulsedState:
-        state = start(params)
-        own = zip(optimizers, parts(params, state.hidden), strict=True)
-        return dataclasses.replace(state, digital=tuple(tx.init(part) for tx, part in own))
+    def init(params: PyTree) -> PulsedState:
+        state = draw_devices(params)
+        pairs = zip(optimizers, parts(params, state.hidden), strict=True)
+        return dataclasses.replace(state, digital=tuple(tx.init(part) for tx, part in pairs))
 
-    def update(grads: Any, state: PulsedState, params: Any = None, **extra: Any) -> tuple:
-        acting, traces = traces_for(rule, grads, state, params)
+    def update(
+        grads: PyTree, state: PulsedState, params: PyTree = None, **extra: object
+    ) -> tuple[PyTree, PulsedState]:
+        in_force, traces = checked_update(rule, grads, state, params)
+        assert isinstance(in_force, MixedPrecision)
+        rows = {path: rows_of(trace) for path, trace in traces.items()}
 
-        def gradient(path: str, parameter: Any, grad: Any) -> Any:
+        def gradient(path: str, parameter: PyTree, grad: PyTree) -> PyTree:
             if path not in traces:
                 return grad
             trace, seed = traces[path], prng.fork(step_seed(state, path), "x")
-            value = per_layer(acting.gradient, content(parameter), seed, trace._rows)
-            value = value if trace._digital is None else value + trace._digital
+            value = per_layer(in_force.gradient, content(parameter), seed, rows[path])
+            value = value if (rest := digital_part(trace)) is None else value + rest
             return with_content(parameter, value.astype(content(parameter).dtype))
 
         grads = map_parameters(gradient, params, grads)
         each = zip(
             optimizers, parts(grads, traces), state.digital, parts(params, traces), strict=True
         )
-        results = (tx.update(traces, *args, **extra) for tx, *args in each)
+        results = (tx.update(traces, *arguments, **extra) for tx, *arguments in each)
         updates, states = zip(*results, strict=True)
         wanted = parameters(updates[0])
         writes = {
-            path: (no_rows(trace._sealed.layout, trace._sealed.stack), content(wanted[path]))
-            for path, trace in traces.items()
+            path: (no_rows(used.layout, used.stack), content(wanted[path]))
+            for path, used in rows.items()
         }
-        changes, state = write_all(acting, state, params, writes, 1.0)
+        changes, state = write_all(in_force, state, params, writes, 1.0)
         state = dataclasses.replace(state, digital=states)
         return all_updates(params, changes, updates[-1], pulsed=traces), state
 
     return Transformation(init, update)
 
 
-def _levels(name: str, value: Any) -> int:
+def _levels(name: str, value: object) -> int:
+    """Return `value` if it is an odd number of levels."""
     levels = checks.integer(name, value, at_least=3, at_most=2**24)
     if levels % 2 == 0:
         raise ValueError(f"{name} is {levels}, which has no level at zero; use {levels + 1}")
@@ -126,7 +139,7 @@ def _levels(name: str, value: Any) -> int:
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class MixedPrecision(Rule):
-    """The rule of `mixed_precision`."""
+    """The settings of `ja.optim.mixed_precision`, and its transfers from the buffer."""
 
     threshold: float | None = setting(None, checks.number, above=0)
     write_scale: float = setting(1.0, checks.number, above=0)
@@ -152,12 +165,16 @@ class MixedPrecision(Rule):
         self._refuse_idle("error_rounding", "error_levels", bool(self.error_levels))
 
     @property
-    def _takes_turns(self) -> bool:
+    def takes_lines_in_turn(self) -> bool:
         return bool(self.lines_per_transfer) and self.transfer_lines == "inputs"
 
-    def extras(self, like: Array) -> Tree:
-        clocks = {name: counter(like) for name in ("since_transfer", "transfers")}
-        return clocks | {"buffer": jnp.zeros_like(like)}
+    def restarted(self, state: AlgorithmState, like: Array) -> AlgorithmState:
+        return dataclasses.replace(
+            state,
+            since_transfer={0: counter(like)},
+            transfers={0: counter(like)},
+            buffer={0: jnp.zeros_like(like)},
+        )
 
     def gradient(self, seed: Array, rows: Rows) -> Array:
         """Return the gradient of one layer's rows, once they have been rounded."""
@@ -169,16 +186,17 @@ class MixedPrecision(Rule):
         d = _rounded(prng.fork(seed, 1), d, layout.outputs, self.error_levels, self.error_rounding)
         return dense(x, d.reshape(rows.d.shape), rows.mask, layout, lax.Precision.HIGHEST)
 
-    def take_change(self, state: Tree, change: Array | None) -> tuple[Tree, None]:
+    def take_change(
+        self, state: AlgorithmState, change: Array | None
+    ) -> tuple[AlgorithmState, None]:
         assert change is not None
-        return state | {
-            "buffer": state["buffer"] + jnp.where(jnp.isfinite(change), change, 0)
-        }, None
+        buffer = state.buffer[0] + jnp.where(jnp.isfinite(change), change, 0)
+        return dataclasses.replace(state, buffer={0: buffer}), None
 
-    def events(self, old: Tree, new: Tree, rows: Rows) -> cost_events.Events:
-        layout = rows.layout.whole() if self._takes_turns else rows.layout
+    def events(self, old: AlgorithmState, new: AlgorithmState, rows: Rows) -> cost_events.Events:
+        layout = rows.layout.whole() if self.takes_lines_in_turn else rows.layout
         size = int(sizes_of(layout, AXES[self.transfer_lines]).max())
-        lines = advance(old["transfers"], new["transfers"], rows, _wrap(size))
+        lines = counted_between(old.transfers[0], new.transfers[0], rows, _wrap(size))
         lines *= min(self.lines_per_transfer or size, size)
         sums = math.prod(rows.stack) * math.prod(rows.layout.whole().shape)
         return {
@@ -188,40 +206,52 @@ class MixedPrecision(Rule):
         }
 
     def write(
-        self, seed: Array, fixed: Tree, state: Tree, batch: Batch, rate: Array, layout: Layout
-    ) -> Tree:
+        self,
+        seed: Array,
+        fixed: Fixed,
+        state: AlgorithmState,
+        batch: Batch,
+        rate: Array,
+        layout: Layout,
+    ) -> AlgorithmState:
         if self.transfer_period <= 1:
             return self._transfer(seed, fixed, state, layout) if self.transfer_period else state
-        elapsed = (state["since_transfer"] + 1) % self.transfer_period
-        state = state | {"since_transfer": elapsed}
+        elapsed = (state.since_transfer[0] + 1) % self.transfer_period
+        state = dataclasses.replace(state, since_transfer={0: elapsed})
         return when(elapsed == 0, lambda state: self._transfer(seed, fixed, state, layout), state)
 
-    def _transfer(self, seed: Array, fixed: Tree, state: Tree, layout: Layout) -> Tree:
-        axis, cell = AXES[self.transfer_lines], self.slow[1].cell
+    def _transfer(
+        self, seed: Array, fixed: Fixed, state: AlgorithmState, layout: Layout
+    ) -> AlgorithmState:
+        """Write the whole steps in the buffer of the lines whose turn it is."""
+        axis, stage = AXES[self.transfer_lines], self.first
         sizes, lines = sizes_of(layout, axis), Selection.all(layout, axis)
         size = int(sizes.max())
         count = min(self.lines_per_transfer or size, size)
         if count < size:
-            first = state["transfers"] % sizes * count % sizes
+            first = state.transfers[0] % sizes * count % sizes
             if self.transfer_order == "random":
                 first = jnp.int32(sizes * prng.uniform_like(prng.fork(seed, "line"), sizes))
             lines = Selection.following(first, count, count, layout, axis)
 
-        threshold = self.threshold or cell.nominal_step
-        own, part, buffer = lines.take((fixed[ONLY], state[ONLY], state["buffer"]))
-        buffer = jnp.clip(buffer, -_MOST * threshold, _MOST * threshold)
+        threshold = self.threshold or stage.cell.nominal_step
+        line_parameters, cells, buffer = lines.take((fixed[ONLY], state[ONLY], state.buffer[0]))
+        buffer = jnp.clip(buffer, -_MOST_STEPS * threshold, _MOST_STEPS * threshold)
         steps, rate = jnp.trunc(buffer / threshold), threshold * self.write_scale
         drive = LineWrite(prng.fork(seed, "trains"), self.pulses, axis, steps, rate, lines.order)
-        part = cell._send(prng.fork(seed, "write"), own, part, drive)
+        cells = stage.send(prng.fork(seed, "write"), line_parameters, cells, drive)
         array, buffer = lines.put(
-            (state[ONLY], state["buffer"]), (part, buffer - steps * threshold)
+            (state[ONLY], state.buffer[0]), (cells, buffer - steps * threshold)
         )
-        array = cell._finish(seed, fixed[ONLY], array, layout, jnp.int32(count), jnp.int32(1))
-        transfers = (state["transfers"] + 1) % _wrap(size)
-        return state | {ONLY: array, "buffer": buffer, "transfers": transfers}
+        array = stage.finish(seed, fixed[ONLY], array, layout, jnp.int32(count), jnp.int32(1))
+        transfers = (state.transfers[0] + 1) % _wrap(size)
+        return dataclasses.replace(
+            state, arrays={ONLY: array}, buffer={0: buffer}, transfers={0: transfers}
+        )
 
 
 def _wrap(size: int) -> int:
+    """Return the count of transfers at which to start again: whole sweeps of `size` lines."""
     return 2**30 // size * size
 
 

@@ -1,18 +1,17 @@
 """Stochastic gradient descent with pulsed updates."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import optax
 from jax import Array
 
 from jaxanalog._src.base import prng
-from jaxanalog._src.base.arrays import Tree
 from jaxanalog._src.base.jax import loops
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.hardware.devices.device import Device
-from jaxanalog._src.write.cells.cell import ONLY, Cell
+from jaxanalog._src.write.cells.cell import Cell
+from jaxanalog._src.write.device_state import ONLY, AlgorithmState, CellState, Fixed
 from jaxanalog._src.write.optim.algorithms.rule import Rule
 from jaxanalog._src.write.optim.transformation import Transformation, in_memory, make_rule
 from jaxanalog._src.write.pulses.drives import Batch
@@ -25,12 +24,14 @@ def sgd(
     key: Array,
     device_key: Array | None = None,
     digital: optax.GradientTransformation | None = None,
-    **settings: Any,
+    **settings: object,
 ) -> Transformation:
     """In-memory SGD: each row's input and error are sent to the tiles as pulse trains.
 
-    On a constant-step device the mean update is `-learning_rate * x.T @ d`. Source: Gokmen and
-    Vlasov, Front. Neurosci. 10, 333 (2016).
+        W <- W - learning_rate x.T @ d
+
+    That is the mean update on a constant-step device, in weight units, for inputs `x` and errors
+    `d`. Source: Gokmen and Vlasov, Front. Neurosci. 10, 333 (2016).
 
     The gradients must come from `ja.value_and_grad`, and `update` needs `params`. It returns
     the changes that the devices made, so a transformation that follows in a chain raises. A
@@ -42,7 +43,7 @@ def sgd(
         key: The source of the pulses, and of the devices unless `device_key` is given.
         device_key: The source of the devices: the same key gives the same chip.
         digital: The optimizer of the other parameters; by default `optax.sgd(learning_rate)`.
-        **settings: Those below, which every algorithm has.
+        **settings: The keyword arguments below, which every in-memory algorithm takes.
 
     Keyword Args:
         pulses: How pulse trains are made and applied; by default `ja.Pulses()`.
@@ -61,32 +62,41 @@ def sgd(
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Sgd(Rule):
-    """The rule of `sgd`."""
+    """The settings of `ja.optim.sgd`, and how it writes a batch: straight to its one array."""
 
     def write(
-        self, seed: Array, fixed: Tree, state: Tree, batch: Batch, rate: Array, layout: Layout
-    ) -> Tree:
+        self,
+        seed: Array,
+        fixed: Fixed,
+        state: AlgorithmState,
+        batch: Batch,
+        rate: Array,
+        layout: Layout,
+    ) -> AlgorithmState:
         if not batch.rows:
             return state
-        cell, own = self.slow[1].cell, fixed[ONLY]
+        stage = self.first
 
-        def send(seed: Array, state: Tree, part: Batch) -> Tree:
+        def send(seed: Array, cells: CellState, part: Batch) -> CellState:
             rows = part.counted.sum(dtype=jnp.int32)
-            state = cell._send(prng.fork(seed, "send"), own, state, part.times(rate))
-            return cell._finish(prng.fork(seed, "end"), own, state, layout, rows, jnp.sign(rows))
+            cells = stage.send(prng.fork(seed, "send"), fixed[ONLY], cells, part.times(rate))
+            end_seed = prng.fork(seed, "end")
+            return stage.finish(end_seed, fixed[ONLY], cells, layout, rows, jnp.sign(rows))
 
-        period = cell._rows_between_stops
+        period = stage.cell._rows_between_refreshes
         if period is None or batch.rows == 1:
-            return {ONLY: send(seed, state[ONLY], batch)}
+            return state.with_arrays({ONLY: send(seed, state[ONLY], batch)})
         size = min(period, batch.rows)
         padded = batch.padded(size)
 
-        def up_to_a_stop(carry: tuple[Array, Tree]) -> tuple[Array, Tree]:
-            start, state = carry
+        def up_to_a_refresh(carry: tuple[Array, CellState]) -> tuple[Array, CellState]:
+            start, cells = carry
+            assert cells.since_refresh is not None
             part = padded.window(start, size)
-            inside = jnp.cumsum(part.counted) <= jnp.maximum(cell._rows_to_stop(state), 1)
-            state = send(prng.fork(seed, start), state, part.times(inside))
-            return start + inside.sum(dtype=jnp.int32), state
+            inside = jnp.cumsum(part.counted) <= jnp.maximum(period - cells.since_refresh, 1)
+            cells = send(prng.fork(seed, start), cells, part.times(inside))
+            return start + inside.sum(dtype=jnp.int32), cells
 
         start = (jnp.int32(0), state[ONLY])
-        return {ONLY: loops.while_loop(lambda carry: carry[0] < batch.rows, up_to_a_stop, start)[1]}
+        _, cells = loops.while_loop(lambda carry: carry[0] < batch.rows, up_to_a_refresh, start)
+        return state.with_arrays({ONLY: cells})

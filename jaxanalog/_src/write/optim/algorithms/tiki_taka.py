@@ -1,20 +1,20 @@
 """Tiki-Taka: a fast array that gathers the gradient, and is read into a slow one."""
 
 import dataclasses
-from typing import Any
 
 import optax
 from jax import Array, lax
 
 from jaxanalog._src.base import checks, prng
-from jaxanalog._src.base.arrays import Tree, choose
+from jaxanalog._src.base.arrays import choose
 from jaxanalog._src.base.frozen_config import setting
 from jaxanalog._src.hardware.devices import physics
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.read.line_selection import across
 from jaxanalog._src.write.cells.cell import Cell
-from jaxanalog._src.write.optim.algorithms.array_chain import Chain
-from jaxanalog._src.write.optim.algorithms.segments import Visit
+from jaxanalog._src.write.device_state import AlgorithmState, Fixed
+from jaxanalog._src.write.optim.algorithms.segments import Transfer
+from jaxanalog._src.write.optim.algorithms.transfers import Chain, Processed
 from jaxanalog._src.write.optim.transformation import Transformation, in_memory, make_rule
 
 
@@ -25,7 +25,7 @@ def tiki_taka(
     key: Array,
     device_key: Array | None = None,
     digital: optax.GradientTransformation | None = None,
-    **settings: Any,
+    **settings: object,
 ) -> Transformation:
     """Tiki-Taka, which trains on devices whose up and down steps differ.
 
@@ -36,25 +36,29 @@ def tiki_taka(
         C[line] <- C[line] + transfer_rate learning_rate A[line]
         weights = fast_gain A + slow_gain C
 
-    `A` must relax to zero when the gradient is noise, so its symmetry point belongs there. With one
-    line a batch, a tile learns slowly: use small batches or `transfer_unit="rows"`. Source: Gokmen
-    and Haensch, Front. Neurosci. 14, 103 (2020). `sgd` has the arguments and the other settings.
+    Both arrays are in weight units. `A` must relax to zero when the gradient is noise, so its
+    symmetry point belongs there. With one line a batch, a tile learns slowly: use small batches or
+    `transfer_unit="rows"`. Source: Gokmen and Haensch, Front. Neurosci. 14, 103 (2020).
+
+    `ja.optim.sgd` describes the arguments, `pulses` and `count_pulses`. With `middle_devices` the
+    arrays form a chain, in which a link leads from each array to the next.
 
     Keyword Args:
         fast_device: The devices of `A`; by default `device`.
-        fast_rate: The rate of its updates; 1.
-        scale_fast_rate: Whether the learning rate multiplies that; True.
+        fast_rate: The rate at which rows are written to `A`; 1.
+        scale_fast_rate: Whether the learning rate multiplies `fast_rate`; True.
         fast_gain: The share of `A` in the weights; 0. In a chain each earlier array has one more
             power of it, or give a list.
-        slow_gain: That of `C`; 1.
+        slow_gain: The share of `C` in the weights; 1.
         transfer_period: The time between transfers, or 0 for none; 1. In a chain each later link is
             slower by the devices on a line over `lines_per_transfer`, or give a list.
-        transfer_unit: "batches", of which a fraction is allowed, or "rows".
+        transfer_unit: The unit of `transfer_period`: "batches", of which a fraction is allowed, or
+            "rows".
         transfer_lines: Whether a transfer reads one of the "inputs", or one of the "outputs".
         transfer_rate: The rate of a transfer, or a list with one for each link; 1.
-        scale_transfer_rate: Whether the learning rate multiplies that; True.
+        scale_transfer_rate: Whether the learning rate multiplies `transfer_rate`; True.
         transfer_io: The periphery that reads a line; ideal by default.
-        transfer_pulses: The trains that write it; by default `ja.Pulses()`.
+        transfer_pulses: The trains that write a line to the next array; by default `ja.Pulses()`.
         middle_devices: The devices of further arrays between `A` and `C`; none.
         lines_per_transfer: Consecutive lines in one transfer; 1.
         transfer_order: Whether a transfer starts at the next line, "sequential", or a "random" one.
@@ -65,19 +69,19 @@ def tiki_taka(
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class TikiTaka(Chain):
-    """The rule of `tiki_taka`."""
+    """The settings of `ja.optim.tiki_taka`, which writes each reading onwards as it is."""
 
     reset_probability: float | None = setting(None, checks.number, at_least=0, at_most=1)
 
-    def convey(
-        self, seed: Array, fixed: Tree, state: Tree, visit: Visit, reading: Array
-    ) -> tuple[Tree, Array, Array]:
+    def process_reading(
+        self, seed: Array, fixed: Fixed, state: AlgorithmState, transfer: Transfer, reading: Array
+    ) -> Processed:
         if not self.reset_probability:
-            return state, reading, visit.rate
-        name, stage = list(self.stages.items())[visit.link]
-        own, part = visit.lines.take((fixed[name], state[name]))
-        empty = stage.cell._each(physics.reset, prng.fork(seed, "reset"), own, part)
-        line = lax.slice_in_dim(reading, 0, 1, axis=across(visit.lines.axis))
+            return state, reading, transfer.rate
+        name, stage = list(self.stages.items())[transfer.link]
+        parameters, cells = transfer.lines.take((fixed[name], state[name]))
+        empty = stage.cell._each(physics.reset, prng.fork(seed, "reset"), parameters, cells)
+        line = lax.slice_in_dim(reading, 0, 1, axis=across(transfer.lines.axis))
         is_reset = prng.uniform_like(prng.fork(seed, "chance"), line) < self.reset_probability
-        new = visit.lines.put(state[name], choose(is_reset, empty, part))
-        return state | {name: new}, reading, visit.rate
+        new = transfer.lines.put(state[name], choose(is_reset, empty, cells))
+        return state.with_arrays({name: new}), reading, transfer.rate

@@ -2,20 +2,19 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
 from jaxanalog._src.base import checks
-from jaxanalog._src.base.arrays import Tree
 from jaxanalog._src.base.frozen_config import setting
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.write.cells.cell import Cell
-from jaxanalog._src.write.optim.algorithms.digital_buffer import Buffering
-from jaxanalog._src.write.optim.algorithms.segments import FAST, SLOW, Visit
-from jaxanalog._src.write.optim.algorithms.transfers import UNITS, Unit
+from jaxanalog._src.write.device_state import AlgorithmState, Fixed
+from jaxanalog._src.write.optim.algorithms.buffered_transfer import Buffering
+from jaxanalog._src.write.optim.algorithms.segments import FAST, SLOW, Transfer
+from jaxanalog._src.write.optim.algorithms.transfers import UNITS, Processed, Unit
 from jaxanalog._src.write.optim.transformation import Transformation, in_memory, make_rule
 from jaxanalog._src.write.pulses.drives import Batch
 
@@ -27,7 +26,7 @@ def ttv2(
     key: Array,
     device_key: Array | None = None,
     digital: optax.GradientTransformation | None = None,
-    **settings: Any,
+    **settings: object,
 ) -> Transformation:
     """Tiki-Taka version 2, for noisy devices with few states.
 
@@ -38,19 +37,23 @@ def ttv2(
         H[line] <- H[line] + transfer_rate learning_rate A[line] / (threshold step)
                              * lines transfer_period / threshold_rows
 
-    `step` is the fast array's nominal step, and `lines` the tile's. An offset in `A`'s reference
-    is taken for gradient; `chopped_ttv2` and `agad` remove it. Sources: Gokmen, Front. Artif.
-    Intell. 4, 699148 (2021); Rasch et al., Nat. Commun. 15, 7133 (2024). `buffered_transfer` has
-    the other settings, but for those of chains, `lines_per_transfer` and `transfer_order`.
+    `A` and its nominal `step` are in weight units, `H` is in pulses, and `lines` is the number of
+    lines in the tile. An offset in `A`'s reference is taken for gradient; `chopped_ttv2` and `agad`
+    remove it. Sources: Gokmen, Front. Artif. Intell. 4, 699148 (2021); Rasch et al., Nat. Commun.
+    15, 7133 (2024).
+
+    It also takes the arguments and settings of `ja.optim.buffered_transfer`, but for
+    `middle_devices`, `lines_per_transfer` and `transfer_order`.
 
     Keyword Args:
         fast_rate: The share of a train that a typical row fills; 0.1.
-        scale_fast_rate: False.
-        transfer_unit: "rows".
-        peak_momentum: How much of the two running means outlasts a batch; 0.99. With None there
-            are none, and `fast_rate` is the rate itself.
+        scale_fast_rate: Whether the learning rate multiplies `fast_rate`; False.
+        transfer_unit: The unit of `transfer_period`, "rows" or "batches"; "rows".
+        peak_momentum: How much of the running means of `max|x|` and `max|d|` outlasts a batch;
+            0.99. With None there are no means, and `fast_rate` is the rate itself.
         threshold_rows: The rows over which a reading of one step, at a rate of 1, is worth a pulse
-            on a tile of any size; 500. With None the last factor above is 1.
+            on a tile of any size; 500. With None, `lines transfer_period / threshold_rows` is
+            replaced by 1.
         match_gradient: Divide the reading by the fast array's rate, and use the slow array's step,
             so that the learning rate means what it does in SGD; False.
     """
@@ -59,7 +62,7 @@ def ttv2(
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class TTv2(Buffering):
-    """The rule of `ttv2`."""
+    """The settings of `ja.optim.ttv2`, and the scaling of its two rates."""
 
     fast_rate: float = setting(0.1, checks.number, above=0)
     scale_fast_rate: bool = setting(False, checks.flag)
@@ -72,48 +75,55 @@ class TTv2(Buffering):
 
     plans_with_length = ("pulses", "transfer_pulses")
 
-    def extras(self, like: Array) -> Tree:
-        peaks = () if self.peak_momentum is None else ("input_peak", "error_peak")
-        return super().extras(like) | {name: jnp.zeros(like.shape, jnp.float32) for name in peaks}
+    def restarted(self, state: AlgorithmState, like: Array) -> AlgorithmState:
+        state = super().restarted(state, like)
+        if self.peak_momentum is None:
+            return state
+        input_peak, error_peak = (jnp.zeros(like.shape, jnp.float32) for _ in range(2))
+        return dataclasses.replace(state, input_peak=input_peak, error_peak=error_peak)
 
-    def rated(self, state: Tree, batch: Batch, rate: Array) -> tuple[Tree, Batch]:
+    def with_rates(
+        self, state: AlgorithmState, batch: Batch, rate: Array
+    ) -> tuple[AlgorithmState, Batch]:
         counted = batch.counted
-        state, batch = super().rated(state, batch, rate)
+        state, batch = super().with_rates(state, batch, rate)
         if self.peak_momentum is None:
             return state, batch
+        assert state.input_peak is not None
+        assert state.error_peak is not None
         weight = (1 - self.peak_momentum) / jnp.maximum(counted.sum(dtype=jnp.float32), 1)
 
         def follow(mean: Array, peak: Array) -> tuple[Array, Array]:
             mean += jnp.where(peak > 0, jnp.where(mean > 0, weight, 1) * (peak - mean), 0)
             return mean, mean
 
-        names, shape = ("input_peak", "error_peak"), (*batch.tiles, batch.rows)
+        stored, shape = (state.input_peak, state.error_peak), (*batch.tiles, batch.rows)
         peaks = jnp.stack([jnp.broadcast_to(a, shape) for a in (batch.x_max, batch.d_max)])
         peaks = jnp.where(counted[:, None, None, None, None], jnp.moveaxis(peaks, -1, 0), 0)
-        last, means = lax.scan(follow, jnp.stack([state[k][:, 0, :, :, 0] for k in names]), peaks)
+        last, means = lax.scan(follow, jnp.stack([a[:, 0, :, :, 0] for a in stored]), peaks)
         typical = jnp.moveaxis(means[:, 0] * means[:, 1], 0, -1)
         full = self.pulses.max_length * self.stages[FAST].cell.nominal_step
         batch = batch.times(full / jnp.where(typical > 0, typical, 1))
         slots = max(batch.slots, math.ceil(min(self.fast_rate, 1) * self.pulses.max_length))
-        state = state | {
-            name: jnp.broadcast_to(mean[:, None, :, :, None], state[name].shape)
-            for name, mean in zip(names, last, strict=True)
-        }
+        input_peak, error_peak = (
+            jnp.broadcast_to(mean[:, None, :, :, None], stored[0].shape) for mean in last
+        )
+        state = dataclasses.replace(state, input_peak=input_peak, error_peak=error_peak)
         return state, dataclasses.replace(batch, slots=slots)
 
-    def worth(self, visit: Visit) -> Array:
-        """Return what a reading of 1 adds to the buffer."""
+    def buffer_gain(self, transfer: Transfer) -> Array:
+        """Return the pulses that a reading of 1 adds to the buffer."""
         step = self.stages[SLOW if self.match_gradient else FAST].cell.nominal_step
-        worth = self.gained_rate(visit) / (self.threshold * step)
+        gain = self.rate_with_gains(transfer) / (self.threshold * step)
         if self.threshold_rows:
             period = self.transfer_period
             period = period[0] if isinstance(period, tuple) else period
-            worth *= visit.size * (period / self.threshold_rows)
+            gain *= transfer.tile_lines * (period / self.threshold_rows)
         if self.match_gradient:
-            worth /= jnp.where(visit.fast_rate > 0, visit.fast_rate, 1)
-        return worth
+            gain /= jnp.where(transfer.fast_rate > 0, transfer.fast_rate, 1)
+        return gain
 
-    def convey(
-        self, seed: Array, fixed: Tree, state: Tree, visit: Visit, reading: Array
-    ) -> tuple[Tree, Array, float]:
-        return self.fill(state, visit, reading * self.worth(visit))
+    def process_reading(
+        self, seed: Array, fixed: Fixed, state: AlgorithmState, transfer: Transfer, reading: Array
+    ) -> Processed:
+        return self.fill(state, transfer, reading * self.buffer_gain(transfer))

@@ -1,0 +1,207 @@
+"""The device state: what an optimizer or a bare tile keeps about one kernel's devices.
+
+Weights, steps and bounds are in device units, which are the kernel's units over its weight scale.
+
+Between updates an array has the kernel's shape, `*kernel`, even if it holds one value for each line
+or tile, so that it is stacked and sharded as the kernel is. A counter has the shape `*leading`: the
+kernel's without the last axis, since which axes run over stacked layers is not known until an
+update. During an update, `on_tiles` lays the arrays out by tile and makes each counter a scalar.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
+from typing import ClassVar, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import DictKey
+
+from jaxanalog._src.base.arrays import map_arrays
+from jaxanalog._src.base.layout import Layout
+from jaxanalog._src.hardware.devices.device import Own
+
+T = TypeVar("T")
+
+ONLY = "only"
+"""The name of a lone array, and of the device in a cell of one. `ja.probe`'s names leave it out."""
+
+CellParameters = dict[str, Own]
+"""The fixed parameters of an array of cells, by the name of each device in the cell."""
+Fixed = dict[str, CellParameters]
+"""The fixed parameters of all of a kernel's arrays, by the array's name."""
+
+_Place = tuple[str, str | int | None]
+"""Where a child of a `FlatlyNamed` belongs: a field, and a key if the field is a dict."""
+
+
+def numbered(name: str, link: int) -> str:
+    """Return the stored name of one link's entry: "buffer" for the first, then "buffer_2"."""
+    return f"{name}_{link + 1}" if link else name
+
+
+@dataclasses.dataclass(frozen=True)
+class FlatlyNamed:
+    """The base of pytrees whose fields, and the entries of whose dicts, share one level of names.
+
+    These names are a stored format: checkpoints, NNX, `flax.serialization` and `ja.probe` all take
+    them from the pytree's keys. An entry keeps its key if that is a name, and is `numbered` if it
+    is a link. A field that was given as None has no name at all.
+    """
+
+    _DICTS: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        jax.tree_util.register_pytree_with_keys_class(cls)
+
+    def __post_init__(self) -> None:
+        # An absent field falls back on the class's default. A None that `jax.tree.map` puts in
+        # place of an array does not pass through here, and so keeps its place in the structure.
+        for field in [field for field, value in vars(self).items() if value is None]:
+            del vars(self)[field]
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], tuple[_Place, ...]]:
+        found: dict[str, tuple[_Place, object]] = {}
+        for field, value in vars(self).items():
+            if field not in self._DICTS:
+                found[field] = (field, None), value
+                continue
+            for key, entry in value.items():
+                found[key if isinstance(key, str) else numbered(field, key)] = (field, key), entry
+        names = sorted(found)
+        children: list[tuple[object, object]] = [(DictKey(name), found[name][1]) for name in names]
+        return children, tuple(found[name][0] for name in names)
+
+    @classmethod
+    def tree_unflatten(cls, places: tuple[_Place, ...], children: Iterable[object]) -> Self:
+        state = object.__new__(cls)
+        fields = vars(state)
+        fields.update({field: {} for field in cls._DICTS})
+        for (field, key), child in zip(places, children, strict=True):
+            if key is None:
+                fields[field] = child
+            else:
+                fields[field][key] = child
+        return state
+
+
+@dataclasses.dataclass(frozen=True)
+class CellState(FlatlyNamed):
+    """What changes in one array of cells. `state["plus"]` is short for `state.devices["plus"]`.
+
+    Attributes:
+        devices: By the name of each device in the cell, its value "w" and what else its model
+            keeps, each `[*kernel]`. Between updates "w" is left out if the kernel gives it.
+        turn: The number of the device that the next write goes to, if they take turns,
+            `int32[*leading]`.
+        since_refresh: The batches or rows since the last refresh, if there are refreshes,
+            `int32[*leading]`.
+    """
+
+    devices: dict[str, Own]
+    turn: Array | None = None
+    since_refresh: Array | None = None
+
+    _DICTS = ("devices",)
+
+    def __getitem__(self, member: str) -> Own:
+        return self.devices[member]
+
+    def with_devices(self, changed: Mapping[str, Own]) -> Self:
+        """Return the state with the entries of some devices replaced."""
+        return dataclasses.replace(self, devices={**self.devices, **changed})
+
+
+@dataclasses.dataclass(frozen=True)
+class AlgorithmState(FlatlyNamed):
+    """What changes as an algorithm writes one kernel. Fields that it lacks are None or empty.
+
+    `state["fast"]` is short for `state.arrays["fast"]`. A link is the way from one array to the
+    next, and link 0 starts at the fast array. In mixed precision it starts at the digital buffer.
+
+    Attributes:
+        arrays: The cells of each array, by the array's name.
+        since_transfer: By link, the batches or rows since its last transfer, `int32[*leading]`.
+        transfers: By link, its transfers so far, less whole cycles, `int32[*leading]`.
+        lines_written: By link, the lines that it has written in this batch, an `int32` scalar.
+            It is empty between updates.
+        buffer: By link, what has been gathered and not yet written, `[*kernel]`. It is in pulses,
+            or in mixed precision in device units.
+        input_peak: Each tile's running mean of a row's largest input, `float32[*kernel]`.
+        error_peak: Each tile's running mean of a row's largest error, `float32[*kernel]`.
+        chopper: The sign, 1 or -1, of each line that transfers read, `int8[*kernel]`.
+        cross_chopper: The sign of each line that crosses the lines that are read, `int8[*kernel]`.
+        running_mean: The mean of each fast device's recent readings, in device units, `[*kernel]`.
+        baseline: The `running_mean` at the last flip of the device's chopper, `[*kernel]`.
+        periphery: The seed of the fixed variations of the periphery that transfers read through,
+            `uint32[*leading]`.
+    """
+
+    arrays: dict[str, CellState]
+    since_transfer: dict[int, Array] = dataclasses.field(default_factory=dict)
+    transfers: dict[int, Array] = dataclasses.field(default_factory=dict)
+    lines_written: dict[int, Array] = dataclasses.field(default_factory=dict)
+    buffer: dict[int, Array] = dataclasses.field(default_factory=dict)
+    input_peak: Array | None = None
+    error_peak: Array | None = None
+    chopper: Array | None = None
+    cross_chopper: Array | None = None
+    running_mean: Array | None = None
+    baseline: Array | None = None
+    periphery: Array | None = None
+
+    _DICTS = ("arrays", "since_transfer", "transfers", "lines_written", "buffer")
+
+    def __getitem__(self, array: str) -> CellState:
+        return self.arrays[array]
+
+    def with_arrays(self, changed: Mapping[str, CellState]) -> Self:
+        """Return the state with the cells of some arrays replaced."""
+        return dataclasses.replace(self, arrays={**self.arrays, **changed})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DeviceState:
+    """Everything that lies behind one kernel.
+
+    Attributes:
+        fixed: Each device's parameters, which are drawn once, such as "step_up", `[*kernel]`.
+        state: What changes, without what can be worked out from the kernel.
+    """
+
+    fixed: Fixed
+    state: AlgorithmState
+
+
+@dataclasses.dataclass(frozen=True)
+class PulseCounts(FlatlyNamed):
+    """The pulses that each device got in one update, `int32[*kernel]`."""
+
+    pulses_up: Array
+    pulses_down: Array
+
+
+KernelCounts = dict[str, dict[str, PulseCounts]]
+"""A kernel's pulse counts by array, and by device in the cell. It is empty if none are counted."""
+
+
+def counter(like: Array) -> Array:
+    """Return a counter at zero, for a kernel of the shape of `like`."""
+    return jnp.zeros(like.shape[:-1], jnp.int32)
+
+
+def tiled(layout: Layout, tree: T) -> T:
+    """Return one layer's state with arrays laid out by `Layout.to_tiles`, and scalar counters."""
+    return map_arrays(
+        lambda a: layout.to_tiles(a) if a.shape == layout.shape else a.ravel()[0], tree
+    )
+
+
+def on_tiles(change: Callable[[Fixed, T], T], layout: Layout, fixed: Fixed, state: T) -> T:
+    """Return `change(fixed, state)` in the kernel's shape. `change` gets its arguments `tiled`."""
+
+    def untiled(new: Array, old: Array) -> Array:
+        return layout.from_tiles(new) if new.ndim else jnp.broadcast_to(new, old.shape)
+
+    return map_arrays(untiled, change(tiled(layout, fixed), tiled(layout, state)), state)
