@@ -13,7 +13,7 @@ from scipy import signal
 from support import KEY, assert_close, refused
 
 import jaxanalog as ja
-from jaxanalog._src.fit.pulsed import ramps as _ramps
+from jaxanalog._src.fit import ramps as _ramps
 from jaxanalog._src.hardware.devices import physics
 from jaxanalog._src.hardware.devices.sampling import nominal, sample
 from jaxanalog.fit import PulseData

@@ -1,7 +1,9 @@
 """Measurement files read alike however they are saved, and ambiguous ones are refused."""
 
+import dataclasses
 import itertools
 import re
+from pathlib import Path
 
 import numpy as np
 import openpyxl
@@ -11,7 +13,8 @@ from hypothesis import strategies as st
 from support import refused
 
 import jaxanalog as ja
-from jaxanalog._src.fit.files import sheet_cells
+from jaxanalog._src.fit.files import layouts, sheet_cells
+from jaxanalog._src.fit.files.memory_files import device_numbers
 
 UP = np.round(40 - 30 * 0.9 ** np.arange(1, 31), 4)
 DOWN = np.round(10 + 29 * 0.88 ** np.arange(1, 26), 4)
@@ -81,6 +84,85 @@ LAYOUTS = {
 def test_layouts_give_the_same_trace(layout):
     columns, options = LAYOUTS[layout]
     assert_is_the_trace(ja.fit.read_pulses(written(columns), **options))
+
+
+def under(top, *columns):
+    return top + "".join("\n" + ",".join(map(str, row)) for row in zip(*columns, strict=True))
+
+
+IN_EACH_LAYOUT = {
+    "B1500 export": under("Setup, A\nDataName, G (uS)", ["DataValue"] * 55, TRACE),
+    "under settings": under("Limit, 0.01\nMode, G (uS)", WORDS, TRACE),
+    "plain table": under("Wafer 7\nPulse, G (uS)", NUMBERS, TRACE),
+    "names over units": under("Pulse, R\nNo., kOhm", NUMBERS, 1e3 / TRACE),
+    "known names": under("# Pulse, G (uS)", NUMBERS, TRACE),
+    "names over comments": under("Pulse, G (uS)\n# run 3", NUMBERS, TRACE),
+    "any names": {"rmp1": UP, "rmp2": DOWN},
+    "device column": {"Device": ["a1"] * 55, "G": TRACE},
+    "array address": {"Row": [0] * 55, "Col": [3] * 55, "G": TRACE},
+    "direction column": {"Direction": WORDS, "G": TRACE},
+    "column of signs": under("", WAYS, TRACE),
+    "signed voltages": {"V (V)": 1.5 * WAYS, "G": TRACE},
+    "pulse columns": {"n": NUMBERS[:30], "LTP": UP, "pulse": NUMBERS[:25], "LTD": DOWN},
+    "counting columns": under("", NUMBERS, TRACE),
+    "conductances": {"G (uS)": TRACE},
+    "resistances": {"R (kOhm)": 1e3 / TRACE},
+    "currents": under("Read voltage: 0.1 V\nPulse, I (nA)", NUMBERS, 100 * TRACE),
+    "plain values": {"Weight": TRACE},
+    "other numbers": {"LTP": UP, "LTD": DOWN},
+}
+
+
+@pytest.mark.parametrize(
+    ("section", "layout"),
+    [
+        pytest.param(section, layout, id=layout.name)
+        for section in layouts.LAYOUTS
+        for layout in section
+    ],
+)
+def test_each_named_layout_reads_its_own_file(section, layout):
+    answers, place = [], section.index(layout)
+
+    def recording(source):
+        answers.append(layout.find(source))
+        return answers[-1]
+
+    section[place] = dataclasses.replace(layout, find=recording)
+    try:
+        data = ja.fit.read_pulses(written(IN_EACH_LAYOUT[layout.name]))
+    finally:
+        section[place] = layout
+    assert any(answers)
+    assert_is_the_trace(data, data.unit)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252", "mac-roman"])
+@pytest.mark.parametrize("name", ["G (µS)", "G_µS"])
+def test_a_unit_survives_the_encodings_that_spreadsheets_use(encoding, name):
+    text = under(f"Probe für Süd\nPulse,{name}", NUMBERS, TRACE)
+    Path("data.csv").write_text(text, encoding, newline="\r\n")
+    assert_is_the_trace(ja.fit.read_pulses("data.csv"))
+
+
+def test_a_title_in_an_unknown_encoding_does_no_harm():
+    Path("data.csv").write_text(under("試料、七\nPulse,G (uS)", NUMBERS, TRACE), "shift-jis")
+    assert_is_the_trace(ja.fit.read_pulses("data.csv"))
+
+
+@pytest.mark.parametrize(
+    ("unit", "encoding", "message"),
+    [
+        ("G (µS)", "utf-16-le", "UTF-16 or UTF-32 without a byte-order mark; save it as CSV"),
+        ("G (uS)", "utf-16-be", "UTF-16 or UTF-32 without a byte-order mark; save it as CSV"),
+        ("G (μS)", "shift-jis", "which is no unit of conductance; give --unit"),
+        ("R (kΩ)", "cp1253", "which is no unit of resistance; give --unit"),
+    ],
+)
+def test_a_unit_that_cannot_be_decoded_is_refused(unit, encoding, message):
+    Path("data.csv").write_text(under(f"Pulse,{unit}", NUMBERS, TRACE), encoding)
+    with refused(message):
+        ja.fit.read_pulses("data.csv")
 
 
 KILOHMS = 1e3 / TRACE
@@ -200,7 +282,8 @@ def spellings(draw):
         )
     )
     blank, end = draw(st.integers(1, 60)), draw(st.sampled_from(["\n", "\r\n", "\r"]))
-    encoding = draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be"]))
+    encoding = draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"]))
+    bom = "\ufeff" if encoding == "utf-16-be" else ""  # The other codecs add their own.
     form = draw(st.sampled_from(["", ".17E"]))
 
     def cell(value):
@@ -219,7 +302,7 @@ def spellings(draw):
             return "data.xlsx"
         lines = [*above, *(delimiter.join(map(cell, row)) for row in rows[len(above) :])]
         with open("data.txt", "wb") as file:
-            file.write((end.join(lines) + end).encode(encoding))
+            file.write((bom + end.join(lines) + end).encode(encoding))
         return "data.txt"
 
     return save
@@ -246,12 +329,12 @@ def test_every_spelling_of_a_memorys_file_does_too(save):
     data = ja.fit.read_memory(save(table(MEMORY)))
     found = [data.conductances, data.targets, data.seconds]
     np.testing.assert_allclose(found, [UP[:12], MEMORY["Target (µS)"], [30, 300, 3000] * 4])
-    assert data._owners().tolist() == np.repeat(range(4), 3).tolist()
+    assert device_numbers(data).tolist() == np.repeat(range(4), 3).tolist()
 
 
 def test_a_memory_may_have_a_column_for_each_device():
     data = ja.fit.read_memory(written({"t (h)": [1, 2, 3], "a": UP[:3], "b": UP[3:6]}), unit="uS")
-    assert (data._owners().tolist(), data.seconds[-1]) == ([0, 0, 0, 1, 1, 1], 10_800)
+    assert (device_numbers(data).tolist(), data.seconds[-1]) == ([0, 0, 0, 1, 1, 1], 10_800)
 
 
 @in_files

@@ -1,42 +1,42 @@
 """Config, device and memory files. They share one format, with one version."""
 
-import codecs
 import re
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 
 from jaxanalog._src.base import checks
 
 FORMAT = 1
-"""The version of the files that `dumps` writes. One without a version is read as the first."""
+"""The version of the files that `dumps` writes. A file without a version is of format 1."""
 
 
-def dumps(tables: dict[str, Any]) -> str:
-    """Return the text of a file."""
-    return tomli_w.dumps({"format": FORMAT} | tables)
+def dumps(tables: Mapping[str, object]) -> str:
+    """Return the TOML text of some tables, headed by the format's version."""
+    return tomli_w.dumps({"format": FORMAT, **tables})
 
 
-def read(path: Path) -> dict[str, Any]:
-    """Return a file's tables."""
+def read(path: Path) -> dict[str, object]:
+    """Return a TOML file's tables, without the format's version."""
+    from bs4 import UnicodeDammit
+
     try:
         raw = checks.path("the file", path).read_bytes()
     except OSError as error:
         found = checks.unseen(str(path))
         remedy = f"its name has {found}, so type it again" if found else "name a TOML file"
         raise ValueError(f"{path} cannot be read ({error.strerror}); {remedy}") from None
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 at byte {error.start}; save it as UTF-8") from None
-    return loads(text, path)
+    # TOML is UTF-8, but PowerShell's ">" writes UTF-16 with a byte-order mark, which this follows.
+    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "latin-1"])
+    if decoded.original_encoding == "latin-1":
+        raise ValueError(f"{path} is not UTF-8; save it as UTF-8")
+    return loads(decoded.unicode_markup or "", path)
 
 
-def loads(text: str, path: Path) -> dict[str, Any]:
-    """Return the tables of text that was found at a path."""
+def loads(text: str, path: Path) -> dict[str, object]:
+    """Return the tables of TOML text, without the format's version. Messages name `path`."""
     text = text.replace("\r\n", "\n").replace("\r", "\n")
     try:
         tables = tomllib.loads(text)
@@ -50,7 +50,7 @@ def loads(text: str, path: Path) -> dict[str, Any]:
 
 
 def _remedy(text: str, error: str) -> str:
-    """Name the character at which the parser stopped, if it is easily mistaken or not seen."""
+    """Return the remedy for a syntax error. It names a character that is unseen or misleading."""
     place = re.search(r"line (\d+), column (\d+)", error)
     letter = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1] if place else ""
     if "\0" in text:

@@ -1,25 +1,25 @@
-"""`jaxanalog fit`."""
+"""The command `jaxanalog fit`: its options, its report and the files that it writes."""
 
 import argparse
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any
 
 from matplotlib.figure import Figure
 
 from jaxanalog import fit, plot
 from jaxanalog._src.base import atomic_files
 from jaxanalog._src.cli import run_folder
-from jaxanalog._src.fit.files.read_options import MemoryReading, PulseReading
+from jaxanalog._src.fit.families import FAMILIES
+from jaxanalog._src.fit.files.layouts import LAYOUTS
+from jaxanalog._src.fit.files.read_options import MemoryOptions, PulseOptions
 from jaxanalog._src.fit.fit_plots import parts
-from jaxanalog._src.fit.pulsed.families import FAMILIES
 
 HELP = "fit a device or a memory to measurements"
 DESCRIPTION = """\
 Fit a device to conductance against pulse number, or with --memory a memory to programmed
 conductances and their drift. Files are CSV, TSV, text columns or xlsx, plain or packed with gzip.
-Their headers give each column's part and unit. The measurement is replayed on the result, which is
+Their headers give each column's role and unit. The measurement is replayed on the result, which is
 refused if the two are unlike. The report says how the files were read, and what they cannot tell.
 
 examples:
@@ -27,19 +27,20 @@ examples:
   jaxanalog fit set.csv reset.csv --unit A --read-voltage 0.1 --output device.toml
   jaxanalog fit --memory programmed.csv retention.xlsx --output memory.toml
   jaxanalog run --device device.toml"""
-_OWN = ("family", "table", "write_noise")
+_DEVICE_OPTIONS = ("family", "table", "write_noise")
+"""The options of `ja.fit.device` that do not concern reading."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's arguments."""
-    add: Any = parser.add_argument
+    add = parser.add_argument
     add("files", nargs="+", type=Path, metavar="FILE", help="the measurements")
     add("--output", type=Path, metavar="FILE.toml", help="where to write the result")
     add(
         "--figure",
         type=Path,
         metavar="FILE",
-        help="where to draw it (default: beside --output, as PNG, if no other file has that name)",
+        help="where to draw the fit (default: a PNG beside --output, if that name is free)",
     )
     add("--memory", action="store_true", help="fit a memory, in place of a device")
 
@@ -53,9 +54,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group(
-        "columns", "Each goes by name, or by number from 1."
+        "columns", "A column goes by name, or by number from 1."
     ).add_argument
-    add("--columns", nargs="+", metavar="COLUMN", help="those of the readings, or a range, as 3-55")
+    add("--columns", nargs="+", metavar="COLUMN", help="the readings' columns, or a range, as 3-55")
     for name, content in [
         ("direction", "each pulse's direction or signed voltage"),
         ("pulse", "the pulse numbers; gaps are pulses without a reading"),
@@ -63,12 +64,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("target", "a memory's target conductances"),
         ("time", "a memory's times"),
     ]:
-        add(f"--{name}-column", metavar="COLUMN", help=f"that of {content}")
+        add(f"--{name}-column", metavar="COLUMN", help=f"the column of {content}")
 
     add = parser.add_argument_group("what the headers do not say").add_argument
-    add("--unit", help="that of the readings, such as uS, kohm, A or none")
-    add("--read-voltage", type=float, metavar="VOLTS", help="at which currents were read")
-    add("--time-unit", metavar="UNIT", help="that of a memory's times, such as s, min, h or d")
+    add("--unit", help="the readings' unit, such as uS, kohm, A or none")
+    add("--read-voltage", type=float, metavar="VOLTS", help="the volts of each read")
+    add("--time-unit", metavar="UNIT", help="the unit of a memory's times, such as s, min, h or d")
     add("--directions", nargs="+", metavar="WAY", help="up or down, for each trace in turn")
     add(
         "--pattern",
@@ -87,17 +88,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--skip-rows", type=int, metavar="N", help="rows to pass over at the top of each file")
     add("--sheet", metavar="NAME", help="the sheet of a workbook")
 
+    layouts = (f"{layout.name:22}{layout.example}" for section in LAYOUTS for layout in section)
+    parser.add_argument_group("layouts that are recognised (/ starts a row)", "\n".join(layouts))
+
 
 def run(options: argparse.Namespace) -> None:
     """Fit, report, and write the files."""
     pulses, memory = (
-        {f.name for f in dataclasses.fields(k)} for k in (PulseReading, MemoryReading)
+        {f.name for f in dataclasses.fields(k)} for k in (PulseOptions, MemoryOptions)
     )
-    values = {name: getattr(options, name) for name in sorted({*pulses, *memory, *_OWN})}
+    values = {name: getattr(options, name) for name in sorted({*pulses, *memory, *_DEVICE_OPTIONS})}
     given = {
         name: value for name, value in values.items() if value is not None and value is not False
     }
-    for name in given.keys() - (memory if options.memory else {*pulses, *_OWN}):
+    for name in given.keys() - (memory if options.memory else {*pulses, *_DEVICE_OPTIONS}):
         remedy = "leave one out" if options.memory else "add that, or leave it out"
         relation = "does not go with" if options.memory else "needs"
         raise ValueError(f"--{name.replace('_', '-')} {relation} --memory; {remedy}")
@@ -122,9 +126,9 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _mark(picture: Path) -> str:
-    """Return the text by which a picture that was drawn beside an output is known again.
+    """Return the comment that marks a PNG as drawn beside an output, so a later fit may replace it.
 
-    It has the name, so that a picture that was kept under another one is no longer replaced.
+    The comment has the file's name, so a picture that the user has renamed is not replaced.
     """
     return f"Drawn by jaxanalog fit as {picture.name!a}"
 
@@ -138,6 +142,7 @@ def _may_replace(picture: Path) -> bool:
 
 
 def _draw(found: fit.DeviceFit | fit.MemoryFit, path: Path, is_beside: bool) -> None:
+    """Draw each part of a fit into one file. `is_beside` marks the file as replaceable."""
     canvas = Figure(figsize=(6.5 * len(parts(found)), 4.2), layout="constrained")
     for number, part in enumerate(parts(found), 1):
         plot.fit(found, part=part, ax=canvas.add_subplot(1, len(parts(found)), number))

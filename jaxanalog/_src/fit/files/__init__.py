@@ -1,1 +1,1 @@
-"""Reading the files that device labs write."""
+"""Reading the files that device labs write. `layouts` lists the layouts that are known."""

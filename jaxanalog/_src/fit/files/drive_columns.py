@@ -6,101 +6,105 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxanalog._src.fit import outliers
-from jaxanalog._src.fit.files import headers, number_formats, pulse_directions
+from jaxanalog._src.fit import trends
+from jaxanalog._src.fit.files import headers, layouts, sheets
 from jaxanalog._src.fit.files.column_roles import Columns, filled_down
-from jaxanalog._src.fit.files.read_options import PulseReading
+from jaxanalog._src.fit.files.layouts import LAYOUTS
+from jaxanalog._src.fit.files.read_options import PulseOptions
 from jaxanalog._src.fit.files.sheets import Sheet
 
 MAX_PULSES = 20_000_000
 _READ = 0.25
-"""A voltage under this share of the largest one reads, and is no pulse."""
+"""A voltage under this share of the largest one is a read, and no pulse."""
 _REST = 0.002
-"""A voltage under this share of the largest one is 0, as an instrument measures it."""
+"""A voltage under this share of the largest one is an instrument's measurement of 0."""
 
 
 class Drive(NamedTuple):
     """What a column of directions or of signed voltages says about each row.
 
     Attributes:
-        ways: The direction of its pulse. For signed numbers this is their sign.
-        is_read: Whether its reading shows the state, unlike one under a pulse or at rest.
-        volts: Its voltage, if reads have rows of their own and the header gives the unit.
-        is_signed: Whether the column holds signed numbers.
-        has_zeros: Whether some of those are 0 where that could be the code of a direction.
+        directions: The direction of the row's pulse, or 0 for none. For signed numbers it is their
+            sign, which `oriented` may yet reverse.
+        is_read: Whether the row's reading shows the state, unlike one under a pulse or at rest.
+        volts: The row's voltage, if reads have rows of their own and the header gives the unit.
+        is_signed: Whether the column holds signed numbers, and not words.
+        has_zeros: Whether some numbers are 0, where 0 could be the code of a direction.
     """
 
-    ways: np.ndarray
+    directions: np.ndarray
     is_read: np.ndarray
     volts: np.ndarray | None
     is_signed: bool
     has_zeros: bool
 
 
-def direction_column(columns: Columns, options: PulseReading) -> int | None:
-    """Return the column of the pulses' directions, if there is one."""
+def take_directions(columns: Columns, options: PulseOptions) -> int | None:
+    """Take the column of the pulses' directions, if there is one and no option replaces it."""
     if options.directions or options.pattern:
         return None
-    sheet = columns.sheet
-
-    def is_signed(column: int) -> bool:
-        cells = {headers.folded(cell) for cell in set(sheet.cells[column])}
-        cells -= {"0", *number_formats.MISSING, *number_formats.FAILED}
-        values = [
-            number_formats.parse(cell, sheet.options.decimal or "point") for cell in list(cells)[:4]
-        ]
-        has_two_signs = len(cells) == 2 and None not in values and np.prod(values) < 0  # type: ignore[arg-type]
-        return bool(cells and (has_two_signs or cells <= {*headers.WAYS, "1", "+1", "-1"}))
-
-    voltages = [c for c in columns.having(headers.VOLTAGE) if c not in columns.read_voltages()]
-    unnamed = [c for c in columns.having(None, "pulse") if len(columns.free) > 1 and is_signed(c)]
-    found = columns.having("direction") or unnamed or voltages
+    found = layouts.find(LAYOUTS.directions, columns) or []
     column = columns.take("directions", "--direction-column", options.direction_column, *found)
     if column is None and options.labels:
-        raise ValueError(f"{sheet.path}: --labels needs a column; name it with --direction-column")
+        raise ValueError(
+            f"{columns.sheet.path}: --labels needs a column; name it with --direction-column"
+        )
     return column
 
 
-def drive(columns: Columns, column: int, labels: Sequence[str] | None, readings: int) -> Drive:
-    """Return what a column of directions says. `readings` is a column that was read beside it."""
+def read_drive(columns: Columns, column: int, labels: Sequence[str] | None, readings: int) -> Drive:
+    """Return what a column of directions or of signed voltages says.
+
+    Args:
+        columns: The sheet's columns.
+        column: The column to read.
+        labels: Its words for up and for down, if the user gave them.
+        readings: A column of readings, which shows whether reads have rows of their own.
+    """
     sheet = columns.sheet
     is_signed = sheet.is_numeric(column) and not labels
-    words = dict(headers.WAYS)
+    words = dict(headers.DIRECTIONS)
     words |= zip(map(headers.folded, labels or ()), (1, -1), strict=False)
     cells = sheet.cells[column] if sheet.is_numeric(column) else filled_down(sheet, column)
     values: dict[str, float] = {}
     for cell in dict.fromkeys(cells):
-        number = number_formats.parse(cell, sheet.options.decimal or "point")
+        number = sheets.parse_number(cell, sheet.decimal)
         value = words.get(headers.folded(cell), number)
         if value is None or (np.isnan(value) and cell != cells[0]):
             problem = f"{sheet.label(column)} has {cell!r}, which is no direction"
             sheet.refuse(cells.index(cell), f"{problem}; correct it, or give --labels UP DOWN")
         values[cell] = np.nan_to_num(value)
     volts = np.array([values[cell] for cell in cells])
-    ways = np.sign(volts).astype(np.int8)
+    directions = np.sign(volts).astype(np.int8)
     if is_signed:
         sizes = np.abs(volts) / (np.abs(volts).max() or 1)
-        ways[sizes < _READ] = 0
-        _check_amplitudes(sheet, column, volts, ways)
-        is_read = (ways == 0) & (sizes > max(_REST, 0.1 * sizes[ways == 0].max(initial=0)))
+        directions[sizes < _READ] = 0
+        _check_amplitudes(sheet, column, volts, directions)
+        is_read = (directions == 0) & (
+            sizes > max(_REST, 0.1 * sizes[directions == 0].max(initial=0))
+        )
     else:
         reads = {cell for cell in values if headers.folded(cell) == "read"}
         is_read = np.array([cell in reads for cell in cells])
-    if not _are_apart(is_read, ways != 0, sheet.readings(readings)):
-        return Drive(ways, np.ones(len(ways), bool), None, is_signed, (volts[1:] == 0).any())
-    rests = int(((ways == 0) & ~is_read).sum())
+    if not _have_own_rows(is_read, directions != 0, sheet.readings(readings)):
+        return Drive(
+            directions, np.ones(len(directions), bool), None, is_signed, (volts[1:] == 0).any()
+        )
+    rests = int(((directions == 0) & ~is_read).sum())
     sheet.notes.append(
         f"reads: {is_read.sum():,} rows; the others count as pulses alone"
         + f", but for {rests:,} at rest" * bool(rests)
     )
     size = headers.UNITS[headers.VOLTAGE].get(columns.headers[column].unit or "")
-    return Drive(ways, is_read, volts * size if size and is_signed else None, is_signed, False)
+    return Drive(
+        directions, is_read, volts * size if size and is_signed else None, is_signed, False
+    )
 
 
-def _are_apart(is_read: np.ndarray, is_pulse: np.ndarray, readings: np.ndarray) -> bool:
+def _have_own_rows(is_read: np.ndarray, is_pulse: np.ndarray, readings: np.ndarray) -> bool:
     """Return whether reads have rows of their own, so that the other rows do not show the state.
 
-    They have if one follows most pulses, or if what was measured under pulses is unlike them.
+    That is so if a read follows most pulses, or if the values under pulses are unlike the reads.
     """
     active = is_read[is_read | is_pulse]
     if 2 * (follows := (active[1:] & ~active[:-1]).sum()) > is_pulse.sum():
@@ -112,27 +116,28 @@ def _are_apart(is_read: np.ndarray, is_pulse: np.ndarray, readings: np.ndarray) 
 
 
 def oriented(sheet: Sheet, column: int, drive: Drive, readings: list[np.ndarray]) -> np.ndarray:
-    """Return the direction of each row's pulse, in which 1 raises the conductance."""
-    ways = drive.ways
+    """Return the direction of each row's pulse, such that 1 raises the conductance."""
+    directions = drive.directions
     if not drive.is_signed:
-        return ways
-    readings = list(map(outliers.without_spikes, readings))
-    if len(set(ways) - {0}) < 2 and (drive.has_zeros or _turns_back(readings[0])):
+        return directions
+    readings = list(map(trends.without_spikes, readings))
+    if len(set(directions) - {0}) < 2 and (drive.has_zeros or _turns_back(readings[0])):
         sheet.refuse(
             1,
             f"{sheet.label(column)} has one sign only, so it leaves the directions open; give"
             " --labels UP DOWN, or --pattern",
         )
     # Which polarity raises the conductance depends on the device and on its wiring.
-    polarity = 1 if sum(pulse_directions.net(own, ways) for own in readings) >= 0 else -1
+    polarity = 1 if sum(trends.net_change(trace, directions) for trace in readings) >= 0 else -1
     sheet.notes.append(f"{'positive' if polarity > 0 else 'negative'} pulses raise the conductance")
-    return polarity * ways
+    return np.asarray(polarity * directions)
 
 
-def _check_amplitudes(sheet: Sheet, column: int, volts: np.ndarray, ways: np.ndarray) -> None:
-    for way in (1, -1) if len(set(ways) - {0}) == 2 else ():
-        typical = np.median(volts[ways == way])
-        if (is_other := (ways == way) & (np.abs(volts / typical - 1) > 0.1)).any():
+def _check_amplitudes(sheet: Sheet, column: int, volts: np.ndarray, directions: np.ndarray) -> None:
+    """Refuse pulses that differ by over a tenth from the others of their direction."""
+    for direction in (1, -1) if len(set(directions) - {0}) == 2 else ():
+        typical = np.median(volts[directions == direction])
+        if (is_other := (directions == direction) & (np.abs(volts / typical - 1) > 0.1)).any():
             row = int(is_other.argmax())
             sheet.refuse(
                 row,
@@ -142,41 +147,34 @@ def _check_amplitudes(sheet: Sheet, column: int, volts: np.ndarray, ways: np.nda
 
 
 def _turns_back(readings: np.ndarray) -> bool:
+    """Return whether a trace clearly has ramps in both directions."""
     try:
-        return len(set(pulse_directions.infer(readings))) > 1
-    except pulse_directions.UnclearError:
+        return len(set(trends.infer_directions(readings))) > 1
+    except trends.UnclearError:
         return False
 
 
-def counts_rows(sheet: Sheet, column: int) -> bool:
-    """Return whether a column holds whole numbers that mostly rise by one amount."""
-    values, wrong = number_formats.parse_all(sheet.cells[column], sheet.options.decimal or "point")
-    steps = np.diff(values := values[~np.isnan(values)])
-    if wrong is not None or not len(steps) or (values % 1).any():
-        return False
-    return bool(np.median(steps) > 0 and np.mean(steps == np.median(steps)) > 0.9)
+def take_pulse_numbers(columns: Columns, options: PulseOptions) -> dict[int, np.ndarray]:
+    """Take the columns of pulse numbers, and return their values by column.
 
-
-def counters(columns: Columns, options: PulseReading) -> dict[int, np.ndarray]:
-    """Return the columns of pulse numbers. Each serves the readings to its right."""
-    sheet, found = columns.sheet, columns.having("pulse")
-    if len(columns.free) > 1:
-        unnamed = [column for column in columns.having(None) if counts_rows(sheet, column)]
-        # A nameless one beside a named one is a table's own index.
-        found += [column for column in unnamed if sheet.names[column] or not found]
-        columns.free = [
-            column for column in columns.free if column in found or column not in unnamed
-        ]
-    given = options.pulse_column
-    if given is not None or any(b - a == 1 for a, b in itertools.pairwise(sorted(found))):
-        found = [columns.take("pulse numbers", "--pulse-column", given, *found)]  # type: ignore[list-item]
-    else:
-        found = [c for c in found if columns.take("pulse numbers", "--pulse-column", None, c) == c]
-    return {column: sheet.numbers(column) for column in found}
+    Each serves the readings to its right, so of two that are neighbours the user must choose one.
+    """
+    found = layouts.find(LAYOUTS.pulse_numbers, columns) or []
+    columns.drop(set(columns.counters()) - set(found))
+    are_neighbours = any(b - a == 1 for a, b in itertools.pairwise(sorted(found)))
+    is_single = options.pulse_column is not None or are_neighbours
+    taken = [
+        columns.take("pulse numbers", "--pulse-column", options.pulse_column, *candidates)
+        for candidates in ([found] if is_single else [[column] for column in found])
+    ]
+    return {column: columns.sheet.numbers(column) for column in taken if column is not None}
 
 
 def pulses_before(sheet: Sheet, numbers: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Return the pulses before each row. Numbers may start again with a ramp, or count back."""
+    """Return the number of pulses before each of some rows, from a column of pulse numbers.
+
+    The numbers may start again with each ramp, or count back.
+    """
     numbers = numbers[rows]
     steps = np.diff(numbers, prepend=numbers[0] - 1)
     is_reversed = (steps[1:] < 0).mean() > 0.9 or not steps[1:].any()
@@ -194,4 +192,4 @@ def pulses_before(sheet: Sheet, numbers: np.ndarray, rows: np.ndarray) -> np.nda
             rows[pulses.argmax()],
             f"the pulse numbers span over {MAX_PULSES:,} pulses; name others with --pulse-column",
         )
-    return pulses.astype(int)
+    return np.asarray(pulses.astype(int))

@@ -1,49 +1,149 @@
-"""Files of programmed conductances, against their targets or against time."""
+"""Programmed conductances: `MemoryData`, and `read_memory`, which makes it from files."""
 
+import dataclasses
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxanalog._src.base import checks
-from jaxanalog._src.fit.files import headers, sheets
+from jaxanalog._src.fit.files import headers, layouts
 from jaxanalog._src.fit.files.column_roles import Columns, filled_down
 from jaxanalog._src.fit.files.headers import TIME, UNITS
-from jaxanalog._src.fit.files.read_options import MemoryReading
+from jaxanalog._src.fit.files.read_options import MemoryOptions
+from jaxanalog._src.fit.files.sheets import Sheet
 from jaxanalog._src.fit.files.units import Converter
-from jaxanalog._src.fit.programmed.memory_data import MemoryData
 
 
-def read_memory(*paths: str | os.PathLike, **options: Any) -> MemoryData:
+@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
+class MemoryData:
+    """Readings of programmed devices, as columns of one length. `read_memory` makes one from files.
+
+    The arguments are kept as attributes, with one entry for each reading.
+
+    Args:
+        conductances: The readings, in microsiemens.
+        targets: The microsiemens that each device was programmed to, or NaN if that is not known.
+        seconds: The time of each reading, or NaN for one just after programming.
+        devices: A label for each reading's device. With None each reading is of another device.
+        notes: How the files were read, for the report.
+
+    >>> MemoryData([4.9, 5.2, 10.3], targets=[5, 5, 10])
+    MemoryData(3 readings of 3 devices; 3 with a target and 0 with a time)
+    """
+
+    conductances: np.ndarray
+    targets: np.ndarray
+    seconds: np.ndarray
+    devices: tuple[Hashable, ...]
+    notes: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        conductances: ArrayLike,
+        targets: ArrayLike | None = None,
+        seconds: ArrayLike | None = None,
+        devices: Sequence[Hashable] | None = None,
+        notes: tuple[str, ...] = (),
+    ) -> None:
+        count = np.size(conductances)
+        if targets is None and seconds is None:
+            raise ValueError("targets and seconds are both None; give either, or both")
+        if seconds is not None and devices is None:
+            raise ValueError("seconds is given without devices; say whose each reading is")
+        given = {"conductances": conductances, "targets": targets, "seconds": seconds}
+        columns = {name: _checked_column(name, values, count) for name, values in given.items()}
+        labels = tuple(range(count) if devices is None else devices)
+        if len(labels) != count:
+            raise ValueError(
+                f"devices has {len(labels)} labels; give one for each of the {count} readings"
+            )
+        # The class is frozen, so its fields cannot be assigned.
+        vars(self).update(columns, devices=labels, notes=notes)
+
+    def __repr__(self) -> str:
+        targets, times = (np.isfinite(column).sum() for column in (self.targets, self.seconds))
+        devices = len(set(self.devices))
+        return (
+            f"MemoryData({len(self.conductances):,} readings of {devices:,}"
+            f" device{'s' * (devices != 1)}; {targets:,} with a target and {times:,} with a time)"
+        )
+
+
+def _checked_column(name: str, values: ArrayLike | None, count: int) -> np.ndarray:
+    """Return `count` numbers. Targets and times may be NaN, but not negative."""
+    try:
+        array = np.full(count, np.nan) if values is None else np.array(values, float)
+    except (TypeError, ValueError):
+        array = np.empty((0, 0))
+    is_fine = np.isfinite(array) if name == "conductances" else ~(np.isinf(array) | (array < 0))
+    if array.shape != (count,) or not is_fine.all():
+        wanted = "" if name == "conductances" else " >= 0"
+        raise ValueError(
+            f"{name} is {checks.describe(values)}; give {count} finite numbers{wanted}"
+        )
+    return array
+
+
+def device_numbers(data: MemoryData) -> np.ndarray:
+    """Return the number of each reading's device, from 0."""
+    numbers = {label: number for number, label in enumerate(dict.fromkeys(data.devices))}
+    return np.array([numbers[label] for label in data.devices], int)
+
+
+def first_readings(data: MemoryData, among: np.ndarray) -> np.ndarray:
+    """Return the position of each device's earliest reading, of those where `among` is true."""
+    order = np.lexsort((np.nan_to_num(data.seconds, nan=-1), owners := device_numbers(data)))
+    order = order[among[order]]
+    return np.asarray(order[np.diff(owners[order], prepend=-1) != 0])
+
+
+def read_memory(*paths: str | os.PathLike[str], **options: object) -> MemoryData:
     """Read conductances against their targets, against time, or both.
 
-    A file has a row for each reading, or a column for each device. Units must be known. The
-    options of `read_pulses` that concern units, devices and the file's format apply too.
+    A file has a row for each reading, or a column for each device. Units must be known, and are
+    converted to microsiemens and seconds. The options of `read_pulses` that concern units, devices
+    and the file's format apply too.
 
     Keyword Args:
-        target_column: That of the conductances that were aimed at.
-        time_column: That of the time since programming, or since the first reading.
-        time_unit: Its unit, such as "s", "min", "h" or "d", in place of the header's.
+        target_column: The column of the conductances that programming aimed at.
+        time_column: The column of the time since programming, or since the first reading.
+        time_unit: The times' unit, such as "s", "min", "h" or "d", in place of the header's.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = Path(folder, "retention.csv")
+    ...     np.savetxt(path, [[1, 20.0], [10, 18.5], [100, 17.2]], header="t (min) G (uS)")
+    ...     data = read_memory(path)
+    >>> data.seconds.tolist()
+    [60.0, 600.0, 6000.0]
     """
-    reading, notes = MemoryReading(**options), []
-    parts: list[tuple] = []
+    settings = MemoryOptions(**options)  # type: ignore[arg-type]  # The class checks them.
+    notes: list[str] = []
+    parts: list[tuple[np.ndarray, ...]] = []
     if not paths:
         raise ValueError("no file is given; name at least one")
     for number, path in enumerate(map(Path, paths)):
-        columns = Columns(sheets.read(path, reading))
-        parts += _readings(columns, reading, number)
-        columns.finish()
+        columns = Columns(layouts.read_sheet(path, settings))
+        parts += _read_columns(columns, settings, number)
+        columns.note_unused()
         notes += columns.sheet.notes
     g, targets, seconds, devices = (np.concatenate(part) for part in zip(*parts, strict=True))
-    if reading.time_unit and np.isnan(seconds).all():
+    if settings.time_unit and np.isnan(seconds).all():
         raise ValueError("--time-unit is given, but no column holds times; add --time-column")
     return MemoryData(g, targets, seconds, devices.tolist(), tuple(notes))
 
 
-def _readings(columns: Columns, options: MemoryReading, file: int) -> Iterator[tuple]:
+def _read_columns(
+    columns: Columns, options: MemoryOptions, file: int
+) -> Iterator[tuple[np.ndarray, ...]]:
+    """Yield the conductances, targets, seconds and device labels of each column of readings.
+
+    `file` is the file's number, which keeps its devices' labels apart from those of other files.
+    """
     sheet, count = columns.sheet, len(columns.sheet.rows)
     target = columns.take(
         "targets", "--target-column", options.target_column, *columns.having("target")
@@ -57,7 +157,7 @@ def _readings(columns: Columns, options: MemoryReading, file: int) -> Iterator[t
             f"{sheet.path} has no column of targets or of times; name one with --target-column or"
             " --time-column"
         )
-    found, unknown = columns.readings(), np.full(count, np.nan)
+    found, unknown = layouts.take_readings(columns), np.full(count, np.nan)
     for column in found if time is None else ():
         if re.search(r"\d\s*(s|min|h|d)\b", headers.folded(sheet.names[column])):
             problem = f"{sheet.label(column)} has a time in its name"
@@ -86,9 +186,8 @@ def _readings(columns: Columns, options: MemoryReading, file: int) -> Iterator[t
         sheet.notes.append(f"blank cells among the readings: {blanks}")
 
 
-def _check_times(
-    sheet: sheets.Sheet, rows: np.ndarray, owners: np.ndarray, seconds: np.ndarray
-) -> None:
+def _check_times(sheet: Sheet, rows: np.ndarray, owners: np.ndarray, seconds: np.ndarray) -> None:
+    """Refuse two readings of one device at one time."""
     order = np.lexsort((seconds, owners))
     is_repeat = (np.diff(owners[order]) == 0) & (np.diff(seconds[order]) == 0)
     if is_repeat.any():
@@ -99,7 +198,7 @@ def _check_times(
         )
 
 
-def _in_microsiemens(sheet: sheets.Sheet, converter: Converter, column: int) -> np.ndarray:
+def _in_microsiemens(sheet: Sheet, converter: Converter, column: int) -> np.ndarray:
     values, unit = converter.conductances(column)
     if unit is None:
         problem = f"{sheet.label(column)} has no unit, and a memory needs one"
@@ -108,6 +207,7 @@ def _in_microsiemens(sheet: sheets.Sheet, converter: Converter, column: int) -> 
 
 
 def _in_seconds(columns: Columns, column: int, given: str | None) -> np.ndarray:
+    """Return a column of times in seconds. `given` is the unit that `--time-unit` names."""
     sheet, header = columns.sheet, columns.headers[column]
     named = headers.folded(sheet.names[column])
     unit = headers.unit_of(given) if given else header.unit or named
@@ -117,4 +217,4 @@ def _in_seconds(columns: Columns, column: int, given: str | None) -> np.ndarray:
         sheet.refuse(
             0, f"{sheet.label(column)} has no known unit; give --time-unit, as s, min or h"
         )
-    return sheet.numbers(column) * UNITS[TIME][unit]
+    return np.asarray(sheet.numbers(column) * UNITS[TIME][unit])

@@ -1,121 +1,282 @@
-"""Files of readings against pulses, in the layouts that labs use."""
+"""Readings against pulses: `PulseData`, and `read_pulses`, which makes it from files."""
 
 import collections
+import dataclasses
 import itertools
 import os
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxanalog._src.fit import outliers
-from jaxanalog._src.fit.files import drive_columns, headers, pulse_directions, sheets
-from jaxanalog._src.fit.files.column_roles import Columns, filled_down, groups
-from jaxanalog._src.fit.files.read_options import PulseReading
+from jaxanalog._src.base import checks
+from jaxanalog._src.fit import trends
+from jaxanalog._src.fit.files import drive_columns, headers, layouts
+from jaxanalog._src.fit.files.column_roles import Columns, filled_down, grouped
+from jaxanalog._src.fit.files.layouts import LAYOUTS
+from jaxanalog._src.fit.files.read_options import PulseOptions
+from jaxanalog._src.fit.files.sheets import Sheet
 from jaxanalog._src.fit.files.units import Converter
-from jaxanalog._src.fit.pulsed.pulse_data import LEAST_READINGS, PulseData
 
+LEAST_READINGS = 10
+"""The fewest readings that can be fitted."""
+_INFERRED = "the readings"
 _SETTLE = "give --directions, --pattern or --direction-column"
 
 
+@dataclasses.dataclass(frozen=True, init=False, repr=False, eq=False)
+class PulseData:
+    """Traces of readings, with the pulse before each. `read_pulses` makes one from files.
+
+    A trace is the readings of one device, in the order in which they were taken. The arguments are
+    kept as attributes, with one entry for each trace.
+
+    Args:
+        readings: One trace, or several of any lengths. Each reading grows with the conductance.
+            NaN stands for a pulse after which nothing was read.
+        directions: For each trace 1 (up) or -1 (down), or an array with the pulse before each
+            reading, or 0 where there was none. With None they are inferred from the readings.
+        devices: A label for each trace's device. With None all traces are of one device.
+        unit: The readings' unit, such as "µS", for reports and plots.
+        notes: How the files were read, for the report.
+
+    >>> PulseData([np.arange(20.0), np.arange(30.0)[::-1]])
+    PulseData(50 readings in 2 traces of 1 device; 19 pulses up and 29 down)
+    """
+
+    readings: tuple[np.ndarray, ...]
+    directions: tuple[np.ndarray, ...]
+    devices: tuple[Hashable, ...]
+    unit: str | None = None
+    notes: tuple[str, ...] = ()
+
+    def __init__(
+        self,
+        readings: Sequence[ArrayLike] | np.ndarray,
+        directions: ArrayLike | Sequence[ArrayLike | None] | None = None,
+        devices: Sequence[Hashable] | None = None,
+        unit: str | None = None,
+        notes: tuple[str, ...] = (),
+    ) -> None:
+        is_one = len(readings) == 0 or np.ndim(readings[0]) == 0
+        unchecked: Iterable[object] = [readings] if is_one else readings
+        traces = tuple(_checked_trace(f"readings[{i}]", one) for i, one in enumerate(unchecked))
+        given = (
+            [None] * len(traces) if directions is None else [directions] if is_one else directions
+        )
+        labels = (0,) * len(traces) if devices is None else tuple(devices)
+        pairs = zip(traces, _one_for_each("directions", given, len(traces)), strict=True)
+        _one_for_each("devices", labels, len(traces))
+        pulses = tuple(_checked_directions(i, *pair) for i, pair in enumerate(pairs))
+        # The class is frozen, so its fields cannot be assigned.
+        vars(self).update(
+            readings=traces, directions=pulses, devices=labels, unit=unit, notes=notes
+        )
+
+    def __repr__(self) -> str:
+        up, down = (
+            sum((pulses[1:] == direction).sum() for pulses in self.directions)
+            for direction in (1, -1)
+        )
+        count = sum(np.isfinite(trace).sum() for trace in self.readings)
+        traces, devices = len(self.readings), len(set(self.devices))
+        return (
+            f"PulseData({count:,} readings in {traces:,} trace{'s' * (traces != 1)} of {devices:,}"
+            f" device{'s' * (devices != 1)}; {up:,} pulses up and {down:,} down)"
+        )
+
+
+def _one_for_each(name: str, values: object, count: int) -> Collection[object]:
+    """Return `values` if it has an entry for each of `count` traces."""
+    if np.isscalar(values) or not isinstance(values, Collection) or len(values) != count:
+        raise ValueError(
+            f"{name} is {checks.describe(values)}; give one for each of the {count} traces"
+        )
+    return values
+
+
+def _checked_trace(name: str, values: object) -> np.ndarray:
+    try:
+        trace = np.array(values, float)
+    except (TypeError, ValueError):
+        trace = np.empty((0, 0))
+    if trace.ndim != 1 or np.isinf(trace).any():
+        raise ValueError(f"{name} is {checks.describe(values)}; give a row of finite numbers")
+    if (count := np.isfinite(trace).sum()) < 2:
+        raise ValueError(f"{name} has {count} readings; give at least 2, or leave it out")
+    return trace
+
+
+def _checked_directions(number: int, trace: np.ndarray, given: object) -> np.ndarray:
+    """Return the pulse before each reading of trace `number`, inferred if `given` is None."""
+    if given is None:
+        try:
+            return trends.infer_directions(trace)
+        except trends.UnclearError as error:
+            raise ValueError(
+                f"readings[{number}] {error}, from reading {error.position}; give directions"
+            ) from None
+    directions = np.asarray(given)
+    if directions.shape not in ((), trace.shape) or not np.isin(directions, (-1, 0, 1)).all():
+        raise ValueError(
+            f"directions[{number}] is {checks.describe(given)}; give 1 or -1, or {len(trace)}"
+            " values of 1, -1 or 0"
+        )
+    return np.broadcast_to(directions, trace.shape).astype(np.int8)
+
+
 class _Trace(NamedTuple):
+    """One trace of a file, before the traces are checked against each other."""
+
     readings: np.ndarray
-    ways: np.ndarray
+    directions: np.ndarray
     device: Hashable
     unit: str | None
-    place: str
+    place: str  # The file, the row and the column, for messages.
 
 
-def read_pulses(*paths: str | os.PathLike, **options: Any) -> PulseData:
+def read_pulses(*paths: str | os.PathLike[str], **options: object) -> PulseData:
     """Read conductance against pulse number from CSV, TSV, text columns or workbooks.
 
-    Headers give each column's part and unit, and the result's `notes` say how they were taken.
-    What is ambiguous raises an error that names an option: its `--skip-rows` is `skip_rows` here.
-    Columns go by name, or by number from 1. A file may be compressed with gzip.
+    Headers give each column's role and unit, and the result's `notes` say how they were taken.
+    Readings with a unit are converted to microsiemens. What is ambiguous raises an error that names
+    an option of the command: its `--skip-rows` is `skip_rows` here. Columns go by name, or by
+    number from 1. A file may be compressed with gzip.
 
     Keyword Args:
-        columns: Those of the readings. A range of numbers is written as "3-55".
-        unit: Their unit, such as "uS", "kohm", "A" or "none", in place of the headers'.
+        columns: The columns of readings. A range of numbers is written as "3-55".
+        unit: The readings' unit, such as "uS", "kohm", "A" or "none", in place of the headers'.
         read_voltage: The volts at which currents were read.
-        direction_column: That of each pulse's direction or signed voltage.
-        labels: Its two texts for up and for down, if they are not common ones.
+        direction_column: The column of each pulse's direction or signed voltage.
+        labels: The texts for up and for down in that column, if they are not common ones.
         directions: "up" or "down" for each trace in turn, repeated as needed.
         pattern: Signed pulse counts that every trace repeats, such as `[100, -100]`.
-        pulse_column: That of the pulse numbers. Gaps in them are pulses without a reading.
-        device_column: That which says whose device a row is.
+        pulse_column: The column of pulse numbers. Gaps in them are pulses without a reading.
+        device_column: The column that labels each row's device.
         device_per: Whether each "column" or each "file" is a device, or "all" are of one.
         allow_stuck: Count a device whose traces are flat as stuck, in place of refusing it.
-        decimal: "point" or "comma".
+        decimal: The decimal mark, "point" or "comma".
         delimiter: One character, "tab" or "space".
-        skip_rows: The rows to pass over at the top of each file.
+        skip_rows: The number of rows to pass over at the top of each file.
         sheet: The name of a workbook's sheet.
+
+    >>> import tempfile
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     path = Path(folder, "set.csv")
+    ...     np.savetxt(path, np.linspace(100, 20, 21), header="R (kOhm)")
+    ...     data = read_pulses(path)
+    >>> data
+    PulseData(21 readings in 1 trace of 1 device; 20 pulses up and 0 down)
+    >>> data.readings[0][[0, -1]].round().tolist(), data.unit
+    ([10.0, 50.0], 'µS')
     """
-    reading, notes, traces = PulseReading(**options), [], []
+    settings = PulseOptions(**options)  # type: ignore[arg-type]  # The class checks them.
+    notes, traces = [], []
     if not paths:
         raise ValueError("no file is given; name at least one")
-    told = itertools.cycle(reading.directions or [""])
+    given_directions = itertools.cycle(settings.directions or [""])
     units: dict[str | None, Path] = {}
     for number, path in enumerate(map(Path, paths)):
-        columns = Columns(sheets.read(path, reading))
-        for trace in _traces(columns, reading, told):
-            traces.append(trace._replace(device=number) if reading.device_per == "file" else trace)
+        columns = Columns(layouts.read_sheet(path, settings))
+        for trace in _read_traces(columns, settings, given_directions):
+            traces.append(trace._replace(device=number) if settings.device_per == "file" else trace)
             units[trace.unit] = path
-        columns.finish()
+        columns.note_unused()
         notes += columns.sheet.notes
     if len(units) > 1:
         raise ValueError(f"{units[None]} has readings without a unit, unlike others; give --unit")
-    if len(reading.directions or ()) > len(traces):
+    if len(settings.directions or ()) > len(traces):
         raise ValueError(f"--directions names more than the {len(traces)} traces; name fewer")
-    _check(traces, reading)
-    readings, ways, devices, *_ = zip(*traces, strict=True)
-    return PulseData(readings, ways, devices, next(iter(units)), tuple(notes))
+    _check_traces(traces, settings)
+    readings, directions, devices, *_ = zip(*traces, strict=True)
+    return PulseData(readings, directions, devices, next(iter(units)), tuple(notes))
 
 
-def _owners(columns: Columns, options: PulseReading) -> list[Hashable] | None:
-    """Return each row's device, if any column names it."""
+def _take_devices(columns: Columns, options: PulseOptions) -> list[Hashable] | None:
+    """Take the columns that label devices, and return each row's label, or None without any."""
     sheet = columns.sheet
-    # Labels that change with every row number the pulses.
+    # Labels that change with every row number the pulses, whatever their column's name says.
     for column in columns.having("device", "ramp", "row"):
-        if drive_columns.counts_rows(sheet, column) and len(set(sheet.cells[column])) == len(
-            sheet.rows
-        ):
+        if columns.counts_rows(column) and len(set(sheet.cells[column])) == len(sheet.rows):
             columns.headers[column] = columns.headers[column]._replace(role=None)
-    found = [
-        columns.take("device", "--device-column", options.device_column, *columns.having("device"))
-    ]
-    if found == [None] and columns.having("row") and columns.having("column"):
-        found = [
-            columns.take(f"device's {k}", "--device-column", None, *columns.having(k))
-            for k in ("row", "column")
-        ]
-    return (
-        None if found == [None] else list(zip(*(filled_down(sheet, c) for c in found), strict=True))
-    )
+    given = options.device_column
+    found = layouts.find(LAYOUTS.devices, columns) if given is None else {"device": []}
+    if found is None:
+        return None
+    taken = [columns.take(what, "--device-column", given, *some) for what, some in found.items()]
+    return list(zip(*(filled_down(sheet, column) for column in taken), strict=True))
 
 
-def _traces(columns: Columns, options: PulseReading, told: Iterator[str]) -> list[_Trace]:
+@dataclasses.dataclass
+class _Tally:
+    """What the report counts of a file's pulses.
+
+    Attributes:
+        ramps: The ramps by direction, for each source of directions other than a column.
+        gaps: The pulses that the pulse numbers skip.
+        blanks: The blank cells among the readings.
+        rereads: The readings that repeat a pulse number.
+        has_shown_turns: Whether a note lists the turns of a trace. One trace serves as a sample.
+    """
+
+    ramps: dict[str, collections.Counter[int]] = dataclasses.field(default_factory=dict)
+    gaps: int = 0
+    blanks: int = 0
+    rereads: int = 0
+    has_shown_turns: bool = False
+
+    def count_ramps(
+        self, sheet: Sheet, column: int, rows: np.ndarray, directions: np.ndarray, source: str
+    ) -> None:
+        """Count the ramps of a trace whose entries come from `rows`, and note inferred turns."""
+        pulses = np.flatnonzero(directions[1:]) + 1
+        starts = pulses[np.diff(directions[pulses], prepend=0) != 0]
+        for direction in directions[starts].tolist():
+            self.ramps.setdefault(source, collections.Counter())[direction] += 1
+        if source == _INFERRED and len(starts) > 1 and not self.has_shown_turns:
+            shown = ", ".join(str(sheet.rows[row]) for row in rows[starts[1:7]])
+            more = ", ..." if len(starts) > 7 else ""
+            sheet.notes.append(f"{sheet.label(column)} turns at the rows {shown}{more}")
+            self.has_shown_turns = True
+
+    def notes(self) -> Iterator[str]:
+        """Yield the counts as lines of the report."""
+        for source, counts in self.ramps.items():
+            yield f"ramps, by {source}: {counts[1]} up and {counts[-1]} down"
+        if self.gaps or self.blanks:
+            gaps, blanks = self.gaps, self.blanks
+            yield f"pulses without a reading: {gaps} by their numbers, {blanks} blank cells"
+        if self.rereads:
+            yield f"readings without a pulse, by their numbers: {self.rereads}"
+
+
+def _read_traces(
+    columns: Columns, options: PulseOptions, given_directions: Iterator[str]
+) -> list[_Trace]:
+    """Return a sheet's traces: one for each column of readings, device and labelled ramp."""
     sheet, count = columns.sheet, len(columns.sheet.rows)
     if columns.having("target"):
         raise ValueError(
             f"{sheet.path} has {sheet.listed(columns.having('target'))}, as a memory's file does;"
             " add --memory, or choose with --columns"
         )
-    owners = _owners(columns, options)
+    devices = _take_devices(columns, options)
     ramp = columns.take("ramp", "--columns", None, *columns.having("ramp")[:1])
-    direction = drive_columns.direction_column(columns, options)
-    counters, found = drive_columns.counters(columns, options), columns.readings()
-    values, units, ways, is_read = _converted(columns, options, found, direction)
-    # Nameless columns that share a column of pulses each have the whole measurement.
-    are_devices = ways is not None and len(found) > 1 and not any(sheet.names[c] for c in found)
+    direction_column = drive_columns.take_directions(columns, options)
+    counters = drive_columns.take_pulse_numbers(columns, options)
+    found = layouts.take_readings(columns)
+    values, units, labelled, is_read = _converted(columns, options, found, direction_column)
+    # Nameless columns that share a column of directions each have the whole measurement.
+    are_devices = labelled is not None and len(found) > 1 and not any(sheet.names[c] for c in found)
     if are_devices and options.device_per is None:
         sheet.notes.append("each column is a device; if they are of one, give --device-per all")
-    is_whole = owners is None and ramp is None
-    parts = (
-        [np.arange(count)] if is_whole else groups(owners or [""] * count, filled_down(sheet, ramp))
-    )
+    is_whole = devices is None and ramp is None
+    keys = zip(devices or [""] * count, filled_down(sheet, ramp), strict=True)
+    parts = [np.arange(count)] if is_whole else grouped(keys)
 
-    traces, tally = [], collections.Counter[str]()
+    traces, tally = [], _Tally()
     for (place, column), rows in itertools.product(enumerate(found), parts):
         header, known = columns.headers[column], np.flatnonzero(~np.isnan(values[place][rows]))
         if not len(known) and len(parts) > 1:
@@ -129,121 +290,123 @@ def _traces(columns: Columns, options: PulseReading, told: Iterator[str]) -> lis
                 f" fit; give at least {LEAST_READINGS}, or choose with --columns",
             )
         counter = max((c for c in counters if c < column), default=min(counters, default=None))
-        pulses = (
-            np.ones(len(rows), int)
-            if counter is None
-            else drive_columns.pulses_before(sheet, counters[counter], rows)
-        )
-        if ways is not None:  # A read has a row, and maybe a number, of its own. A turn is a pulse.
-            is_turn = (ways[rows] != 0) & (np.diff(ways[rows], prepend=0) != 0)
-            pulses = np.maximum(pulses, is_turn)
-        row_of = np.repeat(rows, slots := np.maximum(pulses, 1))
-        readings = np.full(len(row_of), np.nan)
-        readings[slots.cumsum() - 1] = values[place][rows]
-        is_pulse = np.repeat(pulses > 0, slots)
-        tally.update(
-            gaps=len(readings) - len(rows),
-            blanks=int((np.isnan(sheet.readings(column)[rows]) & is_read[rows]).sum()),
-            rereads=int((pulses == 0).sum()),
-        )
+        numbers = None if counter is None else counters[counter]
+        pulses = _pulse_counts(sheet, rows, numbers, labelled)
 
-        own = np.zeros(len(readings), np.int8)
-        if ways is not None:
-            own = ways[row_of] * is_pulse
+        # A trace has an entry for each pulse, and for each reading without one.
+        row_of = np.repeat(rows, entries := np.maximum(pulses, 1))
+        readings = np.full(len(row_of), np.nan)
+        readings[entries.cumsum() - 1] = values[place][rows]
+        is_pulse = np.repeat(pulses > 0, entries)
+        tally.gaps += len(readings) - len(rows)
+        tally.blanks += int((np.isnan(sheet.readings(column)[rows]) & is_read[rows]).sum())
+        tally.rereads += int((pulses == 0).sum())
+
+        if labelled is not None:
+            directions = labelled[row_of] * is_pulse
         else:
-            is_from_zero = counter is not None and counters[counter][rows[0]] == 0
-            way = headers.WAYS.get(next(told)) or header.way
+            directions = np.zeros(len(readings), np.int8)
+            is_from_zero = numbers is not None and numbers[rows[0]] == 0
+            named = headers.DIRECTIONS.get(next(given_directions)) or header.direction
             try:
-                own[is_pulse], source = _found_ways(readings[is_pulse], options, way, is_from_zero)
-            except pulse_directions.UnclearError as error:
+                directions[is_pulse], source = _unlabelled_directions(
+                    readings[is_pulse], options, named, is_from_zero
+                )
+            except trends.UnclearError as error:
                 row = row_of[is_pulse][error.position]
                 sheet.refuse(row, f"{sheet.label(column)} {error}; check it, or {_SETTLE}")
-            moves = np.flatnonzero(own[1:]) + 1
-            turns = moves[np.diff(own[moves], prepend=0) != 0]
-            tally.update(f"{source}:{way}" for way in own[turns])
-            if source == "the readings" and len(turns) > 1 and not tally["turns"]:
-                shown = ", ".join(str(sheet.rows[row]) for row in row_of[turns[1:7]])
-                sheet.notes.append(
-                    f"{sheet.label(column)} turns at the rows {shown}" + ", ..." * (len(turns) > 7)
-                )
-                tally["turns"] = 1
+            tally.count_ramps(sheet, column, row_of, directions, source)
         usual = place if are_devices else header.device
         label = {"column": place, "all": None, None: usual}.get(options.device_per)
-        device = (owners[rows[0]] if owners and options.device_per is None else "", label)
+        device = (devices[rows[0]] if devices and options.device_per is None else "", label)
         where = f"{sheet.path}, row {sheet.rows[rows[0]]}: {sheet.label(column)}"
-        traces.append(_Trace(readings, own, device, units[place], where))
-    sheet.notes.extend(_counted(tally))
+        traces.append(_Trace(readings, directions, device, units[place], where))
+    sheet.notes.extend(tally.notes())
     return traces
 
 
+def _pulse_counts(
+    sheet: Sheet, rows: np.ndarray, numbers: np.ndarray | None, directions: np.ndarray | None
+) -> np.ndarray:
+    """Return the number of pulses before each of some rows, from the columns that a sheet has."""
+    if numbers is None:
+        return np.ones(len(rows), int)
+    pulses = drive_columns.pulses_before(sheet, numbers, rows)
+    if directions is None:
+        return pulses
+    # A change of direction is a pulse, even if its row repeats the number of the last one.
+    is_turn = (directions[rows] != 0) & (np.diff(directions[rows], prepend=0) != 0)
+    return np.asarray(np.maximum(pulses, is_turn))
+
+
 def _converted(
-    columns: Columns, options: PulseReading, found: list[int], direction: int | None
+    columns: Columns, options: PulseOptions, found: list[int], column: int | None
 ) -> tuple[list[np.ndarray], list[str | None], np.ndarray | None, np.ndarray]:
-    """Return the columns' conductances and units, each row's direction, and which rows are read."""
+    """Return the conductances and units of `found`, each row's direction, and which rows are read.
+
+    `column` is the column of directions. Without one, the rows' directions are None.
+    """
     sheet = columns.sheet
     drive = (
         None
-        if direction is None
-        else drive_columns.drive(columns, direction, options.labels, found[0])
+        if column is None
+        else drive_columns.read_drive(columns, column, options.labels, found[0])
     )
     is_read = drive.is_read if drive else np.ones(len(sheet.rows), bool)
     converter = Converter(columns, is_read, drive.volts if drive else None)
     converter.describe(found)
-    values, units = map(list, zip(*map(converter.conductances, found), strict=True))
+    converted = list(map(converter.conductances, found))
+    values, units = [g for g, _ in converted], [unit for _, unit in converted]
     converter.check()
-    if direction is None or drive is None:
+    if column is None or drive is None:
         return values, units, None, is_read
-    return values, units, drive_columns.oriented(sheet, direction, drive, values), is_read
+    return values, units, drive_columns.oriented(sheet, column, drive, values), is_read
 
 
-def _found_ways(
-    readings: np.ndarray, options: PulseReading, way: int | None, is_from_zero: bool
+def _unlabelled_directions(
+    readings: np.ndarray, options: PulseOptions, direction: int | None, is_from_zero: bool
 ) -> tuple[np.ndarray | int, str]:
-    """Return a trace's directions where no column has them, and their source in words."""
+    """Return a trace's directions where no column has them, and their source in words.
+
+    `direction` is what `--directions` or the column's name gives. With `is_from_zero` the pulse
+    numbers start at 0, so the first reading comes before the pattern's first pulse.
+    """
     if options.pattern:
         cycle = np.repeat(np.sign(options.pattern), np.abs(options.pattern))
         return np.roll(np.resize(cycle, len(readings)), int(is_from_zero)), "--pattern"
-    if way:
-        return way, "--directions" if options.directions else "the headers"
+    if direction:
+        return direction, "--directions" if options.directions else "the headers"
     # A flat trace is a stuck device's, or is refused.
-    is_flat = pulse_directions.is_flat(readings[~np.isnan(outliers.without_spikes(readings))])
-    return 0 if is_flat else pulse_directions.infer(readings), "the readings"
+    is_flat = trends.is_flat(readings[~np.isnan(trends.without_spikes(readings))])
+    return 0 if is_flat else trends.infer_directions(readings), _INFERRED
 
 
-def _counted(tally: collections.Counter[str]) -> Iterator[str]:
-    for source in dict.fromkeys(key.partition(":")[0] for key in tally if ":" in key):
-        yield f"ramps, by {source}: {tally[f'{source}:1']} up and {tally[f'{source}:-1']} down"
-    if tally["gaps"] or tally["blanks"]:
-        gaps, blanks = tally["gaps"], tally["blanks"]
-        yield f"pulses without a reading: {gaps} by their numbers, {blanks} blank cells"
-    if tally["rereads"]:
-        yield f"readings without a pulse, by their numbers: {tally['rereads']}"
-
-
-def _check(traces: list[_Trace], options: PulseReading) -> None:
-    """Refuse traces that cannot be what they were taken for."""
-    traces = [t._replace(readings=outliers.without_spikes(t.readings, t.ways)) for t in traces]
-    devices = [[traces[i] for i in own] for own in groups([trace.device for trace in traces])]
-    are_flat = [pulse_directions.are_flat((t.readings, t.ways) for t in own) for own in devices]
-    for own, is_flat in zip(devices, are_flat, strict=True):
+def _check_traces(traces: list[_Trace], options: PulseOptions) -> None:
+    """Refuse traces that are flat, move against their pulses, or seem to be of another device."""
+    traces = [t._replace(readings=trends.without_spikes(t.readings, t.directions)) for t in traces]
+    devices = [[traces[i] for i in group] for group in grouped(t.device for t in traces)]
+    are_flat = [trends.are_flat((t.readings, t.directions) for t in device) for device in devices]
+    for device, is_flat in zip(devices, are_flat, strict=True):
         if is_flat and (all(are_flat) or not options.allow_stuck):
             remedy = "measure with stronger pulses" if all(are_flat) else "give --allow-stuck"
             raise ValueError(
-                f"{own[0].place} is flat, or lost in its noise; choose other readings with"
+                f"{device[0].place} is flat, or lost in its noise; choose other readings with"
                 f" --columns, or {remedy}"
             )
-        widest = max(own, key=lambda trace: np.nanmax(trace.readings) - np.nanmin(trace.readings))
+        widest = max(
+            device, key=lambda trace: np.nanmax(trace.readings) - np.nanmin(trace.readings)
+        )
         low, high = np.nanmin(widest.readings), np.nanmax(widest.readings)
-        for trace in () if is_flat else own:
+        for trace in () if is_flat else device:
             known = trace.readings[~np.isnan(trace.readings)]
-            if not trace.ways.any():
+            if not trace.directions.any():
                 raise ValueError(
                     f"{trace.place} is flat, which leaves its direction open; {_SETTLE}"
                 )
-            least = max(np.ptp(known) / 2, 6 * pulse_directions.scatter(known))
+            least = max(np.ptp(known) / 2, 6 * trends.scatter(known))
             if (
                 len(known) >= LEAST_READINGS
-                and pulse_directions.net(trace.readings, trace.ways) < -least
+                and trends.net_change(trace.readings, trace.directions) < -least
             ):
                 raise ValueError(
                     f"{trace.place} moves against its pulses from here; if it holds resistances"
@@ -260,9 +423,9 @@ def _check(traces: list[_Trace], options: PulseReading) -> None:
 
 def _cycles_elsewhere(trace: _Trace, other: _Trace) -> bool:
     """Return whether two traces both cycle twice or more by the same pulses, to other bounds."""
-    ways = trace.ways[trace.ways != 0]
-    if np.count_nonzero(np.diff(ways)) < 3 or len(trace.ways) != len(other.ways):
+    directions = trace.directions[trace.directions != 0]
+    if np.count_nonzero(np.diff(directions)) < 3 or len(trace.directions) != len(other.directions):
         return False
-    own, others = (np.nanquantile(one.readings, [0.1, 0.9]) for one in (trace, other))
-    is_alike = np.mean(trace.ways == other.ways) > 0.9
-    return bool(is_alike and np.abs(own - others).max() > np.ptp(others) / 3)
+    bounds, other_bounds = (np.nanquantile(one.readings, [0.1, 0.9]) for one in (trace, other))
+    is_alike = np.mean(trace.directions == other.directions) > 0.9
+    return bool(is_alike and np.abs(bounds - other_bounds).max() > np.ptp(other_bounds) / 3)

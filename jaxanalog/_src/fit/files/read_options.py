@@ -1,41 +1,49 @@
 """How to read a measurement file, where the file itself does not say."""
 
 import dataclasses
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Literal, TypeVar
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.frozen_config import Config, setting
 
+T = TypeVar("T")
 
-def _column(name: str, value: Any) -> str | int:
+
+def _column(name: str, value: object) -> str | int:
+    """Return a column's name, or its number from 1."""
     if isinstance(value, str):
         return int(value) if value.isdecimal() else value
     return checks.integer(name, value, at_least=1)
 
 
-def _several(name: str, value: Any, **options: Any) -> tuple:
+def _one_or_several(
+    name: str, value: object, *, each: Callable[..., T], **limits: object
+) -> tuple[T, ...]:
+    """Return a list, a range or a single value as a tuple of items that `each` has checked."""
     value = list(value) if isinstance(value, range) else value
-    return checks.several(name, [value] if isinstance(value, str | int) else value, **options)
-
-
-def _text(example: str) -> Any:
-    return setting(None, checks.instance, kind=str, example=example)
+    items = [value] if isinstance(value, str | int) else value
+    return checks.several(name, items, each=each, at_least_one=True, **limits)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class Reading(Config):
-    """The options that all readers take. `read_pulses` describes them."""
+class ReadOptions(Config):
+    """The options that `read_pulses` and `read_memory` share. `read_pulses` describes them."""
 
-    columns: tuple[str | int, ...] | None = setting(None, _several, each=_column)
+    columns: tuple[str | int, ...] | None = setting(None, _one_or_several, each=_column)
     device_column: str | int | None = setting(None, _column)
-    unit: str | None = _text("a unit, such as 'uS', 'kohm', 'A' or 'none'")
+    unit: str | None = setting(
+        None, checks.instance, kind=str, example="a unit, such as 'uS', 'kohm', 'A' or 'none'"
+    )
     read_voltage: float | None = setting(None, checks.number)
     decimal: Literal["point", "comma"] | None = setting(
         None, checks.choice, options=("point", "comma")
     )
-    delimiter: str | None = _text("one character, 'tab' or 'space'")
+    delimiter: str | None = setting(
+        None, checks.instance, kind=str, example="one character, 'tab' or 'space'"
+    )
     skip_rows: int = setting(0, checks.integer, at_least=0)
-    sheet: str | None = _text("the name of a sheet")
+    sheet: str | None = setting(None, checks.instance, kind=str, example="the name of a sheet")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -46,19 +54,19 @@ class Reading(Config):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class PulseReading(Reading):
+class PulseOptions(ReadOptions):
     """The options of `read_pulses`."""
 
     direction_column: str | int | None = setting(None, _column)
     pulse_column: str | int | None = setting(None, _column)
     labels: tuple[str, ...] | None = setting(
-        None, _several, each=checks.instance, kind=str, example="text"
+        None, _one_or_several, each=checks.instance, kind=str, example="text"
     )
     directions: tuple[str, ...] | None = setting(
-        None, _several, each=checks.choice, options=("up", "down")
+        None, _one_or_several, each=checks.choice, options=("up", "down")
     )
     pattern: tuple[int, ...] | None = setting(
-        None, _several, each=checks.integer, at_least=-(10**7), at_most=10**7
+        None, _one_or_several, each=checks.integer, at_least=-(10**7), at_most=10**7
     )
     device_per: Literal["column", "file", "all"] | None = setting(
         None, checks.choice, options=("column", "file", "all")
@@ -81,9 +89,11 @@ class PulseReading(Reading):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
-class MemoryReading(Reading):
+class MemoryOptions(ReadOptions):
     """The options of `read_memory`."""
 
     target_column: str | int | None = setting(None, _column)
     time_column: str | int | None = setting(None, _column)
-    time_unit: str | None = _text("a unit, such as 's', 'min', 'h' or 'd'")
+    time_unit: str | None = setting(
+        None, checks.instance, kind=str, example="a unit, such as 's', 'min', 'h' or 'd'"
+    )

@@ -1,4 +1,4 @@
-"""A file as named columns: its titles, its header, and how its numbers are spelled."""
+"""A file's table as named columns, and the numbers in its cells, with either decimal mark."""
 
 import dataclasses
 import itertools
@@ -10,20 +10,37 @@ from typing import NoReturn
 import numpy as np
 
 from jaxanalog._src.base import checks
-from jaxanalog._src.fit.files import b1500, headers, number_formats, sheet_cells, sheet_top
-from jaxanalog._src.fit.files.number_formats import is_number
-from jaxanalog._src.fit.files.read_options import Reading
+from jaxanalog._src.fit.files import headers, sheet_cells
+from jaxanalog._src.fit.files.read_options import ReadOptions
 
 _OVERFLOW = 9e36
 """Instruments write 9.9e37, or more, for a reading beyond their range."""
+_ERRORS = "#n/a #nv #div/0! #value! #wert! #ref! #bezug! #name? #num! #zahl! #null! #spill! #calc!"
+MISSING = frozenset(["", "nan", "n/a", "na", "n.a.", "<na>", "null", *_ERRORS.split()])
+"""The cells that stand for no number, in small letters, a spreadsheet's errors included."""
+FAILED = frozenset(["inf", "+inf", "-inf", "ol", "ovl", "ovld", "overflow", "err", "error"])
+"""What instruments write for a reading that failed, in small letters."""
+_NUMBER = re.compile(r"[-+−]?(\d[\d.,'’\s]*|[.,]\d+)([eE][-+−]?\d+)?")  # noqa: RUF001
+_GROUPS = r"[-+]?[1-9]\d{0,2}(%s\d{3})+"
+_MARKS = {"point": (".", ","), "comma": (",", ".")}
 
 
 @dataclasses.dataclass(frozen=True)
 class Sheet:
-    """A file's table. `notes` says how it was read, and grows as its columns are interpreted."""
+    """A file's table, as named columns of text that are parsed when first asked for.
+
+    Attributes:
+        path: The file.
+        options: How it is read.
+        names: Each column's name, or "" if it has none.
+        cells: Each column's cells, one for each row of data.
+        rows: The number in the file of each row of data, from 1.
+        titles: The rows above the data that are not its header.
+        notes: How the file was read, for the report. It grows as columns are interpreted.
+    """
 
     path: Path
-    options: Reading
+    options: ReadOptions
     names: list[str]
     cells: list[Sequence[str]]
     rows: Sequence[int]
@@ -31,22 +48,27 @@ class Sheet:
     notes: list[str]
     _parsed: dict[int, np.ndarray] = dataclasses.field(default_factory=dict, init=False)
 
+    @property
+    def decimal(self) -> str:
+        """The decimal mark: "point" or "comma"."""
+        return self.options.decimal or "point"
+
     def label(self, column: int) -> str:
-        """Return a column as a message names it."""
+        """Return a column as a message names it: by its name, or else by its number."""
         return f"column {self.names[column]!r}" if self.names[column] else f"column {column + 1}"
 
     def listed(self, columns: Sequence[int]) -> str:
-        """Return some columns as a message names them."""
+        """Return several columns as a message names them."""
         if len(columns) <= 4:
             return ", ".join(map(self.label, columns))
         return f"{len(columns)} columns, from {self.label(columns[0])} to {self.label(columns[-1])}"
 
     def refuse(self, position: int, problem: str) -> NoReturn:
-        """Raise an error about one of the rows of data."""
+        """Raise a `ValueError` that names the file, and the row of data at `position`."""
         raise ValueError(f"{self.path}, row {self.rows[position]}: {problem}")
 
     def find_all(self, option: str, wanted: str | int) -> list[int]:
-        """Return the columns of a name, of a number from 1, or of a range such as "3-55"."""
+        """Return the columns with a name, a number from 1, or a range such as "3-55"."""
         ends = re.fullmatch(r"(\d+)-(\d+)", str(wanted))
         if not ends or wanted in self.names:
             return [self.find(option, wanted)]
@@ -59,7 +81,7 @@ class Sheet:
         return [column for column in range(first - 1, last) if any(self.cells[column])]
 
     def find(self, option: str, wanted: str | int) -> int:
-        """Return the column of a name, or of a number from 1."""
+        """Return the column with a name, or a number from 1, that was given for `option`."""
         names = [headers.folded(name) for name in self.names]
         for known in (names, [name.split("(")[0].split("[")[0].strip() for name in names]):
             if known.count(headers.folded(str(wanted))) == 1:
@@ -74,10 +96,10 @@ class Sheet:
 
     def is_numeric(self, column: int) -> bool:
         """Return whether most of a column's filled cells are numbers."""
-        return sheet_top.is_numeric(self.cells[column])
+        return are_numeric(self.cells[column])
 
     def numbers(self, column: int) -> np.ndarray:
-        """Return a column's values, with NaN for blank cells."""
+        """Return a column's values, with NaN for blank cells. Refuse a failed reading."""
         if (is_failed := np.isinf(values := self.readings(column))).any():
             cell = self.cells[column][row := int(is_failed.argmax())]
             self.refuse(row, f"{self.label(column)} has {cell!r}; correct it, or leave it blank")
@@ -90,10 +112,12 @@ class Sheet:
         return self._parsed[column]
 
     def _parse(self, column: int) -> np.ndarray:
-        is_failed = np.array([cell.lower() in number_formats.FAILED for cell in self.cells[column]])
+        is_failed = np.array([cell.lower() in FAILED for cell in self.cells[column]])
         cells = self.cells[column]
-        cells = ["" if one else cell for one, cell in zip(is_failed.tolist(), cells, strict=True)]
-        values, wrong = number_formats.parse_all(cells, self.options.decimal or "point")
+        cells = [
+            "" if failed else cell for failed, cell in zip(is_failed.tolist(), cells, strict=True)
+        ]
+        values, wrong = parse_numbers(cells, self.decimal)
         if wrong is not None:
             cell = self.cells[column][wrong]
             remedy = "correct it, leave it blank, or choose other columns with --columns"
@@ -104,58 +128,12 @@ class Sheet:
         return np.where(is_failed | (np.abs(values) > _OVERFLOW), np.inf, values)
 
 
-def read(path: Path, options: Reading) -> Sheet:
-    """Return a file's table."""
-    rows, form = sheet_cells.read(path, options)
-    if b1500.is_export(rows):
-        rows, form, start = b1500.table(path, rows), f"a B1500 export, as {form}", 1
-    else:
-        start = sheet_top.first_of_data(path, rows)
-    above, data = rows[:start], [row for row in rows[start:] if not sheet_top.is_comment(row[1])]
-    if not data:
-        raise ValueError(f"{path} has no rows of numbers; check the file, or give --delimiter")
-    if form.endswith("spaces"):
-        _check_even(path, data)
-    cells = list(itertools.zip_longest(*(cells for _, cells in data), fillvalue=""))
-    filled = [column for column, own in enumerate(cells) if any(own)]
-    names, titles = sheet_top.names_and_titles(path, above, filled, form.endswith("spaces"))
-    if names and form.endswith("commas") and filled[-1] >= len(names):
-        number = next(number for number, own in data if any(own[len(names) :]))
-        raise ValueError(
-            f"{path}, row {number}: it has more cells than its header, as decimal commas would"
-            f" give; save it with semicolons, name each column, or give --skip-rows {above[-1][0]}"
-        )
-    names += [""] * (len(cells) - len(names))
-    numbers = [number for number, _ in data]
-    sheet = Sheet(path, options, names[: len(cells)], list(cells), numbers, titles, [])
-
-    decimal = options.decimal or _decimal_mark(sheet)
-    passed = numbers[-1] - numbers[0] + 1 - len(data)
-    sheet.notes.append(
-        f"{path}: {form}, decimal {decimal}s, {'a' if any(names) else 'no'} header, and"
-        f" {len(data):,} rows of data from row {numbers[0]}"
-        + f", between which {passed} blank or comment rows lie"
-        * bool(passed)
-    )
-    sheet.notes.extend(f"title: {title}" for title in titles)
-    return dataclasses.replace(sheet, options=options.replace(decimal=decimal))
-
-
-def _check_even(path: Path, data: sheet_cells.Rows) -> None:
-    for number, cells in data:
-        if len(cells) != len(data[0][1]):
-            raise ValueError(
-                f"{path}, row {number}: it has {len(cells)} cells and row {data[0][0]} has"
-                f" {len(data[0][1])}, so spaces leave its columns open; fill the gaps with nan, or"
-                " give --delimiter"
-            )
-
-
-def _decimal_mark(sheet: Sheet) -> str:
+def decimal_mark(sheet: Sheet) -> str:
+    """Return "point" or "comma", whichever a sheet's numbers use. Refuse an ambiguous one."""
     marks = {}
     for column in filter(sheet.is_numeric, range(len(sheet.cells))):
         if any(mark in "".join(sheet.cells[column]) for mark in ",."):
-            marks[column] = number_formats.decimal_mark(sheet.cells[column])
+            marks[column] = _column_mark(sheet.cells[column])
     known = [mark for mark, doubt in marks.values() if doubt is None]
     if "comma" in known:
         return "comma"
@@ -167,3 +145,74 @@ def _decimal_mark(sheet: Sheet) -> str:
                 f"{cell!r} could be about 1 or about 1000; give --decimal comma or --decimal point",
             )
     return "point"
+
+
+def is_number(cell: str) -> bool:
+    """Return whether a cell is a number, with either decimal mark."""
+    return bool(_NUMBER.fullmatch(cell)) and any(
+        parse_number(cell, mark) is not None for mark in ("point", "comma")
+    )
+
+
+def parse_number(cell: str, decimal: str) -> float | None:
+    """Return a cell's finite value, NaN if it is missing, or None if it is something else."""
+    if cell.lower() in MISSING:
+        return np.nan
+    if not _NUMBER.fullmatch(cell):
+        return None
+    mark, other = _MARKS[decimal]
+    whole, point, rest = cell.replace("−", "-").partition(mark)  # noqa: RUF001
+    if re.fullmatch(_GROUPS % rf"[{other}'’\s]", whole):  # noqa: RUF001
+        whole = re.sub(r"[^-+\d]", "", whole)
+    try:
+        value = float(whole + "." * bool(point) + rest)
+    except ValueError:
+        return None
+    return value if other not in whole + rest and np.isfinite(value) else None
+
+
+def parse_numbers(cells: Sequence[str], decimal: str) -> tuple[np.ndarray, int | None]:
+    """Return the cells' values, and the position of the first that is no number, if any."""
+    text, (mark, other) = "\n".join(cells), _MARKS[decimal]
+    if other not in text and "_" not in text:
+        try:
+            values = np.array(
+                [cell or "nan" for cell in text.replace(mark, ".").split("\n")], float
+            )
+            if len(values) == len(cells) and not np.isinf(values).any():
+                return values, None
+        except ValueError:
+            pass
+    found = [parse_number(cell, decimal) for cell in cells]
+    return np.array(found, float), found.index(None) if None in found else None
+
+
+def _column_mark(cells: Sequence[str]) -> tuple[str, int | None]:
+    """Return a column's decimal mark, and the position of a cell that leaves it open, if any.
+
+    "1,250" fits both marks. So does "1.250", which counts as a decimal point unless whole numbers
+    of three digits stand beside it.
+    """
+    doubt = None
+    for position, cell in enumerate(cells):
+        if "," not in cell and "." not in cell:
+            continue
+        fitting = [mark for mark in _MARKS if parse_number(cell, mark) is not None]
+        if len(fitting) == 1:
+            return fitting[0], None
+        if fitting and doubt is None:
+            is_plain = "," not in cell and not any(re.fullmatch(r"-?\d{3}", c) for c in cells)
+            doubt = -1 if is_plain else position
+    return "point", None if doubt == -1 else doubt
+
+
+def is_reading(cell: str) -> bool:
+    """Return whether a cell is a number, a blank, or an instrument's word for a failure."""
+    return is_number(cell) or cell.lower() in MISSING or cell.lower() in FAILED
+
+
+def are_numeric(cells: Sequence[str]) -> bool:
+    """Return whether most of a column's first filled cells are numbers."""
+    known = (cell for cell in cells if cell.lower() not in MISSING)
+    filled = list(itertools.islice(known, sheet_cells.SAMPLE))
+    return 2 * sum(map(is_number, filled)) > len(filled)

@@ -6,7 +6,7 @@ import unicodedata
 import numpy as np
 
 from jaxanalog._src.base import checks
-from jaxanalog._src.fit import outliers
+from jaxanalog._src.fit import trends
 from jaxanalog._src.fit.files import headers
 from jaxanalog._src.fit.files.column_roles import Columns
 from jaxanalog._src.fit.files.headers import (
@@ -27,7 +27,7 @@ _SYMBOLS = {CONDUCTANCE: "S", RESISTANCE: "ohm", CURRENT: "A"}
 
 
 class Converter:
-    """Converts the readings of one sheet, and counts those that cannot be right.
+    """Converts one sheet's readings to microsiemens, and counts those that cannot be right.
 
     Args:
         columns: The sheet's columns.
@@ -42,15 +42,18 @@ class Converter:
         self._is_read = np.ones(len(self._sheet.rows), bool) if is_read is None else is_read
         self._volts: np.ndarray | float | None = None
         self._count = 0
-        self._bad: list[tuple[int, int]] = []
+        self._bad: list[tuple[int, int]] = []  # The row and the column of each bad reading.
 
     def describe(self, found: list[int]) -> None:
-        """Say how the columns of readings are taken."""
+        """Note the quantity and the unit that the columns of readings are taken to have."""
         kinds = dict.fromkeys(self._unit(column)[2] for column in found)
         self._sheet.notes.append(f"readings, as {' and '.join(kinds)}: {self._sheet.listed(found)}")
 
     def conductances(self, column: int) -> tuple[np.ndarray, str | None]:
-        """Return a column's readings, and their unit: microsiemens, or None if it is not known."""
+        """Return a column's readings and their unit, which is µS, or None if it is not known.
+
+        Resistances are inverted, and currents divided by the read voltage. Bad readings are NaN.
+        """
         sheet, (kind, size, _) = self._sheet, self._unit(column)
         values = np.where(self._is_read, sheet.readings(column), np.nan) * (size or 1)
         is_bad = np.isinf(values) | ((values <= 0) & (kind == RESISTANCE))
@@ -61,7 +64,7 @@ class Converter:
             values = 1 / values
         if kind == CURRENT:
             values = values / self._read_voltage(column)
-            if (values < 0).sum() > (values > 0).sum():  # The instrument's sign, or magnitudes.
+            if (values < 0).sum() > (values > 0).sum():  # A sign convention, or a column of |I|.
                 values = -values
                 sheet.notes.append(
                     f"{sheet.label(column)} opposes the read voltage; its sign is dropped"
@@ -69,7 +72,7 @@ class Converter:
         return (1e6 * values, MICROSIEMENS) if size and kind != PLAIN else (values, None)
 
     def check(self) -> None:
-        """Count the bad readings. Refuse many of them, and a read voltage that did nothing."""
+        """Note the bad readings, or refuse many. Refuse a `--read-voltage` that was not used."""
         sheet = self._sheet
         if sheet.options.read_voltage and self._volts is None:
             raise ValueError(
@@ -82,7 +85,7 @@ class Converter:
         cell, count = sheet.cells[column][row], len(self._bad)
         is_failed = np.isinf(sheet.readings(column)[row])
         what = f"{cell!r}, an overflow or a failure" if is_failed else f"a resistance of {cell}"
-        if count > outliers.allowed(self._count):
+        if count > trends.most_outliers(self._count):
             remedy = "leave them blank" if is_failed else "give the right --unit"
             problem = f"{sheet.label(column)} has {what}, and {count:,} readings are as bad"
             sheet.refuse(row, f"{problem}; correct them, or {remedy}")
@@ -91,8 +94,9 @@ class Converter:
         )
 
     def _unit(self, column: int) -> tuple[str, float | None, str]:
-        """Return a column's quantity, the size of its unit if that is known, and both in words."""
-        sheet, (role, unit, *_) = self._sheet, self._columns.headers[column]
+        """Return a column's quantity, its unit's size in SI units if known, and both in words."""
+        sheet, header = self._sheet, self._columns.headers[column]
+        role, unit = header.role, header.unit
         if given := sheet.options.unit:
             role, unit = None, headers.unit_of(given)
         elif _SCALED.search(headers.folded(sheet.names[column])):
@@ -117,7 +121,8 @@ class Converter:
     def _milli_or_mega(self, column: int, text: str) -> float:
         """Return the ohms in the unit that `text` spells as mOhm or MOhm.
 
-        No memory has under one ohm. That settles "mohm" and "MOHM", whose case may be lost.
+        No memory has under one ohm, so the values can settle "mohm" and "MOHM", which may have lost
+        their case.
         """
         sheet, values = self._sheet, self._sheet.readings(column)
         match = _M_OHM.search(unicodedata.normalize("NFKC", text))
@@ -134,16 +139,18 @@ class Converter:
         sheet.refuse(0, f"{problem}; give --unit mOhm or --unit MOhm")
 
     def _read_voltage(self, currents: int) -> np.ndarray | float:
+        """Return the read voltage, which is looked up once for all columns of currents."""
         if self._volts is None:
-            self._volts = self._found_voltage(currents)
+            self._volts = self._find_voltage(currents)
         return self._volts
 
-    def _found_voltage(self, currents: int) -> np.ndarray | float:
+    def _find_voltage(self, currents: int) -> np.ndarray | float:
+        """Return the volts of each row or of all: from a column, the option or a title."""
         columns, sheet, volts = self._columns, self._sheet, self._sheet.options.read_voltage
         named = [c for c in columns.having(headers.VOLTAGE) if columns.headers[c].is_read]
         steady = [c for c in columns.having(headers.VOLTAGE) if columns.is_steady(c)]
         if self._row_volts is not None and not named:
-            return self._own_rows_voltage(self._row_volts)
+            return self._voltage_of_reads(self._row_volts)
         if not volts and (found := named or steady):
             column = columns.take("read voltage", "--read-voltage", None, *found)
             assert column is not None
@@ -171,7 +178,8 @@ class Converter:
             self._sheet.notes.append(f"rows at 0 V, which are no reads: {count:,}")
         return np.where(volts == 0, np.nan, volts)
 
-    def _own_rows_voltage(self, volts: np.ndarray) -> np.ndarray:
+    def _voltage_of_reads(self, volts: np.ndarray) -> np.ndarray:
+        """Return the volts of reads that have rows of their own, checked against the option."""
         sheet, given = self._sheet, self._sheet.options.read_voltage
         volts = np.where(self._is_read, volts, np.nan)
         if given and (is_other := np.abs(np.abs(volts / given) - 1) > 0.1).any():

@@ -1,45 +1,52 @@
-"""Fitting a device to readings against pulses."""
+"""Fitting a device to readings against pulses.
+
+`ramps` prepares the data, and `curves` fits the mean response of each of the `families`. For the
+preferred family, `candidates` builds devices from `noise_split` and `quantities`, or from
+`measured_steps`, and `device_replay` checks each against the readings.
+"""
 
 import dataclasses
 import os
 import sys
-from typing import Any
 
 import numpy as np
 import threadpoolctl
 from tqdm import tqdm
 
 from jaxanalog._src.base import checks
-from jaxanalog._src.fit.files.pulse_files import read_pulses
-from jaxanalog._src.fit.fit_result import Fit, given, resemblance
-from jaxanalog._src.fit.pulsed import pulse_screening
-from jaxanalog._src.fit.pulsed.candidates import Candidate, candidates
-from jaxanalog._src.fit.pulsed.curves import Curves
-from jaxanalog._src.fit.pulsed.families import FAMILIES
-from jaxanalog._src.fit.pulsed.pulse_data import PulseData
-from jaxanalog._src.fit.pulsed.ramps import Ramps
-from jaxanalog._src.fit.pulsed.resemblance import Difference
+from jaxanalog._src.fit.candidates import Candidate, candidates
+from jaxanalog._src.fit.curves import Curves
+from jaxanalog._src.fit.device_replay import Difference
+from jaxanalog._src.fit.families import FAMILIES
+from jaxanalog._src.fit.files.pulse_files import PulseData, read_pulses
+from jaxanalog._src.fit.fit_result import Fit, Section, measurements, resemblance_in_words
+from jaxanalog._src.fit.ramps import Ramps, screened
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.hardware.devices.step_table import StepTable
 
 _READINGS_EACH = 3
-"""A family suits data that has so many readings for each of its unknowns."""
+"""The readings that a family needs for each of its unknowns."""
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class DeviceFit(Fit):
     """The result of `device`. It prints as a report, and `ja.plot.fit` draws it.
 
+        error = sqrt(mean((readings - curves)^2))
+
     Attributes:
-        device: The device, on which the mean "low" and "high" bounds are the weights -1 and 1,
-            unless they lie far beyond the readings.
-        data: What was fitted.
+        device: The fitted device. The mean "low" and "high" bounds are its weights -1 and 1, unless
+            they lie far beyond the readings.
+        data: The readings that were fitted.
         family: The name of the family that was chosen.
-        ranking: Each family's root-mean-square error on held-out readings, the best first.
-        error: The root-mean-square distance of the readings from `curves`, which the report and
-            the picture give too. It and the ranking are in the readings' unit.
+        ranking: Each family's root-mean-square error on held-out readings, the best first, in the
+            readings' unit.
+        error: The root-mean-square distance of the readings from `curves`, in the readings' unit.
+            The report and the picture give the same number.
         curves: The mean response at each reading of each trace, or NaN where none was fitted.
         notes: What was left out of the fit, and why the device is a table if none was asked for.
+        estimates: The fitted quantities by name, each an `Estimate` with its unit.
+        caveats: What the data cannot tell.
     """
 
     device: Device
@@ -54,7 +61,7 @@ class DeviceFit(Fit):
     def _table(self) -> tuple[str, Device]:
         return "device", self.device
 
-    def _sections(self) -> list[Any]:
+    def _sections(self) -> list[Section]:
         rows = [
             [k, f"{error:.4g}", "chosen" * (k == self.family)] for k, error in self.ranking.items()
         ]
@@ -62,17 +69,17 @@ class DeviceFit(Fit):
         return [
             (*self.data.notes, repr(self.data)),
             [["family", f"held-out error{unit}", ""], *rows],
-            (*self.notes, resemblance(self.error, self.data.unit, "device")),
+            (*self.notes, resemblance_in_words(self.error, self.data.unit, "device")),
         ]
 
 
 def device(
-    *data: PulseData | str | os.PathLike,
+    *data: PulseData | str | os.PathLike[str],
     family: str | None = None,
     table: bool = False,
     write_noise: bool = False,
     progress: bool = True,
-    **options: Any,
+    **options: object,
 ) -> DeviceFit:
     """Fit each suitable family of devices to pulse measurements, and choose one.
 
@@ -84,9 +91,9 @@ def device(
         data: Files, or one `PulseData`.
         family: The name of the only class of `ja.devices` to fit.
         table: Keep the measured steps as a `StepTable`, between the bounds of the chosen family.
-        write_noise: Take the noise that does not build up for the device's `write_noise`.
+        write_noise: Give the device, as its `write_noise`, the noise that does not build up.
         progress: Whether to show a progress bar if the fit takes long.
-        options: Those of `read_pulses`.
+        options: The options of `read_pulses`, if `data` is files.
 
     >>> rising = 10 - 8 * 0.95 ** np.arange(100)
     >>> found = device(PulseData([rising, 12 - rising]), family="SoftBounds")
@@ -99,11 +106,11 @@ def device(
         else [checks.choice("family", family, options=list(FAMILIES))]
     )
     table, write_noise = checks.flag("table", table), checks.flag("write_noise", write_noise)
-    pulses = given(PulseData, read_pulses, data, options)
+    pulses = measurements(PulseData, read_pulses, data, options)
     # On these small matrices threads gain nothing, and on a busy machine they lose tenfold.
     with threadpoolctl.threadpool_limits(1, "blas"):
-        screened, strays, notes = pulse_screening.screened(pulses)
-        ramps = Ramps.of(screened, strays)
+        kept, strays, notes = screened(pulses)
+        ramps = Ramps.of(kept, strays)
         problems, errors = _ranked(ramps, names, progress)
         name, found = _resembling(problems, pulses, family, table, write_noise)
     if isinstance(found.device, StepTable) and not table:
@@ -179,7 +186,7 @@ def _remedies(difference: Difference, data: PulseData) -> list[str]:
     """Return the likely causes of a difference, each with what settles it."""
     if difference.kind == "variation":
         return ["if the devices are of several kinds, fit each kind apart with --columns"]
-    is_pooled = len(data.readings) > len(set(data.devices or ()))
+    is_pooled = len(data.readings) > len(set(data.devices))
     return [
         *["if the traces are of several devices give --device-per"] * is_pooled,
         "if the pulses went other ways give --pattern",
@@ -189,6 +196,7 @@ def _remedies(difference: Difference, data: PulseData) -> list[str]:
 
 
 def _by_trace(data: PulseData, ramps: Ramps, curves: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return the ramps' curves laid out as the data's traces, in the data's unit."""
     ends = np.cumsum(list(map(len, data.readings)))
     joined, (ramp, pulse) = np.full(ends[-1], np.nan), np.nonzero(ramps.is_read)
     # Where two ramps share a reading, the one that ends there comes last, and counts.

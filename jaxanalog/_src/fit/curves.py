@@ -1,51 +1,57 @@
 """A family's mean response, fitted to ramps by least squares.
 
 Each device has its own steps and bounds, each ramp its own start, and all share the shape. A weak
-prior holds what the readings leave open, such as a bound that no ramp reaches.
+prior fixes what the readings leave open, such as a bound that no ramp reaches.
 """
 
 import functools
 import itertools
-from typing import Any
 
 import numpy as np
 import scipy  # Its slow parts load when first used, and not whenever the command starts.
+from numpy.typing import ArrayLike
 from scipy import sparse
 
-from jaxanalog._src.fit.files import pulse_directions
-from jaxanalog._src.fit.pulsed import families
-from jaxanalog._src.fit.pulsed.families import DOWN, HIGH, LOW, SHAPE, UP, Family
-from jaxanalog._src.fit.pulsed.ramps import Ramps
+from jaxanalog._src.fit import families, trends
+from jaxanalog._src.fit.families import DOWN, HIGH, LOW, SHAPE, UP, Family
+from jaxanalog._src.fit.ramps import Ramps
 
 _NUDGE = 1e-6
+"""The step of the finite differences."""
 _DENSE = 300
-"""Up to so many unknowns, the optimiser's steps are exact."""
+"""The most unknowns for which the Jacobian is dense, and the optimiser's steps are exact."""
 
 
 class Curves:
-    """The problem of one family. Its unknowns are one vector, `x`.
+    """The least-squares problem of one family on some ramps. Its unknowns are one vector, `x`.
 
     Attributes:
-        columns: The unknown behind each parameter of each ramp. Where one direction has no pulses,
-            it mirrors the other.
-        limits: The lowest and the highest of each unknown.
-        prior: Where the prior is centred.
-        scatter: The readings' noise, roughly.
+        family: The family.
+        ramps: The ramps.
+        columns: The position in `x` of each parameter of each ramp, so that `x[columns]` is the
+            table that `families.walk` takes. A direction without pulses mirrors the other.
+        size: The number of unknowns.
+        limits: The lowest and the highest value of each unknown.
+        prior: The centre of the prior, for each unknown.
+        scatter: The readings' noise, roughly, in the unit of `Ramps`.
     """
 
     def __init__(self, family: Family, ramps: Ramps) -> None:
         self.family, self.ramps, size = family, ramps, len(family.limits)
-        own = SHAPE * ramps.owner[:, None] + np.arange(SHAPE)
-        shared = np.broadcast_to(own.max() + 1 + np.arange(2 * size), (len(own), 2 * size)).copy()
-        if len(ramps.directions) == 1:
-            own[:, DOWN], shared[:, size:] = own[:, UP], shared[:, :size]
-        numbers = np.c_[own, shared, own.max() + 3 + 2 * size + np.arange(len(own))]
+        by_device = SHAPE * ramps.owner[:, None] + np.arange(SHAPE)
+        shared = np.broadcast_to(
+            by_device.max() + 1 + np.arange(2 * size), (len(by_device), 2 * size)
+        ).copy()
+        if len(ramps.direction_names) == 1:
+            by_device[:, DOWN], shared[:, size:] = by_device[:, UP], shared[:, :size]
+        starts = by_device.max() + 3 + 2 * size + np.arange(len(by_device))
+        numbers = np.c_[by_device, shared, starts]
         self.columns = np.unique(numbers, return_inverse=True)[1].reshape(numbers.shape)
         self.size = self.columns.max() + 1
 
         traces = [row[~np.isnan(row)] for row in ramps.readings]
-        runs = map(pulse_directions.longest_run, ramps.readings, ramps.ways)
-        means = [pulse_directions.smoothed(*pair)[0] for pair in zip(traces, runs, strict=True)]
+        runs = map(trends.longest_run, ramps.readings, ramps.directions)
+        means = [trends.smoothed(*pair)[0] for pair in zip(traces, runs, strict=True)]
         firsts = ramps.first_of_device
         low = np.minimum.reduceat([mean.min() for mean in means], firsts)[ramps.owner]
         high = np.maximum.reduceat([mean.max() for mean in means], firsts)[ramps.owner]
@@ -53,7 +59,7 @@ class Curves:
         start = np.clip(([mean[0] for mean in means] - middle) / half, -0.98, 0.98)
         bottom, top = np.reshape(family.limits * 2, (-1, 2)).T
         self.prior = self._vector(0, middle - half, middle + half, family.starts[0] * 2, start)
-        # A hard bound that no ramp meets is put where the readings end.
+        # A hard bound that no ramp reaches is put where the readings end.
         reach = half * (40 if family.has_soft_bounds else 0.002)
         low = np.minimum.reduceat(list(map(np.min, traces)), firsts)[ramps.owner] - reach
         high = np.maximum.reduceat(list(map(np.max, traces)), firsts)[ramps.owner] + reach
@@ -65,17 +71,18 @@ class Curves:
             self._vector(1, middle - half / 20, np.maximum(high, middle + 1.001 * half), top, far),
         )
         self._set_steps(self.prior)
-        self.scatter = max(float(np.median(list(map(pulse_directions.scatter, traces)))), 1e-4)
+        self.scatter = max(float(np.median(list(map(trends.scatter, traces)))), 1e-4)
         self._widths = self._vector(10, half, half, (top - bottom) / 2, 5)
 
     @property
     def weights(self) -> np.ndarray:
-        """How strongly the prior holds each unknown: at its width, as one reading does."""
-        return self.scatter / self._widths
+        """The prior's weight on each unknown. A miss by its width costs as one reading does."""
+        return np.asarray(self.scatter / self._widths)
 
     def _vector(
-        self, step: float, low: object, high: object, shape: object, start: object
+        self, step: float, low: ArrayLike, high: ArrayLike, shape: ArrayLike, start: ArrayLike
     ) -> np.ndarray:
+        """Return a vector like `x`, from a value for each kind of parameter."""
         table, x = np.empty(self.columns.shape), np.empty(self.size)
         table[:, :LOW], table[:, LOW], table[:, HIGH] = step, low, high
         table[:, SHAPE:-1], table[:, -1] = shape, start
@@ -83,21 +90,24 @@ class Curves:
         return x
 
     def _trials(self, tables: np.ndarray) -> np.ndarray:
-        return families.readings(tables, families.walk(self.family, tables, self.ramps.ways))
+        """Return the readings `[trials, ramps, pulses]` for several tables of parameters."""
+        return families.as_readings(
+            tables, families.walk(self.family, tables, self.ramps.directions)
+        )
 
     def _set_steps(self, x: np.ndarray) -> None:
-        """Give each device's steps the best of many sizes."""
+        """Set each device's steps in `x` to the best of many sizes."""
         batch, ramps = self.columns.shape[1] + 1, self.ramps
-        top = 0.8 * self.family.full_step  # Beyond the full one, the cost has no slope.
-        sizes = np.log(np.geomspace(0.1 / ramps.ways.shape[1], top, batch * -(-16 // batch)))
+        top = 0.8 * self.family.full_step  # Beyond the full step, the cost has no slope.
+        sizes = np.log(np.geomspace(0.1 / ramps.directions.shape[1], top, batch * -(-16 // batch)))
         costs = []
         for some in sizes.reshape(-1, batch):
             tables = np.repeat(x[self.columns][None], batch, 0)
             tables[..., :LOW] = some[:, None, None]
             costs.extend(np.nansum((self._trials(tables) - ramps.readings) ** 2, -1))
         totals = np.zeros((self.size, len(sizes)))
-        for column, way in [(UP, 1), (DOWN, -1)]:
-            share = 1e-6 + (ramps.ways == way).any(1, keepdims=True)
+        for column, direction in [(UP, 1), (DOWN, -1)]:
+            share = 1e-6 + (ramps.directions == direction).any(1, keepdims=True)
             np.add.at(totals, self.columns[:, column], share * np.transpose(costs))
         x[self.columns[:, :LOW]] = sizes[totals.argmin(1)][self.columns[:, :LOW]]
 
@@ -110,7 +120,7 @@ class Curves:
         return curves[0], np.moveaxis(curves[1:] - curves[0], 0, -1) / nudges[:, None]
 
     def matrix(self, blocks: np.ndarray) -> sparse.csr_array:
-        """Return all residuals' slopes, the prior's last, from `[ramps, rows, parameters]`."""
+        """Return the Jacobian of the residuals and the prior, from `[ramps, rows, parameters]`."""
         rows = np.arange(blocks[..., 0].size).repeat(blocks.shape[-1])
         columns = np.broadcast_to(self.columns[:, None], blocks.shape).ravel()
         data = sparse.coo_array((blocks.ravel(), (rows, columns)), (rows[-1] + 1, self.size))
@@ -123,7 +133,14 @@ class Curves:
         rounds: int = 100,
         readings: np.ndarray | None = None,
     ) -> tuple[float, np.ndarray]:
-        """Return the cost and the unknowns that best fit some readings, by default the ramps'."""
+        """Return the least cost, and the unknowns that have it.
+
+        Args:
+            start: The unknowns from which the search starts.
+            used: Which readings count, `[ramps, pulses]`.
+            rounds: The most evaluations of the curves.
+            readings: What is fitted; by default the ramps' readings.
+        """
         readings = self.ramps.readings if readings is None else readings
 
         @functools.lru_cache(1)
@@ -131,11 +148,13 @@ class Curves:
             """Rotate each ramp's residuals and slopes into a triangle, which has the same cost."""
             curves, slopes = self.linearised(np.frombuffer(raw))
             both = np.concatenate([(curves - readings)[..., None], slopes], -1)
-            triangles: Any = np.linalg.qr(np.where(used[..., None], both, 0), "r")
-            return triangles * np.where(triangles[:, :1, :1] < 0, -1, 1)
+            triangles = np.asarray(np.linalg.qr(np.where(used[..., None], both, 0), "r"))
+            return np.asarray(triangles * np.where(triangles[:, :1, :1] < 0, -1, 1))
 
         def residuals(x: np.ndarray) -> np.ndarray:
-            return np.r_[reduced(x.tobytes())[..., 0].ravel(), self.weights * (x - self.prior)]
+            return np.asarray(
+                np.r_[reduced(x.tobytes())[..., 0].ravel(), self.weights * (x - self.prior)]
+            )
 
         def slopes(x: np.ndarray) -> np.ndarray | sparse.csr_array:
             matrix = self.matrix(reduced(x.tobytes())[..., 1:])
@@ -151,7 +170,7 @@ class Curves:
         """The unknowns that fit all the readings best, with no bound below `ramps.lowest`."""
         tried, starts = [], self.family.starts
         for up, down in itertools.product(starts, starts):
-            if up == down or len(self.ramps.directions) == 2:
+            if up == down or len(self.ramps.direction_names) == 2:
                 x = self.prior.copy()
                 x[self.columns[:, SHAPE:-1]] = up + down
                 tried.append(self.solved(x, self.ramps.is_read, 15))
@@ -167,7 +186,7 @@ class Curves:
         return self.solved(np.clip(x, *self.limits), ramps.is_read)[1] if is_below else x
 
     def achievable(self) -> np.ndarray:
-        """Return the best curves, but started within the bounds, as the device would be."""
+        """Return the best curves, each started within its bounds, as a real device would be."""
         x, starts = self.best.copy(), self.columns[:, -1]
         x[starts] = np.clip(x[starts], -1, 1)
         return self.linearised(x)[0]

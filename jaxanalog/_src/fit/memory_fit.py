@@ -1,0 +1,275 @@
+"""Fitting a memory to programmed conductances and their drift.
+
+Bad readings are left out, `memory_tables` fits the rest, and `memory_replay` checks the result.
+"""
+
+import dataclasses
+import os
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxanalog._src.fit import memory_replay, memory_tables, trends
+from jaxanalog._src.fit.files.memory_files import (
+    MemoryData,
+    device_numbers,
+    first_readings,
+    read_memory,
+)
+from jaxanalog._src.fit.fit_result import (
+    Estimate,
+    Fit,
+    Section,
+    measurements,
+    resemblance_in_words,
+    rounded,
+)
+from jaxanalog._src.fit.memory_tables import Drift
+from jaxanalog._src.hardware.memories.measured import Measured
+
+_REMEDIES = {
+    "programming": "if the devices are of several kinds or ages fit each apart, or else check"
+    " --target-column and the units",
+    "drift": "if the devices were written, heated or disturbed on the way fit each part apart, or"
+    " else check --time-column and --device-column. Drift that is no power law of time needs a"
+    " ja.memories.CustomMemory",
+}
+_LEAST_TIMES = 3
+"""The fewest times at which a device must be read, for a line and its error."""
+_ROUNDS = 4
+"""The most spikes that are left out of one device's readings."""
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class MemoryFit(Fit):
+    """The result of `memory`. It prints as a report, and `ja.plot.fit` draws it.
+
+        error = sqrt(mean((conductances - curves)^2))
+
+    Attributes:
+        memory: The fitted memory. Its `seconds` count from `start`.
+        data: The readings that were fitted.
+        start: The time of the first reading, in seconds, or 0 if there are no times.
+        error: The root-mean-square distance of the readings from `curves`, in microsiemens. The
+            report and the picture give the same number.
+        curves: The memory's mean at each reading, in microsiemens, or NaN for a reading that is
+            left out. For a reading with a time it is the mean drift from its device's start.
+        notes: What was left out of the fit.
+        estimates: The fitted quantities by name, each an `Estimate` with its unit.
+        caveats: What the data cannot tell.
+    """
+
+    memory: Measured
+    data: MemoryData
+    start: float
+    error: float
+    curves: np.ndarray
+    notes: tuple[str, ...] = ()
+
+    @property
+    def _table(self) -> tuple[str, Measured]:
+        return "memory", self.memory
+
+    def _sections(self) -> list[Section]:
+        onset = f"The power law takes hold after {self.memory.onset:.4g} s."
+        onsets = [onset] * bool(np.isfinite(self.data.seconds).any())
+        return [
+            (*self.data.notes, repr(self.data)),
+            (*self.notes, *onsets, resemblance_in_words(self.error, "µS", "memory")),
+        ]
+
+
+def memory(*data: MemoryData | str | os.PathLike[str], **options: object) -> MemoryFit:
+    """Fit programming errors to targets, and a power law to each device's drift.
+
+        g(t) = (target + offset + noise z) (1 + t / onset)^-exponent
+
+    Conductances are in microsiemens and times in seconds. The result's memory is a
+    `ja.memories.Measured`.
+
+    The measurement is then replayed on the memory, noise included, and a `ValueError` says so if
+    the replay is unlike the readings.
+
+    Args:
+        data: Files, or one `MemoryData`.
+        options: The options of `read_memory`, if `data` is files.
+
+    >>> seconds = np.tile([20.0, 200, 2000], 2)
+    >>> g = np.repeat([5, 20], 3) * (seconds / 20) ** -0.05
+    >>> memory(MemoryData(g, seconds=seconds, devices=[0, 0, 0, 1, 1, 1])).memory.exponent
+    (0.05,)
+    """
+    readings = measurements(MemoryData, read_memory, data, options)
+    is_used, notes = _screened(readings)
+    owner, firsts = device_numbers(readings), first_readings(readings, is_used)
+    g, targets, seconds = (
+        _tidy(a) for a in (readings.conductances, readings.targets, readings.seconds)
+    )
+    timed, targeted = (
+        np.flatnonzero(np.isfinite(seconds) & is_used),
+        firsts[np.isfinite(targets[firsts])],
+    )
+    columns: dict[str, list[float]] = {}
+    estimates: dict[str, Estimate] = {}
+
+    def keep(name: str, nodes: np.ndarray, tables: memory_tables.Tables) -> None:
+        """Record the nodes of the field `name`, and the tables at those nodes."""
+        columns[name] = list(map(rounded, nodes))
+        for column, entries in tables.items():
+            columns[column] = [rounded(entry.value) for entry in entries]
+            estimates.update(
+                {f"{column} at {k:.4g} µS": v for k, v in zip(nodes, entries, strict=True)}
+            )
+
+    drift = Drift.of(g[timed], seconds[timed], owner[timed]) if len(timed) else None
+    read_noise, written = np.zeros(len(g)), g.copy()
+    if drift:
+        keep("levels", *drift.tables(targets[timed[np.unique(drift.owner, return_index=True)[1]]]))
+        read_noise = g * np.interp(g, columns["levels"], columns["read_noise"])
+        # A device that is first read late has drifted by then.
+        written[timed] /= drift.retained(seconds[timed])
+    if len(targeted):
+        errors = written[targeted] - targets[targeted]
+        keep(
+            "targets",
+            *memory_tables.programming_tables(targets[targeted], errors, read_noise[targeted]),
+        )
+    ends = (
+        (targets[targeted].min(), targets[targeted].max())
+        if len(targeted)
+        else memory_tables.conductance_range(written[firsts])
+    )
+    g_min = rounded(ends[0]) if ends[0] < 0.9 * ends[1] else 0.0
+    onset = {"onset": rounded(drift.onset)} if drift else {}
+    result = Measured(g_min=g_min, g_max=rounded(ends[1])).replace(columns | onset)
+
+    curves = np.full(len(g), np.nan)
+    if len(targeted):
+        _refuse_any(
+            "programming",
+            memory_replay.of_programming(result, targets[targeted], written[targeted]),
+        )
+        offsets = np.interp(targets[targeted], result.targets, result.programming_offset)
+        curves[targeted] = targets[targeted] + offsets
+    if drift:
+        ages, first = seconds[timed] - drift.start, drift.first[drift.owner]
+        _refuse_any(
+            "drift", memory_replay.of_drift(result, drift.first, drift.owner, ages, g[timed])
+        )
+        exponents = np.interp(first, result.levels, result.exponent)
+        curves[timed] = first * (1 + ages / result.onset) ** -exponents
+    start = drift.start if drift else 0.0
+    return MemoryFit(
+        estimates=estimates,
+        caveats=tuple(_caveats(result, bool(len(targeted)), drift, start, seconds[timed])),
+        memory=result,
+        data=readings,
+        start=start,
+        error=float(np.nanmean((g - curves) ** 2) ** 0.5),
+        curves=curves,
+        notes=tuple(notes),
+    )
+
+
+def _tidy(values: np.ndarray) -> np.ndarray:
+    """Return values to about twelve digits, without the last bits that a unit's factor leaves."""
+    mantissa, exponent = np.frexp(values)
+    return np.asarray(np.ldexp(np.round(mantissa * 2**40) / 2**40, exponent))
+
+
+def _refuse_any(part: str, differences: Iterator[str]) -> None:
+    """Raise for the first difference in the replay of "programming" or of "drift"."""
+    if words := next(differences, None):
+        raise ValueError(
+            f"the fit does not resemble the readings: replayed, {words}; {_REMEDIES[part]}"
+        )
+
+
+def _caveats(
+    memory: Measured, has_targets: bool, drift: Drift | None, start: float, seconds: np.ndarray
+) -> Iterator[str]:
+    """Yield a sentence for each thing that the readings cannot tell."""
+    if not has_targets:
+        yield "Without targets there is no programming error, and the first readings set the range."
+    if drift:
+        yield f"Drift is measured over {np.ptp(seconds):.3g} s. Later times are extrapolated."
+        if start:
+            yield f"The memory's seconds count from the first reading, at {start:.10g} s."
+        if len(drift.first) < memory_tables.LEAST_DEVICES:
+            yield f"Under {memory_tables.LEAST_DEVICES} devices hardly tell the exponent's spread."
+    else:
+        yield "Without times there is no drift, and any read noise counts as programming noise."
+    for name, nodes in [
+        ("programming error", memory.targets * has_targets),
+        ("drift", memory.levels * bool(drift)),
+    ]:
+        if len(nodes) == 1:
+            yield f"Too few devices or levels tell how {name} depends on the conductance."
+    yield "Errors keep their mean and spread, and are drawn as normal and independent."
+
+
+def _screened(data: MemoryData) -> tuple[np.ndarray, list[str]]:
+    """Return which readings are fitted, and notes on bad readings and stray devices."""
+    g, seconds, owner = data.conductances, data.seconds, device_numbers(data)
+    is_used, is_timed, notes = np.ones(len(g), bool), np.isfinite(seconds), []
+
+    def leave_out(rows: np.ndarray, why: str, by_device: bool = False) -> None:
+        if len(found := np.flatnonzero(rows & is_used)):
+            is_used[found], first = False, found[0]
+            count = len(set(owner[found])) if by_device else len(found)
+            notes.append(
+                f"{'devices' if by_device else 'readings'} left out, {why}: {count:,}, from"
+                f" {g[first]:.4g} µS" + f" at {seconds[first]:.6g} s" * int(is_timed[first])
+            )
+
+    if is_timed.any():
+        if (is_low := is_timed & (g <= 0)).sum() > trends.most_outliers(is_timed.sum()):
+            raise ValueError(
+                f"conductances has {is_low.sum():,} readings of 0 or less, down to {g.min():g}, and"
+                " a power law of time needs values above 0; check their offset, or leave those"
+                " devices out"
+            )
+        leave_out(is_low, "as not above 0")
+        too_few = f"with under {_LEAST_TIMES} times"
+        leave_out(_with_few_times(seconds, owner, is_used & is_timed), too_few, True)
+        is_spike = np.zeros(len(g), bool)
+        for _ in range(_ROUNDS):
+            rows = is_used & is_timed & ~is_spike
+            rows &= ~_with_few_times(seconds, owner, rows, is_strict=False)
+            if (
+                not rows.any()
+                or not (found := Drift.of(g[rows], seconds[rows], owner[rows]).spikes()).any()
+            ):
+                break
+            is_spike[np.flatnonzero(rows)[found]] = True
+        leave_out(is_spike, "as far from their device's others")
+        leave_out(_with_few_times(seconds, owner, is_used & is_timed), too_few, True)
+    rows = first_readings(data, is_used)
+    if len(targeted := rows[np.isfinite(data.targets[rows])]):
+        strays = targeted[
+            memory_tables.stray_errors(data.targets[targeted], g[targeted] - data.targets[targeted])
+        ]
+        leave_out(np.isin(owner, owner[strays]), "as far from all others of their target", True)
+    else:
+        strays = rows[g[rows] > 1.2 * memory_tables.conductance_range(g[rows])[1]]
+        leave_out(np.isin(owner, owner[strays]), "as far above all others", True)
+    return is_used, notes
+
+
+def _with_few_times(
+    seconds: np.ndarray, owner: np.ndarray, rows: np.ndarray, is_strict: bool = True
+) -> np.ndarray:
+    """Return which of `rows` belong to a device that is read at too few times.
+
+    With `is_strict`, refuse data in which over a tenth of the devices are.
+    """
+    order = np.flatnonzero(rows)[np.lexsort((seconds[rows], owner[rows]))]
+    is_new = (np.diff(owner[order], prepend=-1) != 0) | (np.diff(seconds[order], prepend=-1) != 0)
+    counts = np.bincount(owner[order[is_new]], minlength=owner.max() + 1)
+    short, devices = ((counts > 0) & (counts < _LEAST_TIMES)).sum(), (counts > 0).sum()
+    if is_strict and (short == devices or short > max(1, devices // 10)):
+        raise ValueError(
+            f"seconds has under {_LEAST_TIMES} times for {short:,} of the {devices:,} devices; read"
+            f" each at {_LEAST_TIMES} times or more, or check --device-column"
+        )
+    return np.asarray(rows & (counts[owner] < _LEAST_TIMES))

@@ -1,1 +1,0 @@
-"""Fitting a memory to programmed conductances and their drift."""

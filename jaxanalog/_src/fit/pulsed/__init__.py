@@ -1,1 +1,0 @@
-"""Fitting a device to readings against pulses."""
