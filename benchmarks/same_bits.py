@@ -112,7 +112,7 @@ def converted_linen() -> Any:
         return model.apply(variables | {"params": params}, X, rngs=rngs).sum()
 
     grads = ja.traces.dense(jax.jit(ja.grad(loss))(variables["params"]))
-    chip = ja.linen.drift(variables, seconds=3600.0, key=KEY, memory=ja.presets.pcm_memory)
+    chip = ja.linen.drift(model, variables, seconds=3600.0, key=KEY, memory=ja.presets.pcm_memory)
     return grads["layers_0"]["kernel"], model.apply(chip, X, rngs=rngs)
 
 
