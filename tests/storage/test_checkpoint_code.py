@@ -111,7 +111,7 @@ SOURCES = {name: f"config = {source}" for name, source in CONFIGS.items()} | {
 }
 SOURCES["memory"] = """
 class f(ja.memories.CustomMemory):
-    def _program(self, key, target): return target + GAIN
+    def programmed(self, key, target): return target + GAIN
 config = f()
 """
 
@@ -183,6 +183,7 @@ def test_a_complex_matrix_is_told_from_the_real_one_on_its_tiles(is_complex, tmp
     matrices = ja.AnalogMatrix([[0, -1], [1, 0]]), ja.AnalogMatrix([[1j]])
     saved, other = matrices[is_complex], matrices[not is_complex]
     save(tmp_path, {"a": saved})
-    assert_close(load(tmp_path, {"a": saved}).model["a"].values, saved.values)
+    for target in ({"a": saved}, jax.eval_shape(lambda: {"a": saved})):
+        assert_close(load(tmp_path, target).model["a"].values, saved.values)
     with refused(f"model/a is a {'complex' if is_complex else 'real'} matrix in the checkpoint"):
         load(tmp_path, {"a": other}, hardware="own")

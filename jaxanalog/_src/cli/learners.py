@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -37,10 +38,9 @@ def train_step(
     model: PyTree, optimizer: "nnx.Optimizer[PyTree]", images: Array, labels: Array
 ) -> Array:
     """Take one step, and return the loss before it. Without analog layers this is plain Flax."""
-    loss: Array
     loss, grads = ja.nnx.value_and_grad(lambda model: _loss(model(images), labels))(model)
     optimizer.update(model, grads)
-    return loss
+    return cast(Array, loss)
 
 
 class NnxNetwork:

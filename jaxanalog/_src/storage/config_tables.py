@@ -11,7 +11,7 @@ import numpy as np
 from jaxanalog import cells, devices, memories
 from jaxanalog._src.base import checks, code_names
 from jaxanalog._src.base.aihwkit_names import among, anywhere
-from jaxanalog._src.base.frozen_config import Config, remedy
+from jaxanalog._src.base.frozen_config import Config, changed_fields, remedy
 from jaxanalog._src.hardware.memories import conductance_mappings
 from jaxanalog._src.read.converters.io_config import IO
 from jaxanalog._src.read.crossbar.input_ranges import InputRange
@@ -147,7 +147,7 @@ def dump(value: object, none: str | None = NONE) -> object:
 
 def changed(config: Config) -> Table:
     """Return a config as a table, without the fields that have their defaults."""
-    usual = {f.name for f in dataclasses.fields(config) if getattr(config, f.name) == f.default}
+    usual = _fields(config).keys() - changed_fields(config).keys()
     # A family's table starts from its class's defaults, and a tile's from the ideal one.
     is_tile = isinstance(config, TileConfig)
     inner = {

@@ -243,13 +243,15 @@ def _sharded_beside(kernel: PyTree, placement: Placement, entry: Entry) -> jax.S
 
 
 def _with_crossbars(model: PyTree, crossbars: dict[str, Crossbar]) -> PyTree:
-    adapter = adapter_of(model)
+    """Return a model with other crossbars. Its arrays may be abstract, so none is copied."""
     if not is_nnx(model):
-        return adapter.with_crossbars(model, crossbars)
+        return adapter_of(model).with_crossbars(model, crossbars)
+    from jaxanalog._src.frontends.nnx.nnx_front_end import NNXFrontEnd  # This imports Flax.
+
+    front_end = NNXFrontEnd()
+    model = front_end.holding(model, crossbars)
     # The key only gives the new streams a shape: the checkpoint has their state.
-    model = adapter.with_streams(
-        adapter.holding(model, crossbars), jax.random.key(0), only_missing=True
-    )
+    model = front_end.with_streams(model, jax.random.key(0), only_missing=True)
     if any(crossbar.placement.memory for crossbar in crossbars.values()):
-        adapter.evaluate(model)
+        front_end.evaluate(model)
     return model

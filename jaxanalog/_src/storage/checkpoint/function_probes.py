@@ -124,10 +124,10 @@ def _config(config: object) -> _Results:
         yield from _device(config)
     elif isinstance(config, Memory):
         whole = ((config.g_min, config.g_max),)
-        yield from (*_program(config._program, whole), *_drift(config._drift, whole))
+        yield from (*_program(config.programmed, whole), *_drift(config.drifted, whole))
     elif isinstance(config, Mapping):
-        g = config._encode(_spread(-1, 1), 1.0, 25.0)
-        yield from (g, config._decode(g * _spread(0.9, 1.1, g.shape, start=50), 1.0, 25.0))
+        g = config.encode(_spread(-1, 1), 1.0, 25.0)
+        yield from (g, config.decode(g * _spread(0.9, 1.1, g.shape, start=50), 1.0, 25.0))
     elif isinstance(config, Cell):
         yield from (config.nominal_step, np.array([gain for _, gain in config.members.values()]))
 

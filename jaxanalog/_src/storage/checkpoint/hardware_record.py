@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypedDict, cast
 
@@ -13,7 +12,7 @@ from jaxanalog._src.base import checks, code_names
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import processes
 from jaxanalog._src.base.layout import Axes
-from jaxanalog._src.frontends.adapters import adapter_of, is_nnx
+from jaxanalog._src.frontends.adapters import is_nnx
 from jaxanalog._src.hardware.devices.ideal import Ideal
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.model.conversion.tile_rules import joined
@@ -108,7 +107,11 @@ def _nnx_layers(
     part: str, model: PyTree, leaves: Mapping[str, PyTree]
 ) -> Iterator[tuple[str, Layer]]:
     """Yield an NNX model's analog layers. A shared weight has the one name that it is saved by."""
-    nnx, found = sys.modules["flax.nnx"], adapter_of(model).found_layers(model)
+    from flax import nnx  # Flax is imported only for its own models.
+
+    from jaxanalog._src.frontends.nnx.nnx_front_end import NNXFrontEnd
+
+    found = NNXFrontEnd().found_layers(model)
     shared = [
         [joined((part, *place)) for place in places]
         for places in nnx.find_duplicates(model, only=nnx.Param)
@@ -118,9 +121,8 @@ def _nnx_layers(
         for path, layer in found.items()
     }
     for name, layer in zip(scales, found.values(), strict=True):
-        placement = dataclasses.replace(
-            layer._placement(), memory=layer._programmed and layer._programmed.memory
-        )
+        memory = layer._programmed.memory if layer._programmed else None
+        placement = dataclasses.replace(layer._placement(), memory=memory)
         names = [f"{name}/{layer._KERNEL}", f"{name}/bias"][: 1 + placement.has_bias]
         aliases = [next((group for group in shared if one in group), [one]) for one in names]
         scale_ids = {id(scales.get(one.rpartition("/")[0])) for group in aliases for one in group}
@@ -325,13 +327,17 @@ def choose(choice: str | None, differences: list[str]) -> None:
         )
 
 
+def _is_complex(matrix: AnalogMatrix) -> bool:
+    return bool(np.issubdtype(matrix.dtype, np.complexfloating))
+
+
 def complex_matrices(part: str, tree: PyTree) -> dict[str, bool]:
     """Return whether each `AnalogMatrix` of a part is complex, by name.
 
     The arrays do not say: a complex matrix has those of a real one of twice its size.
     """
     matrices = leaf_names.nodes(part, tree, AnalogMatrix)
-    return {name: matrix._is_complex for name, matrix in matrices.items()}
+    return {name: _is_complex(matrix) for name, matrix in matrices.items()}
 
 
 def matrices_saved_as_real(part: str, loaded: PyTree) -> list[str]:
@@ -341,12 +347,13 @@ def matrices_saved_as_real(part: str, loaded: PyTree) -> list[str]:
     """
 
     def has_blocks(matrix: AnalogMatrix) -> bool:
-        halves = np.split(np.asarray(processes.local(matrix._state.weights)), 2, -2)
+        (tiles,) = leaf_names.nodes(part, matrix, TileState).values()
+        halves = np.split(np.asarray(processes.local(tiles.weights)), 2, -2)
         (a, b), (c, d) = (np.split(half, 2, -1) for half in halves)
         return np.array_equal(a, d) and np.array_equal(b, -c)
 
     matrices = leaf_names.nodes(part, loaded, AnalogMatrix).items()
-    return [name for name, matrix in matrices if matrix._is_complex and not has_blocks(matrix)]
+    return [name for name, matrix in matrices if _is_complex(matrix) and not has_blocks(matrix)]
 
 
 def check_matrices(saved: Mapping[str, bool], here: Mapping[str, bool]) -> None:
