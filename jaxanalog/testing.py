@@ -3,6 +3,6 @@
 Each check raises an `AssertionError` that names what failed, and needs no test framework.
 """
 
-from jaxanalog._src.tile.testing.contract import check_algorithm, check_device
+from jaxanalog._src.tile.contract import check_algorithm, check_device
 
 __all__ = ["check_algorithm", "check_device"]

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxanalog import devices, presets
-from jaxanalog._src.tile.testing.engine_comparison import PATTERNS, TOLERANCE, engine_errors
+from jaxanalog._src.tile.contract import PATTERNS, TOLERANCE, engine_errors
 
 FAMILIES = {
     "constant": devices.ConstantStep(),

@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import ClassVar, Literal, get_args
+from typing import ClassVar, Literal, cast, get_args
 
 import jax.numpy as jnp
 from jax import Array
@@ -24,8 +24,7 @@ Shortcut = Literal["constant", "linear", "smooth"]
 
 def amount(**limits: float) -> float | None:
     """Declare a field for the size of an effect, which is None (off) by default."""
-    field: float | None = setting(None, checks.number, at_least=0, **limits)
-    return field
+    return setting(None, checks.number, at_least=0, **limits)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -226,8 +225,7 @@ _NEEDS = {
 def check_device(name: str, value: object) -> Device:
     """Return `value` if it is a device."""
     example = "a device, such as ja.presets.gokmen_vlasov or ja.devices.SoftBounds()"
-    device: Device = checks.instance(name, value, kind=Device, example=example)
-    return device
+    return cast(Device, checks.instance(name, value, kind=Device, example=example))
 
 
 def _check_user_family(device: Device) -> None:

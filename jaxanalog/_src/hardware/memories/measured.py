@@ -18,8 +18,7 @@ _TABLES = {
 
 def _column(**limits: float) -> tuple[float, ...]:
     """Declare a field for one column of a table, which is zero by default."""
-    field: tuple[float, ...] = setting((0.0,), checks.several, each=checks.number, **limits)
-    return field
+    return setting((0.0,), checks.several, each=checks.number, **limits)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)

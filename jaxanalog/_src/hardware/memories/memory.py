@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import ClassVar, Literal, NamedTuple, Protocol, TypeVar
+from typing import ClassVar, Literal, NamedTuple, Protocol, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -211,8 +211,7 @@ def _check_user_memory(memory: Memory) -> None:
 def check_memory(name: str, value: object) -> Memory:
     """Return `value` if it is a memory model."""
     example = "a memory model, such as ja.presets.pcm_memory"
-    memory: Memory = checks.instance(name, value, kind=Memory, example=example)
-    return memory
+    return cast(Memory, checks.instance(name, value, kind=Memory, example=example))
 
 
 def check_seconds(memory: Memory, seconds: object, name: str = "seconds") -> Array:
@@ -250,8 +249,7 @@ def polynomial(coefficients: Sequence[Array | float], x: Array) -> Array:
 
 def coefficients(default: Coefficients) -> Coefficients:
     """Declare a field for the coefficients of a polynomial, the constant first."""
-    field: Coefficients = setting(default, checks.several, each=checks.number)
-    return field
+    return setting(default, checks.several, each=checks.number)
 
 
 def flicker_growth(seconds: Array, read_time: float) -> Array:

@@ -78,8 +78,7 @@ class Pulses(Config):
 
 def check_pulses(name: str, value: object) -> Pulses:
     """Return `value` if it is a `Pulses`."""
-    pulses: Pulses = checks.instance(name, value, kind=Pulses, example="ja.Pulses(...)")
-    return pulses
+    return checks.instance(name, value, kind=Pulses, example="ja.Pulses(...)")
 
 
 class LoopSizes(NamedTuple):
