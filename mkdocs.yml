@@ -18,43 +18,58 @@ plugins:
 nav:
   - Start:
       - index.md
-      - choosing.md
-      - aihwkit.md
-      - jax.md
-      - limits.md
-  - Hardware:
-      - tiles.md
-      - slicing.md
-      - circuits.md
-      - devices.md
-      - noise.md
-      - fitting.md
-  - Training:
-      - training.md
-      - algorithms.md
-      - hardware_aware.md
-      - inference.md
-      - models.md
-      - pytorch.md
-      - checkpoints.md
-      - scaling.md
+      - tutorial.md
+  - "How to: devices":
+      - how-to/fit-measurements.md
+      - how-to/choose.md
+      - how-to/extend.md
+      - how-to/probe.md
+  - "How to: networks":
+      - how-to/run-experiments.md
+      - how-to/convert.md
+      - how-to/pytorch.md
+      - how-to/train-in-memory.md
+      - how-to/train-hardware-aware.md
+      - how-to/diagnose.md
+      - how-to/checkpoints.md
+      - how-to/scaling.md
+  - "How to: hardware design":
+      - how-to/program-and-drift.md
+      - how-to/sweep.md
+      - how-to/slicing.md
+      - how-to/wires.md
+      - how-to/costs.md
+      - how-to/specify.md
+      - how-to/linear-algebra.md
+  - "How to: switch tools":
+      - how-to/from-aihwkit.md
+      - how-to/jax.md
+  - Explanation:
+      - explanation/tiles.md
+      - explanation/scales-and-ranges.md
+      - explanation/devices.md
+      - explanation/algorithms.md
+      - explanation/traces.md
+      - explanation/memories.md
+      - explanation/randomness.md
+      - explanation/fitting.md
+      - architecture.md
+  - Reference:
+      - reference/glossary.md
+      - reference/limits.md
       - command.md
-  - Designing:
-      - design.md
-      - costs.md
-      - matrix.md
-  - Looking inside:
-      - diagnostics.md
-      - probing.md
-  - API:
-      - api/core.md
-      - api/devices.md
-      - api/memories.md
-      - api/optim.md
-      - api/layers.md
-      - api/design.md
-      - api/tools.md
-  - Background:
+      - reference/conversion.md
+      - reference/noise.md
+      - reference/lab-files.md
+      - reference/checkpoint-files.md
+      - reference/aihwkit.md
       - validation.md
       - performance.md
-      - architecture.md
+  - API:
+      - reference/api/core.md
+      - reference/api/devices.md
+      - reference/api/memories.md
+      - reference/api/optim.md
+      - reference/api/layers.md
+      - reference/api/design.md
+      - reference/api/tools.md

@@ -10,10 +10,14 @@ from nbclient import NotebookClient
 
 import jaxanalog as ja
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
-PAGES = {p: p.read_text("utf-8") for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES = {
+    page: page.read_text("utf-8")
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+}
+API = ROOT / "docs/reference/api"
 
 
 @pytest.mark.parametrize(
@@ -23,14 +27,24 @@ def test_examples_run(page):
     exec(compile("\n".join(EXAMPLE.findall(PAGES[page])), page.name, "exec"), {})
 
 
+def anchors(page):
+    """Return the anchors of a page's headings."""
+    headings = re.findall(r"^#+ (.*)", PAGES[page], re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 def test_links_lead_somewhere():
     links = [
-        (page, link)
+        (page, path, anchor)
         for page, text in PAGES.items()
-        for link in re.findall(r"\]\(([^)#:]+)[)#]", text)
+        for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text)
     ]
-    assert links
-    assert not [link for page, link in links if not (page.parent / link).exists()]
+    assert len(links) > 100
+    for page, path, anchor in links:
+        target = (page.parent / path).resolve() if path else page
+        assert target.exists(), f"{page.name} links to {path}"
+        if anchor and target.parent != API:  # mkdocs makes the API's anchors, and checks them.
+            assert anchor in anchors(target), f"{page.name} links to {path}#{anchor}"
 
 
 def test_names_in_the_manual_exist():
@@ -41,7 +55,7 @@ def test_names_in_the_manual_exist():
 
 
 def test_the_api_pages_cover_every_export():
-    pages = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/api/*.md"))
+    pages = "".join(page.read_text("utf-8") for page in API.glob("*.md"))
     assert set(re.findall(r"::: jaxanalog\.(\w+)", pages)) == set(ja.__all__)
 
 
@@ -50,7 +64,7 @@ def test_each_noise_setting_has_its_unit():
     fields = {name for kind in kinds for name in getattr(kind, "__dataclass_fields__", ())}
     noises = {name for name in fields if re.search("(noise|variation|deviations?)$", name)}
     assert len(noises) > 20
-    assert noises <= set(re.findall(r"`(\w+)`", PAGES[ROOT / "docs/noise.md"]))
+    assert noises <= set(re.findall(r"`(\w+)`", PAGES[ROOT / "docs/reference/noise.md"]))
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
