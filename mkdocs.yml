@@ -9,7 +9,7 @@ plugins:
       handlers:
         python:
           options:
-            extensions: [docs/doctests.py]
+            extensions: [docs/docstrings.py]
             docstring_options: {warn_missing_types: false}  # Settings come as **keywords.
             filters: ["!^_"]
             show_root_heading: true
