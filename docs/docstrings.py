@@ -4,7 +4,7 @@ import re
 
 import griffe
 
-from jaxanalog._src.tile import presets
+from jaxanalog import presets
 
 
 class Doctests(griffe.Extension):
@@ -21,5 +21,5 @@ class Presets(griffe.Extension):
     """Shows each preset's description, which it gets at import and griffe would not see."""
 
     def on_attribute_instance(self, *, attr: griffe.Attribute, **_: object) -> None:
-        if attr.name in presets.__all__ and attr.path == f"{presets.__name__}.{attr.name}":
-            attr.docstring = griffe.Docstring(presets.description(attr.name), parent=attr)
+        if attr.name in presets.__all__ and attr.path.endswith(f".presets.{attr.name}"):
+            attr.docstring = griffe.Docstring(getattr(presets, attr.name).__doc__, parent=attr)
