@@ -58,7 +58,8 @@ class TileState:
     input_range: Array | None = None
     out_scale: Array | None = None
     memory: Memory | None = dataclasses.field(default=None, metadata={"static": True})
-    # The crossbar's other variables, such as its programming, under their stored names.
+    # The crossbar's other variables, such as its programming, under their stored names. The
+    # field's own name is stored too, by programs that give a tile straight to Orbax.
     _own: dict[str, PyTree] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
