@@ -1,83 +1,98 @@
-"""Finding the layers in the argument of a counted function, and what each of them takes."""
+"""Finding the layers in the argument of a counted function, and the hardware that each one takes.
+
+That argument may be less than a whole model, such as Linen's parameters or a `TrainState`.
+"""
 
 import contextlib
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TypeGuard
 
 import jax
 
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.frontends.adapters import adapter_of, is_nnx
 from jaxanalog._src.model.programming import Crossbars
 from jaxanalog._src.read import cost_events
 from jaxanalog._src.read.crossbar import programmed_layer
 from jaxanalog._src.read.crossbar.layer_state import Crossbar
-from jaxanalog._src.tile import tile_crossbars as tiles
 from jaxanalog._src.tile.tile_state import TileState
 from jaxanalog._src.traces.analog_weight import AnalogWeight
 from jaxanalog._src.traces.paths import parameters
 
 
-def _is_tile(node: Any) -> bool:
+def _is_tile(node: object) -> TypeGuard[TileState]:
     return isinstance(node, TileState)
 
 
-def crossbars(model: Any) -> Crossbars:
-    """Return the crossbars by the paths under which they report."""
+def _has_tiles(model: PyTree) -> bool:
+    return any(map(_is_tile, jax.tree.leaves(model, is_leaf=_is_tile)))
+
+
+def crossbars(model: PyTree) -> Crossbars:
+    """Return the crossbars by the paths under which they report. A lone tile has the empty path."""
     if is_nnx(model):
-        return {p: layer._crossbar() for p, layer in adapter_of(model).found_layers(model).items()}
-    if any(map(_is_tile, jax.tree.leaves(model, is_leaf=_is_tile))):
-        found = tiles.crossbars(model)
-        return found if len(found) > 1 else {"": next(iter(found.values()))}
+        return adapter_of(model).crossbars(model, required=False)
+    if _has_tiles(model):
+        tiles = adapter_of(model).crossbars(model)
+        return tiles if len(tiles) > 1 else {"": next(iter(tiles.values()))}
     params = model.get("params", model) if isinstance(model, Mapping) else model
-    return {
-        path.rpartition("/")[0]: Crossbar(box[...], None, box._placement).with_variables(
-            box._held or {}
-        )
-        for path, box in parameters(getattr(params, "params", params)).items()
-        if isinstance(box, AnalogWeight) and box._placement and path.rpartition("/")[2] == "kernel"
-    }
+    layers = {}
+    for path, box in parameters(getattr(params, "params", params)).items():
+        layer, _, name = path.rpartition("/")
+        if name == "kernel" and isinstance(box, AnalogWeight) and box._placement:
+            layers[layer] = Crossbar(box[...], None, box._placement).with_variables(box._held or {})
+    return layers
 
 
 @contextlib.contextmanager
-def labelled(model: Any) -> Iterator[Any]:
+def labelled(model: PyTree) -> Iterator[PyTree]:
     """Yield the model with layers that know their paths, as Linen's always do."""
     if is_nnx(model):
-        with adapter_of(model).labelled(model):
+        from jaxanalog._src.frontends.nnx.nnx_front_end import NNXFrontEnd  # It imports Flax.
+
+        with NNXFrontEnd().labelled(model):
             yield model
-    elif any(map(_is_tile, jax.tree.leaves(model, is_leaf=_is_tile))):
-        found, labels = tiles.crossbars(model), map(cost_events.Label, crossbars(model))
+    elif _has_tiles(model):
+        front_end = adapter_of(model)
+        tiles = zip(front_end.crossbars(model).items(), crossbars(model), strict=True)
         changed = {
-            path: dataclasses.replace(crossbar, label=next(labels))
-            for path, crossbar in found.items()
+            path: dataclasses.replace(crossbar, label=cost_events.Label(reported_path))
+            for (path, crossbar), reported_path in tiles
         }
-        yield tiles.with_crossbars(model, changed)
+        yield front_end.with_crossbars(model, changed)
     else:
         yield model
 
 
-def unlabelled(tree: Any) -> Any:
-    """Return a result without the labels of any bare tiles in it."""
+def unlabelled(tree: PyTree) -> PyTree:
+    """Return a counted function's result without the labels of any bare tiles in it."""
 
-    def one(node: Any) -> Any:
+    def without_label(node: object) -> object:
         if not _is_tile(node):
             return node
         return dataclasses.replace(node, _own={k: v for k, v in node._own.items() if k != "label"})
 
-    return jax.tree.map(one, tree, is_leaf=_is_tile)
+    return jax.tree.map(without_label, tree, is_leaf=_is_tile)
 
 
 def sizes(crossbar: Crossbar, arrays: tuple[int, ...]) -> dict[str, int]:
-    """Return what a layer takes. `arrays` is that of an optimizer's report, or empty."""
+    """Return the numbers of a layer's tiles, cells, DACs and ADCs, over any stack.
+
+    Args:
+        crossbar: The layer.
+        arrays: The devices of one weight on each array that an optimizer writes. If it is empty,
+            the layer has one array, with the devices of its memory or else a pair.
+    """
     tile, layout = crossbar.placement.tile, crossbar.placement.wide_layout
     if tile.bypass:
         return {}
     layers, arrays = math.prod(crossbar.stack), arrays or (programmed_layer.devices_of(crossbar),)
-    dacs, adcs = cost_events.converters(tile.forward)
+    dac_suffix, adc_suffix = cost_events.converters(tile.forward)
     return {
         "tiles": layers * len(arrays) * layout.tiles,
         "cells": layers * sum(arrays) * layout.n_in * layout.n_out,
-        "dacs" + dacs: layers * layout.n_in * layout.groups * len(layout.outputs.sizes),
-        "adcs" + adcs: layers * layout.n_out * len(layout.inputs.sizes),
+        "dacs" + dac_suffix: layers * layout.n_in * layout.groups * len(layout.outputs.sizes),
+        "adcs" + adc_suffix: layers * layout.n_out * len(layout.inputs.sizes),
     }
