@@ -174,7 +174,7 @@ def _checked_slopes(
     def per_efold(is_moved: np.ndarray) -> np.ndarray:
         steps = (_CHECK_STEP, -_CHECK_STEP)
         up, down = (measured(vector * (1 + step * is_moved))[:, 0] for step in steps)
-        return np.asarray(up - down) / (2 * _CHECK_STEP)
+        return np.asarray((up - down) / (2 * _CHECK_STEP))
 
     slopes = slopes.copy()
     for field in dict.fromkeys(place.field for place in values):
@@ -263,7 +263,7 @@ class Trials:
             return values.get(path, {}).get(design_fields.SECONDS, self.seconds)
 
         times = None if self.seconds is None else seconds
-        return chip_samples.made(model, self.memory, key, number, overridden, times)
+        return chip_samples.made(model, self.memory, key, number, overridden, times)  # type: ignore[arg-type]
 
 
 def _needs_slope(name: str, value: Array) -> Array:

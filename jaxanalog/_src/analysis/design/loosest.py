@@ -122,7 +122,7 @@ def loosest(
     margin = special.stdtrit(chips - 1, (1 + confidence) / 2) * scatter
 
     def values_at(folds: np.ndarray) -> np.ndarray:
-        return np.where(folds >= reach, loose, tight * np.exp(direction * folds))
+        return np.asarray(np.where(folds >= reach, loose, tight * np.exp(direction * folds)))
 
     def assured(folds: np.ndarray) -> float:
         """Return the mean that the confirmation's interval can be expected to reach."""
@@ -215,7 +215,7 @@ def _searched(
             middle = (low + high) / 2
             is_inside = is_kept(np.clip(start + middle, 0, reach))
             low, high = (middle, high) if is_inside else (low, middle)
-        return np.clip(start + low, 0, reach)
+        return np.asarray(np.clip(start + low, 0, reach))
 
     tried = [on_the_edge(reach / 2)]
     for _ in range(rounds if len(reach) > 1 else 0):

@@ -24,7 +24,8 @@ def _sampled(device: Device, key: Array | None, count: int) -> DeviceArrays:
     """Return the fixed parameters of some devices."""
     if isinstance(check_device("device", device), Ideal):
         raise ValueError("device is Ideal, which has no pulses or bounds; use another")
-    return sample(device, _key(key), (checks.integer("devices", count, at_least=1),))
+    fixed: DeviceArrays = sample(device, _key(key), (checks.integer("devices", count, at_least=1),))
+    return fixed
 
 
 def _key(key: Array | None) -> Array:

@@ -24,19 +24,21 @@ def _check_rename(name: str, value: object) -> Callable[[str], str] | Mapping[st
     if callable(value):
         return checks.function(name, value, arguments=("key",))
     example = "a function, or a dict of regular expressions and their replacements"
-    replacements = dict(checks.instance(name, value, kind=Mapping, example=example))
-    for pattern, new in replacements.items():
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name} is {checks.describe(value)}; use {example}")
+    for pattern, new in value.items():
         try:
             re.sub(pattern, new, "")
         except (re.error, TypeError, IndexError) as error:
             raise ValueError(f"{name} has {pattern!r}: {new!r} ({error}); use {example}") from None
-    return replacements
+    return dict(value)
 
 
 def _check_flatten(name: str, value: object) -> dict[str, int]:
     example = "a dict of layers and their inputs' channels, such as {'fc1': 32}"
-    given = checks.instance(name, value, kind=Mapping, example=example).items()
-    return {path: checks.integer(f"{name}[{path!r}]", n, at_least=1) for path, n in given}
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name} is {checks.describe(value)}; use {example}")
+    return {path: checks.integer(f"{name}[{path!r}]", n, at_least=1) for path, n in value.items()}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
