@@ -242,7 +242,7 @@ def load(path: str | os.PathLike[str]) -> Table:
     """
     entries = toml_files.read(checks.path("path", path))
     try:
-        return Table(**entries)
+        return Table(**entries)  # type: ignore[arg-type]  # The table checks each entry.
     except (TypeError, ValueError) as error:
         raise ValueError(f"{path}: {error}") from None
 
