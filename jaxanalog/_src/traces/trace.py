@@ -240,7 +240,7 @@ def rows_of(trace: Trace) -> Rows:
     return trace._rows
 
 
-def indirect_part(trace: Trace) -> Array | None:
+def digital_part(trace: Trace) -> Array | None:
     """Return the gradient that reached a trace's parameter from outside its tiles, if any."""
     return trace._digital
 
