@@ -26,6 +26,7 @@ from jaxanalog._src.cli import (
 )
 from jaxanalog._src.cli.experiment import Experiment
 from jaxanalog._src.cli.training import Comparison, check_fits
+from jaxanalog._src.storage import config_tables
 
 HELP = "train a network beside its digital twin, and test both on chips"
 DESCRIPTION = """\
@@ -256,7 +257,7 @@ def _begin(experiment: Experiment, folder: Path, resume: bool) -> None:
 def _note_pixels(experiment: Experiment, folder: Path) -> None:
     """Keep a `data.pixels` that a resumed run was given, so that its config still repeats it."""
     pixels, stored = experiment.data.pixels, toml_files.read(folder / run_folder.CONFIG)
-    if pixels is not None and stored.get("data", {}).get("pixels") != pixels:
+    if pixels is not None and config_tables.flat(stored).get("data.pixels") != pixels:
         run_folder.write_text(folder / run_folder.CONFIG, config_file.dumps(experiment))
 
 
