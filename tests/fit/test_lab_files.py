@@ -145,6 +145,16 @@ def test_a_unit_survives_the_encodings_that_spreadsheets_use(encoding, name):
     assert_is_the_trace(ja.fit.read_pulses("data.csv"))
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_an_empty_file_gets_its_message_and_no_warning(encoding, caplog):
+    Path("data.csv").write_bytes("".encode(encoding))
+    with refused("data.csv has no rows of numbers"):
+        ja.fit.read_pulses("data.csv")
+    with refused("data.csv has no settings"):
+        ja.fit.load("data.csv")
+    assert not caplog.records
+
+
 def test_a_title_in_an_unknown_encoding_does_no_harm():
     Path("data.csv").write_text(under("試料、七\nPulse,G (uS)", NUMBERS, TRACE), "shift-jis")
     assert_is_the_trace(ja.fit.read_pulses("data.csv"))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tomli_w
 
-from jaxanalog._src.base import checks
+from jaxanalog._src.base import checks, text_files
 
 FORMAT = 1
 """The version of the files that `dumps` writes. A file without a version is of format 1."""
@@ -20,19 +20,16 @@ def dumps(tables: Mapping[str, object]) -> str:
 
 def read(path: Path) -> dict[str, object]:
     """Return a TOML file's tables, without the format's version."""
-    from bs4 import UnicodeDammit
-
     try:
         raw = checks.path("the file", path).read_bytes()
     except OSError as error:
         found = checks.unseen(str(path))
         remedy = f"its name has {found}, so type it again" if found else "name a TOML file"
         raise ValueError(f"{path} cannot be read ({error.strerror}); {remedy}") from None
-    # TOML is UTF-8, but PowerShell's ">" writes UTF-16 with a byte-order mark, which this follows.
-    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "latin-1"])
-    if decoded.original_encoding == "latin-1":
+    text, encoding = text_files.decode(raw)
+    if not encoding.startswith("utf"):  # A wrong code page would change a path without a word.
         raise ValueError(f"{path} is not UTF-8; save it as UTF-8")
-    return loads(decoded.unicode_markup or "", path)
+    return loads(text, path)
 
 
 def loads(text: str, path: Path) -> dict[str, object]:

@@ -1,8 +1,8 @@
 """Fitting a device to readings against pulses.
 
 `ramps` prepares the data, and `curves` fits the mean response of each of the `families`. For the
-preferred family, `candidates` builds devices from `noise_split` and `quantities`, or from
-`measured_steps`, and `device_replay` checks each against the readings.
+preferred family, `candidates` builds devices from `noise_split` and `quantities`, and
+`device_replay` checks each against the readings.
 """
 
 import dataclasses

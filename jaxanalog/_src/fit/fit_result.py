@@ -184,7 +184,8 @@ def load(path: str | os.PathLike[str]) -> Device | Memory:
         )
     ((name, table),) = settings.items()
     try:
-        model: Device | Memory = tables.build(f"{name}.", tables.FAMILIES[name], table, refuse)
+        model = tables.build(f"{name}.", tables.FAMILIES[name], table, refuse)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{path}: {error}") from None
+    assert isinstance(model, Device | Memory)
     return model

@@ -138,7 +138,7 @@ def _sample(count: int) -> np.ndarray:
 
 def _programmed(memory: Measured, targets: np.ndarray) -> Written:
     wanted = jax.numpy.float32(targets)
-    return Written(memory._program(jax.random.key(0), wanted), wanted, jax.random.key(1))
+    return Written(memory.programmed(jax.random.key(0), wanted), wanted, jax.random.key(1))
 
 
 def _set_exactly(g: np.ndarray) -> Written:
@@ -150,4 +150,4 @@ def _set_exactly(g: np.ndarray) -> Written:
 def _read(memory: Measured, written: Written, seconds: np.ndarray, number: int) -> np.ndarray:
     """Return a read of each device at its own time. Reads of another `number` have other noise."""
     key = jax.random.key(2 + number)
-    return np.asarray(memory._drift(key, written, jax.numpy.float32(seconds)), float)
+    return np.asarray(memory.drifted(key, written, jax.numpy.float32(seconds)), float)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from jaxanalog._src.base import checks
+from jaxanalog._src.base import checks, text_files
 from jaxanalog._src.fit.files.read_options import ReadOptions
 
 MAX_BYTES = 200 * 2**20
@@ -55,11 +55,7 @@ def read_grid(path: Path, options: ReadOptions) -> Grid:
 
 def _read_text(path: Path, raw: bytes, options: ReadOptions) -> Grid:
     """Return the cells of CSV, TSV or text columns."""
-    from bs4 import UnicodeDammit
-
-    # Excel saves CSV in Windows-1252, and "Unicode text" in UTF-16 with a byte-order mark.
-    # Latin-1 takes any bytes, so the library never goes on to a statistical guess.
-    text = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252", "latin-1"]).unicode_markup or ""
+    text, _ = text_files.decode(raw)
     if "\0" in text:
         raise ValueError(
             f"{path} is neither text nor a workbook, or is UTF-16 or UTF-32 without a byte-order"
