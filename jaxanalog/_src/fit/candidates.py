@@ -10,9 +10,9 @@ import numpy as np
 from scipy import special
 
 from jaxanalog._src.fit import device_replay, families
-from jaxanalog._src.fit.families import DOWN, HIGH, LOW, SHAPE, UP
 from jaxanalog._src.fit.curves import Curves
 from jaxanalog._src.fit.device_replay import Difference
+from jaxanalog._src.fit.families import DOWN, HIGH, LOW, SHAPE, UP
 from jaxanalog._src.fit.fit_result import Estimate, rounded
 from jaxanalog._src.fit.noise_split import Noise, Residuals
 from jaxanalog._src.fit.quantities import Quantities, bootstrap, unbiased
@@ -150,7 +150,9 @@ def _measured_table(curves: Curves, fitted: Device, read_noise: float) -> StepTa
     return _step_table({name: scale * rows for name, rows in found.items()}, fitted)
 
 
-def _family_table(curves: Curves, fitted: Device, kind: str, noises: Mapping[str, float]) -> StepTable:
+def _family_table(
+    curves: Curves, fitted: Device, kind: str, noises: Mapping[str, float]
+) -> StepTable:
     """Return the table of a fit's mean steps, with normal cycle noise for each direction."""
     table, nodes = curves.best[curves.columns], np.linspace(-1, 1, 2 * _MOST_NODES - 1)
     shapes = families.response(curves.family, table[0, SHAPE:-1], nodes)
