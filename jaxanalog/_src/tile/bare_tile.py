@@ -132,7 +132,9 @@ def backward(key: Array | None, state: TileState, d: ArrayLike, *, training: boo
     rows = rows if crossbar.output_factors is None else rows * crossbar.output_factors[None]
 
     def read(seeds: passes.Seeds, crossbar: Crossbar, d: Array) -> Array:
-        return passes.backward(call, calls.for_errors(seeds, crossbar, d), crossbar, None, d, None)
+        seeds = calls.for_errors(seeds, crossbar, d)
+        errors: Array = passes.backward(call, seeds, crossbar, None, d, None)
+        return errors
 
     z = meshes.automatic(read, seeds, crossbar, rows)
     wires.check_solved(crossbar.tile_in_call.wires, False, z, rows, crossbar.kernel)

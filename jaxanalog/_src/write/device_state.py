@@ -9,6 +9,7 @@ update. During an update, `on_tiles` lays the arrays out by tile and makes each 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import ClassVar, Self, TypeVar
 
@@ -40,6 +41,16 @@ def numbered(name: str, link: int) -> str:
     return f"{name}_{link + 1}" if link else name
 
 
+def _stored_name(place: _Place) -> str:
+    field, key = place
+    return key if isinstance(key, str) else numbered(field, key or 0)
+
+
+@functools.cache  # Each call of a compiled step flattens the state.
+def _in_stored_order(places: tuple[_Place, ...]) -> tuple[_Place, ...]:
+    return tuple(sorted(places, key=_stored_name))
+
+
 @dataclasses.dataclass(frozen=True)
 class FlatlyNamed:
     """The base of pytrees whose fields, and the entries of whose dicts, share one level of names.
@@ -60,23 +71,28 @@ class FlatlyNamed:
         for field in [field for field, value in vars(self).items() if value is None]:
             del vars(self)[field]
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], tuple[_Place, ...]]:
-        found: dict[str, tuple[_Place, object]] = {}
+    def tree_flatten(self) -> tuple[list[object], tuple[_Place, ...]]:
+        children: dict[_Place, object] = {}
         for field, value in vars(self).items():
             if field not in self._DICTS:
-                found[field] = (field, None), value
-                continue
-            for key, entry in value.items():
-                found[key if isinstance(key, str) else numbered(field, key)] = (field, key), entry
-        names = sorted(found)
-        children: list[tuple[object, object]] = [(DictKey(name), found[name][1]) for name in names]
-        return children, tuple(found[name][0] for name in names)
+                children[field, None] = value
+            elif value:
+                for key, entry in value.items():
+                    children[field, key] = entry
+        places = _in_stored_order(tuple(children))
+        return [children[place] for place in places], places
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], tuple[_Place, ...]]:
+        children, places = self.tree_flatten()
+        keys = (DictKey(_stored_name(place)) for place in places)
+        return list(zip(keys, children, strict=True)), places
 
     @classmethod
     def tree_unflatten(cls, places: tuple[_Place, ...], children: Iterable[object]) -> Self:
         state = object.__new__(cls)
         fields = vars(state)
-        fields.update({field: {} for field in cls._DICTS})
+        for field in cls._DICTS:
+            fields[field] = {}
         for (field, key), child in zip(places, children, strict=True):
             if key is None:
                 fields[field] = child
