@@ -326,3 +326,10 @@ def test_loading_imports_no_code(table, tmp_path, monkeypatch):
 def test_bad_input_is_refused(make, message):
     with refused(message):
         make()
+
+
+def test_a_file_may_hold_a_cell(tmp_path):
+    (path := tmp_path / "cell.toml").write_text(
+        "[device]\nkind = 'OneSidedPair'\ndevice = {kind = 'SoftBounds'}"
+    )
+    assert ja.fit.load(path) == ja.cells.OneSidedPair(device=ja.devices.SoftBounds())

@@ -17,6 +17,7 @@ from jaxanalog._src.base.text_table import as_html, as_text, printable
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.storage import config_tables as tables
+from jaxanalog._src.write.cells.cell import Cell
 
 Data = TypeVar("Data")
 Section = tuple[str, ...] | list[list[str]]
@@ -160,8 +161,8 @@ def measurements(
     return data[0]
 
 
-def load(path: str | os.PathLike[str]) -> Device | Memory:
-    """Return the device or the memory in a file that `save` or `jaxanalog fit` wrote.
+def load(path: str | os.PathLike[str]) -> Device | Cell | Memory:
+    """Return the device, cell or memory in a file such as `save` and `jaxanalog fit` write.
 
     No code is imported, and a file that names any is refused.
 
@@ -187,5 +188,5 @@ def load(path: str | os.PathLike[str]) -> Device | Memory:
         model = tables.build(f"{name}.", tables.FAMILIES[name], table, refuse)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{path}: {error}") from None
-    assert isinstance(model, Device | Memory)
+    assert isinstance(model, Device | Cell | Memory)
     return model
