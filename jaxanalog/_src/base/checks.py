@@ -185,10 +185,14 @@ def instance(name: str, value: object, *, kind: object, example: str) -> object:
     return value
 
 
-def function(name: str, value: Function, *, arguments: Sequence[str]) -> Function:
+@overload
+def function(name: str, value: Function, *, arguments: Sequence[str]) -> Function: ...
+@overload
+def function(name: str, value: object, *, arguments: Sequence[str]) -> Callable[..., object]: ...
+def function(name: str, value: object, *, arguments: Sequence[str]) -> object:
     """Return `value` if it can be called with these arguments."""
     try:
-        inspect.signature(value).bind(*arguments)
+        inspect.signature(cast(Callable[..., object], value)).bind(*arguments)
     except ValueError:  # Some built-in functions do not say what they take.
         pass
     except TypeError:

@@ -4,7 +4,8 @@ import abc
 import csv
 import os
 import re
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -22,7 +23,7 @@ class Columns(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def columns(self) -> dict[str, list[Any]]:
+    def columns(self) -> Mapping[str, Sequence[object]]:
         """All columns by name."""
 
     @property

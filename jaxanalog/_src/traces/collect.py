@@ -247,7 +247,7 @@ def _behind_barriers(operands: list[Flow]) -> list[Flow]:
     operands, kinds = list(operands), [replicas.varying(flow.value) for flow in operands]
     for kind in dict.fromkeys(kinds):
         values = {i: flow.value for i, flow in enumerate(operands) if kinds[i] == kind}
-        for i, value in lax.optimization_barrier(values).items():  # type: ignore[no-untyped-call]
+        for i, value in lax.optimization_barrier(values).items():
             operands[i] = Flow(value, operands[i].parts)
     return operands
 

@@ -55,7 +55,7 @@ def offloaded(saving: Saving, rows: Rows | None) -> Rows | None:
 
 def saved_input(x: Array) -> Array:
     """Return `x`, named as the input that an analog product keeps for its backward pass."""
-    return cast(Array, ad_checkpoint.checkpoint_name(x, _INPUT))  # type: ignore[no-untyped-call]
+    return cast(Array, ad_checkpoint.checkpoint_name(x, _INPUT))
 
 
 def checkpointed(saving: Saving, fun: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:

@@ -56,7 +56,7 @@ def bind(eqn: JaxprEqn, operands: Sequence[Array]) -> list[Array]:
     """Return the results of an equation for these operands."""
     primitive = eqn.primitive
     with eqn.ctx.manager:
-        result = primitive.bind(*operands, **primitive.get_bind_params(eqn.params))  # type: ignore[no-untyped-call]
+        result = primitive.bind(*operands, **primitive.get_bind_params(eqn.params))
     return list(result) if primitive.multiple_results else [result]
 
 
@@ -185,7 +185,7 @@ Lanes = tuple[Sequence[Array], int | None]
 
 def _lanes_first(size: int, operands: Sequence[Array], axes: Sequence[int | None]) -> Lanes:
     pairs = zip(operands, axes, strict=True)
-    return [batching.bdim_at_front(operand, axis, size) for operand, axis in pairs], 0  # type: ignore[no-untyped-call]
+    return [batching.bdim_at_front(operand, axis, size) for operand, axis in pairs], 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -207,7 +207,7 @@ class Marker:
     )
 
     def __call__(self, /, *operands: Array, **params: Hashable) -> Array:
-        return cast(Array, _marker_p.bind(*operands, marker=self, **params))  # type: ignore[no-untyped-call]
+        return cast(Array, _marker_p.bind(*operands, marker=self, **params))
 
     def made(self, eqn: JaxprEqn) -> bool:
         """Return whether an equation is one of this marker's."""
@@ -244,8 +244,8 @@ def _batched(
 
 
 _marker_p = core.Primitive("analog_marker")
-_marker_p.def_impl(_first)  # type: ignore[no-untyped-call]
-_marker_p.def_abstract_eval(_first)  # type: ignore[no-untyped-call]
+_marker_p.def_impl(_first)
+_marker_p.def_abstract_eval(_first)
 mlir.register_lowering(_marker_p, lambda context, first, *others, **params: [first])
 ad.primitive_jvps[_marker_p] = lambda primals, tangents, **params: (primals[0], tangents[0])
 batching.fancy_primitive_batchers[_marker_p] = _batched

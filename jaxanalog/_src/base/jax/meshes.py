@@ -45,7 +45,7 @@ def spec_of(array: object) -> Spec:
 
 def partition(spec: Spec) -> PartitionSpec:
     """Return a spec as JAX takes it."""
-    return PartitionSpec(*(names or None for names in spec))  # type: ignore[no-untyped-call]
+    return PartitionSpec(*(names or None for names in spec))
 
 
 def is_split(tree: object) -> bool:
@@ -60,9 +60,9 @@ def placed(a: Array, spec: Spec, mesh: AbstractMesh) -> Array:
         return NamedSharding(mesh, partition(tuple(tuple(n for n in e if n in axes) for e in spec)))
 
     if mesh.explicit_axes:
-        a = jax.sharding.reshard(a, over(mesh.explicit_axes))  # type: ignore[no-untyped-call]
+        a = jax.sharding.reshard(a, over(mesh.explicit_axes))
     elif mesh.auto_axes and isinstance(a, jax.core.Tracer):
-        a = lax.with_sharding_constraint(a, over(mesh.auto_axes))  # type: ignore[no-untyped-call]
+        a = lax.with_sharding_constraint(a, over(mesh.auto_axes))
     return a
 
 
@@ -72,7 +72,7 @@ def moved(a: Array, spec: Spec, mesh: AbstractMesh) -> Array:
     On `Auto` axes a bare constraint would apply to the other uses too, and a split batch would be
     whole from there on.
     """
-    return placed(lax.optimization_barrier(a) if mesh.auto_axes else a, spec, mesh)  # type: ignore[no-untyped-call]
+    return placed(lax.optimization_barrier(a) if mesh.auto_axes else a, spec, mesh)
 
 
 def replicated(tree: T) -> T:
@@ -144,7 +144,7 @@ def automatic(
     def sharding(result: jax.ShapeDtypeStruct) -> NamedSharding:
         return NamedSharding(mesh, partition(placing(result.shape) if placing else ()))
 
-    whole = run(NamedSharding(mesh, PartitionSpec()))  # type: ignore[no-untyped-call]
+    whole = run(NamedSharding(mesh, PartitionSpec()))
     if placing is None:
         return cast(T, whole(*arguments))
     return cast(T, run(jax.tree.map(sharding, whole.trace(*arguments).out_info))(*arguments))

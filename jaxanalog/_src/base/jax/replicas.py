@@ -18,7 +18,7 @@ Axes = tuple[Hashable, ...]
 AxisName = Hashable | tuple[Hashable, ...] | None
 T = TypeVar("T")
 
-declared = jax.make_user_context(None)  # type: ignore[no-untyped-call]
+declared = jax.make_user_context(None)
 """`with declared(axes):` names the axes whose replicas are one chip. jit's caches see it."""
 
 
@@ -113,12 +113,12 @@ def zeros_like(a: jax.ShapeDtypeStruct) -> Array:
 
 def total(tree: T, axes: Axes) -> T:
     """Return each array's sum over the replicas."""
-    return lax.psum(spread(tree, axes), axes) if axes else tree  # type: ignore[no-untyped-call]
+    return lax.psum(spread(tree, axes), axes) if axes else tree
 
 
 def mean(tree: T, axes: Axes) -> T:
     """Return each array's mean over the replicas."""
-    return lax.pmean(spread(tree, axes), axes) if axes else tree  # type: ignore[no-untyped-call]
+    return lax.pmean(spread(tree, axes), axes) if axes else tree
 
 
 def gathered(a: Array, axis: Hashable) -> Array:
@@ -160,7 +160,7 @@ class Batch(NamedTuple):
 
     def largest(self, a: Array) -> Array:
         """Return an array's maximum over the replicas. The array must not be negative."""
-        a = lax.pmax(spread(a, self.known), self.known) if self.known else a  # type: ignore[no-untyped-call]
+        a = lax.pmax(spread(a, self.known), self.known) if self.known else a
         return self._with_equals(jnp.max, a)
 
     def _with_equals(self, reduce: Callable[..., Array], a: Array) -> Array:

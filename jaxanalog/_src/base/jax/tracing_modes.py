@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-differentiating = jax.make_user_context(False)  # type: ignore[no-untyped-call]
+differentiating = jax.make_user_context(False)
 """Whether derivatives are those of the simulated forward pass, with no analog backward pass."""
 
-counting = jax.make_user_context(False)  # type: ignore[no-untyped-call]
+counting = jax.make_user_context(False)
 """Whether reads and writes report what they do."""
 
-outlining = jax.make_user_context(False)  # type: ignore[no-untyped-call]
+outlining = jax.make_user_context(False)
 """Whether an analog product is left out, since only the rest of the program is looked at."""
 
 
