@@ -444,6 +444,10 @@ def test_a_doubt_names_the_file_the_row_and_the_option(content, options, message
         ),
         ({"time (s)": [1, "", 3], "G (uS)": UP[:3]}, "row 3: column 'time .s.' has ''"),
         ({"G (uS)": UP}, "--target-column or --time-column"),
+        (
+            {"Device": ["a", "b", "Total"], "Target (uS)": [5, 9, 14], "G (uS)": [4, 8, 12]},
+            "row 4: 'Total' marks a summary of other rows",
+        ),
     ],
 )
 def test_a_memorys_doubts_do_too(content, message):

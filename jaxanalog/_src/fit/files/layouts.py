@@ -18,6 +18,10 @@ from jaxanalog._src.fit.files.sheet_cells import Grid
 from jaxanalog._src.fit.files.sheet_top import Body, HeaderRow, Top
 from jaxanalog._src.fit.files.sheets import Sheet
 
+
+_SUMMARIES = frozenset(
+    ["total", "grand total", "sum", "mean", "average", "avg", "median", "std", "stdev", "std dev"]
+)
 Source = TypeVar("Source")
 Answer = TypeVar("Answer")
 
@@ -131,6 +135,16 @@ def find(section: Iterable[Layout[Source, Answer]], source: Source) -> Answer | 
     return next(filter(None, (layout.find(source) for layout in section)), None)
 
 
+def _refuse_summary_rows(sheet: Sheet) -> None:
+    """Refuse a spreadsheet's row of totals or means, which would be read as one more device."""
+    for cells in sheet.cells:
+        words = {cell for cell in set(cells) if cell.lower().strip(" :.") in _SUMMARIES}
+        rows = [row for row, cell in enumerate(cells) if cell in words] if words else []
+        if 0 < len(rows) < len(cells):
+            problem = f"{cells[rows[0]]!r} marks a summary of other rows, and no reading"
+            sheet.refuse(rows[0], f"{problem}; delete such rows")
+
+
 def read_sheet(path: Path, options: ReadOptions) -> Sheet:
     """Return a file's table: its rows of data, as columns with the names in its header."""
     grid = sheet_cells.read_grid(path, options)
@@ -152,6 +166,7 @@ def read_sheet(path: Path, options: ReadOptions) -> Sheet:
     names = names + [""] * (len(cells) - len(names))
     numbers = [number for number, _ in body.data]
     sheet = Sheet(path, options, names[: len(cells)], list(cells), numbers, titles, [])
+    _refuse_summary_rows(sheet)
 
     decimal = options.decimal or sheets.decimal_mark(sheet)
     skipped = numbers[-1] - numbers[0] + 1 - len(numbers)
