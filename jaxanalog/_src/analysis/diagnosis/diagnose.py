@@ -80,8 +80,9 @@ def diagnose(
         )
     elif isinstance(model, TileState) and model.device is not None:
         sources.append(write_health.on_devices(crossbars, model, None, None))
+    sources.append(read_health.measured(model, call, data, key))
     rows = {(p, n): Row() for p, c in crossbars.items() for n in range(int(np.prod(c.stack)))}
-    for path, n, entries in itertools.chain(*sources, read_health.measured(model, call, data, key)):
+    for path, n, entries in itertools.chain(*sources):
         rows[path, n] = rows[path, n]._replace(**{k: float(v) for k, v in entries.items()})
     named = {path + f"[{n}]" * bool(crossbars[path].stack): row for (path, n), row in rows.items()}
     return Diagnosis({path: named[path] for path in sorted(named, key=naturally)})

@@ -2,13 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxanalog._src.analysis.diagnosis.write_health import Entries
 from jaxanalog._src.base import prng
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import meshes, taps
@@ -49,7 +50,7 @@ def _observe(
 
 def measured(
     model: PyTree, call: Callable[..., None], data: list[Arguments], key: Array
-) -> Iterator[tuple[str, int, dict[str, float]]]:
+) -> Entries:
     """Run `call(model, key, *batch)` on each batch, and yield the health of the layers' reads.
 
     Each item has the layer's path, its number in its stack, and its entries of a diagnosis's row.

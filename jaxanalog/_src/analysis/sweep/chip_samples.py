@@ -21,7 +21,7 @@ Measure = Callable[[PyTree, Array, Arguments], dict[str, Array]]
 
 
 def checked(
-    name: str, metric: object, model: PyTree, data: PyTree, batch_size: int | None
+    name: str, metric: Callable[..., object], model: PyTree, data: PyTree, batch_size: int | None
 ) -> Arguments:
     """Refuse a metric, a model and data that do not go together. Return the data as JAX arrays."""
     front_end = adapter_of(model)
