@@ -68,7 +68,7 @@ class Interception:
     def flag(self, module: nn.Module) -> None:
         """Flag a module's scope, and those of its attributes. Later submodules inherit it."""
         for scope in (bound.scope for bound in (module, *_children(module)) if bound.scope):
-            scope.flags = FrozenDict({**scope.flags, "jaxanalog": self._flag})  # type: ignore[no-untyped-call]
+            scope.flags = FrozenDict({**scope.flags, "jaxanalog": self._flag})
 
     def on_layer(self, path: str, layer: nn.Module, args: Arguments, kwargs: Keywords) -> Array:
         """Return the output of a layer that has a product. By default the layer runs digitally."""
@@ -115,7 +115,7 @@ class Interception:
             if isinstance(module, nn.RNN) and READS not in module.split_rngs:
                 # The module is a copy that is bound for this call, not the user's own.
                 streams = {**module.split_rngs, READS: True}
-                object.__setattr__(module, "split_rngs", FrozenDict(streams))  # type: ignore[no-untyped-call]
+                object.__setattr__(module, "split_rngs", FrozenDict(streams))
             result = call(*args, **kwargs)
         self.on_module(path, module)
         return result

@@ -202,7 +202,7 @@ def applying(model: nn.Module, *streams: str) -> TracedCall:
 
 def arrays_by_path(tree: Variables) -> dict[str, Array]:
     """Return the arrays of a collection by path, without their boxes."""
-    flat = traverse_util.flatten_dict(unfrozen(tree), sep="/")  # type: ignore[no-untyped-call]
+    flat = traverse_util.flatten_dict(unfrozen(tree), sep="/")
     return {path: leaves[0] for path, value in flat.items() if (leaves := jax.tree.leaves(value))}
 
 

@@ -137,9 +137,9 @@ def with_weights(variables: PyTree, source: Variables) -> PyTree:
     before = crossbars(variables)
     plain = {path: c.unprogrammed for path, c in before.items()}
     checks.instance("source", source, kind=Mapping, example="variables, as init returns them")
-    flat = traverse_util.flatten_dict(unfrozen(with_crossbars(variables, plain)))  # type: ignore[no-untyped-call]
+    flat = traverse_util.flatten_dict(unfrozen(with_crossbars(variables, plain)))
     names = {"/".join(path): path for path in flat}
-    for path, value in traverse_util.flatten_dict(unfrozen(source)).items():  # type: ignore[no-untyped-call]
+    for path, value in traverse_util.flatten_dict(unfrozen(source)).items():
         name = checks.choice("an entry of source", "/".join(path), options=list(names))
         (old, *rest), structure = jax.tree.flatten(flat[names[name]])
         new = jnp.asarray(jax.tree.leaves(value)[0], old.dtype)
@@ -148,7 +148,7 @@ def with_weights(variables: PyTree, source: Variables) -> PyTree:
                 f"{name} has shape {new.shape} in source; use the model's, {old.shape}"
             )
         flat[names[name]] = jax.tree.unflatten(structure, [new, *rest])
-    result = same_kind(variables, traverse_util.unflatten_dict(flat))  # type: ignore[no-untyped-call]
+    result = same_kind(variables, traverse_util.unflatten_dict(flat))
     return with_crossbars(result, rewritten(before, crossbars(result)))
 
 

@@ -155,7 +155,7 @@ class LinenNetwork(Network):
     def with_arrays(self, arrays: Mapping[str, np.ndarray]) -> PyTree:
         result = unfrozen(self.variables)
         for collection in {"params", _STATISTICS} & result.keys():
-            for *outer, name in traverse_util.flatten_dict(result[collection]):  # type: ignore[no-untyped-call]
+            for *outer, name in traverse_util.flatten_dict(result[collection]):
                 if (path := join(joined(outer), name)) in arrays:
                     owner = subtree(result[collection], tuple(outer))
                     (old, *rest), structure = jax.tree.flatten(owner[name])
@@ -248,7 +248,7 @@ def recalibrate_batch_norm(
         with nn.intercept_methods(_on_this_batch):
             rngs = {READS: key}
             _, new = model.apply(variables, *batch, rngs=rngs, mutable=[_STATISTICS], **options)
-        flat = traverse_util.flatten_dict(new[_STATISTICS])  # type: ignore[no-untyped-call]
+        flat = traverse_util.flatten_dict(new[_STATISTICS])
         owners = (path[:-1] for path in flat if path[-1] == "mean")
         return {joined(owner): (flat[*owner, "mean"], flat[*owner, "var"]) for owner in owners}
 

@@ -97,7 +97,7 @@ class NNXFrontEnd(FrontEnd):
 
     def evaluate(self, model: PyTree) -> None:
         for module in graph.outermost_modules(model):
-            module.eval()  # type: ignore[no-untyped-call]
+            module.eval()
 
     def for_inference(self, model: M) -> M:
         model = nnx.clone(model)

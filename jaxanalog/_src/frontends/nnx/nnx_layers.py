@@ -56,7 +56,7 @@ class AnalogLinearGeneral(AnalogLayer, nnx.LinearGeneral):
         self._init_tiles(tile, rngs)
 
     def _measure(self) -> Geometry:
-        batch = tuple(self.batch_axis.values())  # type: ignore[no-untyped-call]
+        batch = tuple(self.batch_axis.values())
         rank, outputs = len(batch) + len(self.in_features), len(self.out_features)
         equation = Equation.general(rank, range(len(batch), rank), range(len(batch)), outputs)
         shape = (*batch, *self.in_features, *self.out_features)

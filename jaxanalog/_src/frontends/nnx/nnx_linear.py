@@ -340,7 +340,7 @@ def check_sizes(in_features: object, out_features: object) -> None:
 def resharded(y: Array, sharding: OutSharding) -> Array:
     """Return a layer's outputs with the `out_sharding` of its call, if there is one."""
     if sharding is not None:
-        y = jax.sharding.reshard(y, sharding)  # type: ignore[no-untyped-call]
+        y = jax.sharding.reshard(y, sharding)
     return y
 
 

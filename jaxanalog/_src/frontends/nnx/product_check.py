@@ -86,7 +86,7 @@ def _watching(kind: type) -> type:
     }
 
     def reduced(self: nnx.Module, protocol: int) -> tuple[object, ...]:
-        return _blank, (kind,), self.__getstate__()  # type: ignore[no-untyped-call]
+        return _blank, (kind,), self.__getstate__()
 
     members = {"__doc__": kind.__doc__, "__reduce_ex__": reduced, "_unwatched": kind}
     return subclass(kind, (kind,), {**methods, **members})
