@@ -1,0 +1,69 @@
+"""The rooms keep to themselves. import-linter checks their order."""
+
+import ast
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import jaxanalog
+
+PACKAGE = Path(jaxanalog.__file__).parent
+SOURCE = {
+    path.relative_to(PACKAGE / "_src"): ast.parse(path.read_text("utf-8"))
+    for path in (PACKAGE / "_src").rglob("*.py")
+}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+def is_self(node):
+    return isinstance(node, ast.Name) and node.id in ("self", "cls")
+
+
+def defined_names(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            yield node.id
+        elif isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+            yield node.attr
+
+
+def used_names(tree):
+    """Names of other objects' attributes, and imported ones. A subclass may use its base's."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and not is_self(node.value):
+            yield node.attr
+        elif isinstance(node, ast.ImportFrom):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.keyword) and node.arg:
+            yield node.arg
+
+
+def test_no_room_reaches_for_the_underscored_names_of_another():
+    rooms = defaultdict(set)
+    for path, tree in SOURCE.items():
+        for name in filter(is_private, defined_names(tree)):
+            rooms[name].add(path.parts[0])
+    assert len(rooms) > 100
+    reached = {
+        f"{path}: {name}"
+        for path, tree in SOURCE.items()
+        for name in used_names(tree)
+        if name in rooms and path.parts[0] not in rooms[name]
+    }
+    assert not sorted(reached)
+
+
+def test_no_two_source_files_have_one_name():
+    counts = Counter(path.name for path in SOURCE if path.name != "__init__.py")
+    assert [name for name, count in counts.items() if count > 1] == []
+
+
+def test_public_modules_only_name_what_they_export():
+    for path in PACKAGE.glob("*.py"):
+        kinds = ast.FunctionDef | ast.ClassDef
+        names = [n.name for n in ast.parse(path.read_text("utf-8")).body if isinstance(n, kinds)]
+        assert set(names) <= {"__getattr__"}, path.name
