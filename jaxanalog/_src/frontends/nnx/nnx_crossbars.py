@@ -1,5 +1,6 @@
 """The graph of an NNX model: its modules, analog layers and weights by path, and copies of it."""
 
+import dataclasses
 from collections.abc import Mapping
 from types import UnionType
 from typing import TypeVar
@@ -18,7 +19,7 @@ from jaxanalog._src.model.conversion.tile_rules import joined, outer_paths
 from jaxanalog._src.model.programming import Crossbars
 from jaxanalog._src.model.reconfiguration import layer_key
 from jaxanalog._src.read.calls import READS
-from jaxanalog._src.read.crossbar.layer_state import TILE_ARRAYS
+from jaxanalog._src.read.crossbar.layer_state import TILE_ARRAYS, Placement
 
 M = TypeVar("M")
 Modules = Mapping[str, nnx.Module]
@@ -48,6 +49,16 @@ def analog_layers(model: PyTree) -> dict[str, AnalogLayer]:
 def crossbars_of(model: PyTree) -> Crossbars:
     """Return the crossbar of each of a model's analog layers by path. There may be none."""
     return {path: layer._crossbar() for path, layer in analog_layers(model).items()}
+
+
+def placed_weights(layer: AnalogLayer) -> tuple[Placement, list[str]]:
+    """Return a layer's placement with any memory, and the names of its parameters on the tiles.
+
+    No array is read, so the layer may be abstract.
+    """
+    memory = layer._programmed.memory if layer._programmed else None
+    placement = dataclasses.replace(layer._placement(), memory=memory)
+    return placement, [layer._KERNEL, "bias"][: 1 + placement.has_bias]
 
 
 def enclosing(path: str, modules: Modules) -> list[str]:

@@ -116,10 +116,6 @@ class NNXFrontEnd(FrontEnd):
 
     # Checkpoints and cost counts also need these of an NNX model.
 
-    def found_layers(self, model: PyTree) -> dict[str, AnalogLayer]:
-        """Return a model's analog layers by path. There may be none."""
-        return graph.analog_layers(model)
-
     def holding(self, model: M, changed: Crossbars) -> M:
         """Return a clone with other crossbars. No array is copied, so they may be abstract."""
         model = nnx.clone(model)

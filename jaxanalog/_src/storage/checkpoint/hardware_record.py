@@ -1,7 +1,6 @@
 """hardware.json: the hardware that a state is on, and how it differs from the saved hardware."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple, TypedDict, cast
 
@@ -109,9 +108,9 @@ def _nnx_layers(
     """Yield an NNX model's analog layers. A shared weight has the one name that it is saved by."""
     from flax import nnx  # Flax is imported only for its own models.
 
-    from jaxanalog._src.frontends.nnx.nnx_front_end import NNXFrontEnd
+    from jaxanalog._src.frontends.nnx.nnx_crossbars import analog_layers, placed_weights
 
-    found = NNXFrontEnd().found_layers(model)
+    found = analog_layers(model)
     shared = [
         [joined((part, *place)) for place in places]
         for places in nnx.find_duplicates(model, only=nnx.Param)
@@ -121,9 +120,8 @@ def _nnx_layers(
         for path, layer in found.items()
     }
     for name, layer in zip(scales, found.values(), strict=True):
-        memory = layer._programmed.memory if layer._programmed else None
-        placement = dataclasses.replace(layer._placement(), memory=memory)
-        names = [f"{name}/{layer._KERNEL}", f"{name}/bias"][: 1 + placement.has_bias]
+        placement, attributes = placed_weights(layer)
+        names = [f"{name}/{attribute}" for attribute in attributes]
         aliases = [next((group for group in shared if one in group), [one]) for one in names]
         scale_ids = {id(scales.get(one.rpartition("/")[0])) for group in aliases for one in group}
         weights = [next((one for one in group if one in leaves), group[0]) for group in aliases]
