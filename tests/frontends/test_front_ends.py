@@ -14,7 +14,7 @@ from support import KEY, assert_close, keys, normal, refused
 
 import jaxanalog as ja
 from jaxanalog._src.frontends import adapters
-from jaxanalog._src.read.crossbar.layer_state import Crossbar, Placement
+from jaxanalog._src.read.crossbar import Crossbar, Placement
 
 PCM, DAY = ja.presets.pcm_memory, 86_400
 W, X = normal(0, 4, 3), normal(1, 5, 4)

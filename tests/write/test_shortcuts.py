@@ -16,8 +16,8 @@ import jaxanalog as ja
 from jaxanalog._src.base import arrays, prng
 from jaxanalog._src.cli.network import max_pool
 from jaxanalog._src.hardware.devices.sampling import sample
-from jaxanalog._src.read.converters import periphery
-from jaxanalog._src.read.line_selection import OUTPUTS
+from jaxanalog._src.read import periphery
+from jaxanalog._src.read.line_reads import OUTPUTS
 from jaxanalog._src.tile.tile_state import crossbar_of
 from jaxanalog._src.write.pulses import engine, pulse_config
 from jaxanalog._src.write.pulses.drives import Batch, LineWrite

@@ -15,7 +15,7 @@ from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.model import calibration, programming, reconfiguration
 from jaxanalog._src.model.conductance_maps import exported, imported
 from jaxanalog._src.model.programming import Crossbars
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
+from jaxanalog._src.read.tile_config import TileConfig
 
 M = TypeVar("M")
 T = TypeVar("T")

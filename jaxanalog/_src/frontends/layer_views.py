@@ -16,8 +16,8 @@ from jaxanalog._src.model import reconfiguration
 from jaxanalog._src.model.conductance_maps import places
 from jaxanalog._src.model.conversion.kernel_placement import digital
 from jaxanalog._src.model.programming import named
-from jaxanalog._src.read.crossbar.layer_state import Crossbar
-from jaxanalog._src.read.crossbar.tile_config import TileConfig, check_tile
+from jaxanalog._src.read.crossbar import Crossbar
+from jaxanalog._src.read.tile_config import TileConfig, check_tile
 
 M = TypeVar("M")
 

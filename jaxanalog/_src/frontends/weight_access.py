@@ -16,9 +16,9 @@ from jaxanalog._src.model import adc_ranges, reconfiguration
 from jaxanalog._src.model.array_placement import beside, like
 from jaxanalog._src.model.conversion.kernel_placement import digital, restarted
 from jaxanalog._src.model.programming import Crossbars, check_programmed, named, rewritten
-from jaxanalog._src.read.crossbar import programmed_layer, weight_scales
-from jaxanalog._src.read.crossbar.layer_state import OVERRIDES, Crossbar
-from jaxanalog._src.read.crossbar.weight_scales import WeightScaling
+from jaxanalog._src.read import passes, programmed_layer, weight_scales
+from jaxanalog._src.read.crossbar import OVERRIDES, Crossbar
+from jaxanalog._src.read.weight_scales import WeightScaling
 
 M = TypeVar("M")
 Weights = dict[str, tuple[Array, Array | None]]
@@ -48,7 +48,7 @@ def get_weights(model: PyTree, *, programmed: bool = False) -> Weights:
 
 def _with_programmed_weights(crossbar: Crossbar) -> Crossbar:
     """Return one programmed layer with the weights that its devices stand for as its kernel."""
-    (w, factor), layout = programmed_layer.weights_in_read(crossbar), crossbar.placement.layout
+    (w, factor), layout = passes.weights_in_read(crossbar), crossbar.placement.layout
     assert factor is not None
     return crossbar.with_matrix(layout.from_tiles(w * layout.spread(factor)))
 

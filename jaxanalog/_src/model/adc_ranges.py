@@ -7,10 +7,10 @@ from jax import Array
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.model.programming import named
-from jaxanalog._src.read.crossbar.layer_state import BEFORE_THE_ADC, Crossbar
+from jaxanalog._src.read.crossbar import BEFORE_THE_ADC, Crossbar
 
 FIELDS = tuple(f"forward.{name}" for name in BEFORE_THE_ADC)
-"""The settings of the periphery that void them."""
+"""The settings of the periphery whose change makes calibrated ADC ranges wrong."""
 
 
 def is_calibrated(crossbar: Crossbar) -> bool:
@@ -20,7 +20,7 @@ def is_calibrated(crossbar: Crossbar) -> bool:
 
 
 def uncalibrated(crossbar: Crossbar) -> Crossbar:
-    """Return the crossbar with the nominal ranges."""
+    """Return the crossbar with each ADC's range at its nominal bound."""
     shares = crossbar.adc_range
     return crossbar if shares is None else replace(crossbar, adc_range=jnp.ones_like(shares))
 
@@ -33,6 +33,7 @@ def carried(path: str, old: Crossbar, new: Crossbar, has_new_inputs: bool = Fals
     if new.adc_range is None or not is_calibrated(old):
         return new
     tile, shares = new.placement.tile, old.adc_range
+    assert shares is not None
     as_before = new.with_tile(tile.replace(weight_scaling=old.placement.tile.weight_scaling))
     if as_before.placement.has_adc_ranges_of(old.placement) and not has_new_inputs:
         ratio = _scales(old) / _scales(new)
@@ -50,7 +51,8 @@ def carried(path: str, old: Crossbar, new: Crossbar, has_new_inputs: bool = Fals
 
 def _scales(crossbar: Crossbar) -> Array:
     """Return the weight scales in force, `[*stack, input tiles, n_out]`."""
-    if crossbar.placement.tile.weight_scaling:
-        return crossbar.over_stack(lambda one: one.scale)
+    scales: Array | None = crossbar.over_stack(lambda one: one.scale)
+    if scales is not None:
+        return scales
     layout = crossbar.placement.layout
     return jnp.ones((*crossbar.stack, len(layout.inputs.sizes), layout.n_out))

@@ -4,7 +4,6 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,19 +11,21 @@ import numpy as np
 from jax import Array
 
 from jaxanalog._src.base import checks
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import meshes, taps
-from jaxanalog._src.model.magnitudes import Magnitudes
+from jaxanalog._src.model.magnitudes import Magnitudes, Tally
 from jaxanalog._src.model.programming import Crossbars, named
-from jaxanalog._src.read.crossbar import passes
-from jaxanalog._src.read.crossbar.layer_state import Crossbar, Observer
+from jaxanalog._src.read import passes
+from jaxanalog._src.read.crossbar import Crossbar, Observer
 
 METHODS = ("max", "quantile", "std")
-Run = Callable[[Crossbars, Callable[..., Any]], Iterable[Any]]
+Tallies = dict[str, Tally]
+Run = Callable[[Crossbars, Callable[..., Tallies]], Iterable[Tallies]]
 """Yields `watch(call, model, *batch)` for each batch, where the model has these crossbars."""
 
 
-def as_batches(batches: Any) -> list[tuple]:
-    """Return each batch as the arguments of a call. An array, or a dict of them, is one."""
+def as_batches(batches: PyTree) -> list[tuple[PyTree, ...]]:
+    """Return each batch as the arguments of a call. An array, or a dict of arrays, is one batch."""
     if hasattr(batches, "shape") or isinstance(batches, Mapping):
         batches = [batches]
     example = "an array, or an iterable of arrays or of tuples of arguments"
@@ -36,7 +37,7 @@ def as_batches(batches: Any) -> list[tuple]:
     return found
 
 
-def call(model: Callable[..., Any], batch: tuple) -> Any:
+def call(model: Callable[..., PyTree], batch: tuple[PyTree, ...]) -> PyTree:
     """Call a model on a batch, which may hold labels by mistake."""
     try:
         return model(*batch)
@@ -50,7 +51,7 @@ def call(model: Callable[..., Any], batch: tuple) -> Any:
 
 
 def _sets(name: str, crossbar: Crossbar) -> np.ndarray:
-    """Return the number of the range that each observed line has."""
+    """Return, for each observed line, which of the ranges `name` it belongs to."""
     layout = crossbar.placement.wide_layout
     tiles = len(layout.inputs.sizes)
     if name == "input_range":
@@ -65,7 +66,7 @@ def _sets(name: str, crossbar: Crossbar) -> np.ndarray:
 def _observe(
     path: str, name: str, number: Array, crossbar: Crossbar, mask: Array | None, x: Array
 ) -> Array:
-    """Tap a layer's values, and return `x`, which must then be used."""
+    """Report a layer's values to the calibration, which sees them only if the result is used."""
 
     def seen(crossbar: Crossbar, mask: Array | None, x: Array) -> tuple[Array, Array]:
         values = x if name == "input_range" else passes.adc_inputs(crossbar, mask, x)
@@ -75,7 +76,10 @@ def _observe(
     return x * taps.tap(path, number, *meshes.automatic(seen, crossbar, mask, x)) if len(x) else x
 
 
-def _calibrated(crossbars: Crossbars, run: Run, name: str, **settings: Any) -> Crossbars:
+def _calibrated(
+    crossbars: Crossbars, run: Run, name: str, method: str, quantile: float, sigmas: float
+) -> Crossbars:
+    """Return the crossbars with the ranges `name` set from one run over the data."""
     found: dict[str, Magnitudes] = {}
     hooked = {}
     for path, crossbar in crossbars.items():
@@ -87,15 +91,17 @@ def _calibrated(crossbars: Crossbars, run: Run, name: str, **settings: Any) -> C
                 if name == "input_range"
                 else sets[-1] + 1
             )
-            found[path] = Magnitudes(math.prod(crossbar.stack), sets, int(size), **settings)
+            found[path] = Magnitudes(
+                math.prod(crossbar.stack), sets, int(size), method, quantile, sigmas
+            )
             hook = functools.partial(_observe, path, name)
         hooked[path] = observed(crossbar, hook)
 
-    def record(tallies: dict[str, Any], path: str, *seen: Array) -> dict[str, Any]:
+    def record(tallies: Tallies, path: str, *seen: Array) -> Tallies:
         return tallies | {path: found[path].tallied(tallies[path], *seen)}
 
     @functools.partial(jax.jit, static_argnums=0)
-    def watch(call: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+    def watch(call: Callable[..., PyTree], *arguments: PyTree) -> Tallies:
         return taps.folded(
             record, {k: one.no_tally() for k, one in found.items()}, call, *arguments
         )
@@ -121,21 +127,23 @@ def observed(crossbar: Crossbar, hook: Callable[..., Array], is_digital: bool = 
     return replace(crossbar, observer=Observer(numbers, functools.partial(hook), is_digital))
 
 
-def _ignore(*arguments: Any) -> Array:
-    """The hook of a layer that has nothing to calibrate. It too is read digitally."""
-    return arguments[-1]
+def _ignore(number: Array, crossbar: Crossbar, mask: Array | None, x: Array) -> Array:
+    """The hook of a layer that has nothing to calibrate, and is read digitally like the others."""
+    return x
 
 
 def with_ranges(name: str, crossbar: Crossbar, ranges: np.ndarray) -> Crossbar:
-    """Store ranges. One that saw nothing but zeros stays as it is."""
+    """Return the crossbar with the calibrated ranges `name`. A range of 0 keeps its old value."""
     old, tile = crossbar.variables[name], crossbar.placement.tile
     if name == "adc_range":
         ranges = ranges[:, _sets(name, crossbar)] / tile.forward.adc_bound
     new = jnp.asarray(ranges.reshape(old.shape), old.dtype)
-    own = {name: jnp.where(new > 0, new, old)}
+    new_arrays = {name: jnp.where(new > 0, new, old)}
     if name == "input_range" and tile.input_range and tile.input_range.warm_up:
-        own["range_count"] = jnp.where(new > 0, tile.input_range.warm_up, crossbar.warm_up_calls)
-    return crossbar.with_variables(own)
+        new_arrays["range_count"] = jnp.where(
+            new > 0, tile.input_range.warm_up, crossbar.warm_up_calls
+        )
+    return crossbar.with_variables(new_arrays)
 
 
 def calibrate(

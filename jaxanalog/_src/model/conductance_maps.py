@@ -3,16 +3,18 @@
 import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from types import EllipsisType
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.layout import Split
 from jaxanalog._src.model.programming import Crossbars, check_programmed
-from jaxanalog._src.read.crossbar import programmed_layer
-from jaxanalog._src.read.crossbar.layer_state import Crossbar
+from jaxanalog._src.read import programmed_layer
+from jaxanalog._src.read.crossbar import Crossbar
+from jaxanalog._src.read.programmed_layer import programming_of
 
 
 def _slices(split: Split, groups: int = 1) -> list[slice]:
@@ -20,8 +22,13 @@ def _slices(split: Split, groups: int = 1) -> list[slice]:
     return [slice(*pair) for pair in itertools.pairwise(ends)]
 
 
-def places(path: str, crossbar: Crossbar, *, by_slice: bool = True) -> Iterator[tuple[str, tuple]]:
-    """Yield each tile's name, and its place in the matrix of all slices, or else of the weights."""
+def places(
+    path: str, crossbar: Crossbar, *, by_slice: bool = True
+) -> Iterator[tuple[str, tuple[EllipsisType, slice, slice]]]:
+    """Yield each tile's name, and its index into the conductances.
+
+    Without `by_slice`, a sliced tile counts as one, and the index is into the weight matrix.
+    """
     placement = crossbar.placement
     layout = placement.wide_layout if by_slice else placement.layout
     rows, columns = _slices(layout.inputs), _slices(layout.outputs, layout.groups)
@@ -39,13 +46,13 @@ def exported(crossbars: Crossbars) -> dict[str, np.ndarray]:
     return {
         name: whole[place].copy()
         for path, crossbar in crossbars.items()
-        for whole in [np.asarray(crossbar.programming.conductances)]
+        for whole in [np.asarray(programming_of(crossbar).conductances)]
         for name, place in places(path, crossbar)
     }
 
 
-def imported(crossbars: Crossbars, given: Mapping[str, Any]) -> Crossbars:
-    """Return the crossbars that have some of these tiles, with their conductances."""
+def imported(crossbars: Crossbars, given: Mapping[str, ArrayLike]) -> Crossbars:
+    """Return the crossbars that own any of the `given` tiles, with those conductances."""
     example = "a dict by tile, as ja.inference.conductances returns"
     checks.instance("conductances", given, kind=Mapping, example=example)
     check_programmed(crossbars, "call program first, which sets the scales that conductances have")
@@ -56,7 +63,7 @@ def imported(crossbars: Crossbars, given: Mapping[str, Any]) -> Crossbars:
     for name in given:
         path, place = known[checks.choice("a tile's name", name, options=list(known))]
         if path not in wholes:
-            wholes[path] = np.array(crossbars[path].programming.conductances)
+            wholes[path] = np.array(programming_of(crossbars[path]).conductances)
         old = wholes[path][place]
         wholes[path][place] = _vetted(name, given[name], old, crossbars[path].memory.g_max)
     return {
@@ -68,7 +75,8 @@ def imported(crossbars: Crossbars, given: Mapping[str, Any]) -> Crossbars:
     }
 
 
-def _vetted(name: str, value: Any, old: np.ndarray, g_max: float) -> np.ndarray:
+def _vetted(name: str, value: ArrayLike, old: np.ndarray, g_max: float) -> np.ndarray:
+    """Return one tile's measured conductances, if their shape and their range are plausible."""
     try:
         g = np.asarray(value).astype(np.float64, casting="same_kind")
     except (TypeError, ValueError):

@@ -1,16 +1,17 @@
-"""Programming crossbars, and letting them drift."""
+"""Programming all of a model's crossbars, and letting them drift."""
 
 from dataclasses import replace
-from typing import Any
 
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxanalog._src.base import checks, prng
 from jaxanalog._src.hardware.memories.memory import Memory, check_memory, check_seconds
-from jaxanalog._src.read.crossbar import programmed_layer, slicing, wires
-from jaxanalog._src.read.crossbar.layer_state import Crossbar
+from jaxanalog._src.read import programmed_layer, slicing, wires
+from jaxanalog._src.read.crossbar import Crossbar
 
 Crossbars = dict[str, Crossbar]
+"""A model's crossbars by their layers' paths. Front ends list and replace them in this form."""
 
 
 def named(path: str) -> str:
@@ -19,7 +20,7 @@ def named(path: str) -> str:
 
 
 def program(crossbars: Crossbars, memory: Memory, key: Array) -> Crossbars:
-    """Program each crossbar anew."""
+    """Return the crossbars programmed into a memory, on the chip that `key` draws."""
     memory, seed = check_memory("memory", memory), prng.seeds(key)
 
     def one(path: str, crossbar: Crossbar) -> Crossbar:
@@ -37,7 +38,7 @@ def program(crossbars: Crossbars, memory: Memory, key: Array) -> Crossbars:
 def rewritten(old: Crossbars, new: Crossbars) -> Crossbars:
     """Return crossbars with new weights, programmed into the devices that the old ones have.
 
-    Those then drift for as long as they had.
+    The new conductances then drift for as long as the old ones had.
     """
 
     def one(path: str, was: Crossbar, crossbar: Crossbar) -> Crossbar:
@@ -72,8 +73,8 @@ def check_programmed(crossbars: Crossbars, remedy: str) -> None:
         programmed_layer.check_current(named(path), crossbar)
 
 
-def drift(crossbars: Crossbars, seconds: Any, key: Array, memory: Memory | None) -> Crossbars:
-    """Bring each crossbar to a time after its programming, which a memory makes anew."""
+def drift(crossbars: Crossbars, seconds: ArrayLike, key: Array, memory: Memory | None) -> Crossbars:
+    """Return the crossbars so many seconds after programming. A `memory` programs them first."""
     if memory is not None:
         check_seconds(check_memory("memory", memory), seconds)
         crossbars = program(crossbars, memory, key)
@@ -81,8 +82,10 @@ def drift(crossbars: Crossbars, seconds: Any, key: Array, memory: Memory | None)
     seed = prng.seeds(key)
 
     def one(path: str, crossbar: Crossbar) -> Crossbar:
-        memory: Any = crossbar.placement.memory
-        if not memory._drifts_from_programming and checks.is_anywhere(
+        memory = crossbar.placement.memory
+        assert memory is not None
+        assert crossbar.programming is not None
+        if not memory.drifts_from_programming and checks.is_anywhere(
             crossbar.programming.is_measured
         ):
             raise ValueError(

@@ -1,27 +1,27 @@
-"""Changing the config of crossbars that exist."""
+"""Changing the config of a model's crossbars, and fitting their arrays to the new one."""
 
 import zlib
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxanalog._src.base import checks, overrides, prng
 from jaxanalog._src.model import adc_ranges
 from jaxanalog._src.model.array_placement import beside
 from jaxanalog._src.model.programming import Crossbars, named
-from jaxanalog._src.read.crossbar.layer_state import Crossbar
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
+from jaxanalog._src.read.crossbar import Crossbar
+from jaxanalog._src.read.tile_config import TileConfig
 
 _RANGES = ("input_range", "range_count")
 _EXAMPLE = "a dict by dotted path, such as {'forward.out_noise': 0.1}"
 
 
 def layer_key(key: Array | None, path: str, purpose: str) -> Array:
-    """Return a key of one layer's own."""
+    """Return the key of the layer at `path` for one purpose, which the error for no key names."""
     if key is None:
         raise ValueError(f"key is None, but {named(path)} now needs {purpose}; pass key=")
     return jax.random.fold_in(checks.key("key", key), zlib.crc32(f"{path}:{purpose}".encode()))
@@ -40,8 +40,8 @@ def redraw(crossbars: Crossbars, key: Array) -> Crossbars:
     }
 
 
-def override(crossbars: Crossbars, values: Mapping[str, Any]) -> Crossbars:
-    """Override continuous fields, in each crossbar that has their effects. Return those."""
+def override(crossbars: Crossbars, values: Mapping[str, ArrayLike]) -> Crossbars:
+    """Override continuous fields, and return those crossbars that have their effects."""
     checks.instance("values", values, kind=Mapping, example=_EXAMPLE)
     changed: Crossbars = {}
     for name, value in values.items():
@@ -60,7 +60,7 @@ def override(crossbars: Crossbars, values: Mapping[str, Any]) -> Crossbars:
 
 
 def check_unbound(path: str, crossbar: Crossbar, name: str) -> None:
-    """Refuse to change a field that a programming has built in."""
+    """Refuse to override a field of the wires, which a layer's programming has built in."""
     if name.startswith("wires.") and crossbar.programming is not None:
         raise ValueError(
             f"{name} cannot change in {named(path)}, which is programmed; change it in the model"
@@ -69,9 +69,9 @@ def check_unbound(path: str, crossbar: Crossbar, name: str) -> None:
 
 
 def configure(
-    crossbars: Crossbars, changes: Mapping[str, Any] | TileConfig, key: Array | None
+    crossbars: Crossbars, changes: Mapping[str, object] | TileConfig, key: Array | None
 ) -> Crossbars:
-    """Change each crossbar's config, and fit what it keeps to the new one."""
+    """Return the crossbars under changed configs, with their arrays fitted to those."""
     if not isinstance(changes, TileConfig):
         checks.instance("changes", changes, kind=Mapping, example=f"a TileConfig, or {_EXAMPLE}")
 
@@ -86,6 +86,7 @@ def configure(
 def _refitted(
     path: str, old: Crossbar, tile: TileConfig, given: tuple[str, ...], key: Array | None
 ) -> Crossbar:
+    """Return one crossbar under the config `tile`. `given` are the fields that the user named."""
     was, new = old.placement.tile, old.with_tile(tile)
     if tile.analog_bias != was.analog_bias:
         raise ValueError(
@@ -121,7 +122,7 @@ def _refitted(
     kept |= {} if has_new_inputs else ranges_for(new, old)
     new = completed(path, Crossbar(new.kernel, new.bias, new.placement).with_variables(kept), key)
     if "input_range.initial" in given and tile.input_range and tile.input_range.warm_up:
-        count = jnp.full_like(new.range_count, tile.input_range.warm_up)
+        count = jnp.full_like(new.warm_up_calls, tile.input_range.warm_up)
         new = replace(new, range_count=count)  # A range that is asked for by name is set.
     return replace(adc_ranges.carried(path, old, new, has_new_inputs), programming=old.programming)
 
@@ -141,7 +142,7 @@ def completed(path: str, crossbar: Crossbar, key: Array | None) -> Crossbar:
 
 
 def ranges_for(new: Crossbar, old: Crossbar) -> dict[str, Array]:
-    """Return what has been learned about a layer's inputs, for other tiles."""
+    """Return the input ranges of `old` and their warm-up counts, fitted to the tiles of `new`."""
     shared = old.variables.keys() & new.placement.array_specs
     kept = {name: old.variables[name] for name in _RANGES if name in shared}
     was, now = old.placement.tile.input_range, new.placement.tile.input_range

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 
 from jaxanalog._src.base.jax import taps, tracing_modes
 from jaxanalog._src.base.layout import Split
-from jaxanalog._src.read.converters.io_config import IO, adc, dac, passes
+from jaxanalog._src.read.io_config import IO, adc, dac, serial_passes
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -114,8 +114,8 @@ def of_reads(
     if repeats is not None:
         again, longest = repeats.sum((0, 3), float), repeats.max((0, 1, 2)).sum(dtype=float)
     attempts = again + 1.0 * groups * rows
-    reads = passes(io) * (2 if io.two_pass else 1)
-    conversions = (passes(io) if io.bit_serial == "digital" else 1) * (
+    reads = serial_passes(io) * (2 if io.two_pass else 1)
+    conversions = (serial_passes(io) if io.bit_serial == "digital" else 1) * (
         1 + (io.two_pass == "digital")
     )
     dacs, adcs = converters(io)

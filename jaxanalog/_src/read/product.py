@@ -1,27 +1,118 @@
-"""The differentiable analog product, which every layer goes through."""
+"""One call of an analog layer: the differentiable product that every front end goes through.
+
+A front end describes the call in a `Caller` and decides nothing itself. `product` chooses the
+seeds, weight noise and input ranges, and runs the two passes under one `jax.custom_vjp`.
+"""
 
 import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
+from jax.typing import ArrayLike, DTypeLike
 
+from jaxanalog._src.base import fingerprints, prng
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import meshes, replicas, tracing_modes
-from jaxanalog._src.read import calls
-from jaxanalog._src.read.calls import Caller
-from jaxanalog._src.read.crossbar import input_ranges, passes, programmed_layer, wires
-from jaxanalog._src.read.crossbar.layer_state import Crossbar
-from jaxanalog._src.read.crossbar.passes import Call, Seeds
+from jaxanalog._src.read import cost_events, input_ranges, passes, programmed_layer, wires
+from jaxanalog._src.read.crossbar import Crossbar
+from jaxanalog._src.read.io_config import is_random
+from jaxanalog._src.read.passes import Call, Seeds
+from jaxanalog._src.read.tile_config import is_perturbed, needs_key
+from jaxanalog._src.traces import row_batches
 from jaxanalog._src.traces.layer_inputs import Inputs, Unfold
 from jaxanalog._src.traces.outer import outer
 from jaxanalog._src.traces.recomputation import saved_input
-from jaxanalog._src.traces.row_batches import dense
 
+READS, WEIGHTS = "noise", "weight_noise"
+"""The names of the two streams of keys: for the reads, and for the weight noise."""
+_fingerprint = cost_events.simulation(fingerprints.of)
 OUTLINE = "analog_outline"
-"""The name of what stands for a product while `_modes.outlining` is on."""
+"""The name of what stands for a product while `tracing_modes.outlining` is on."""
+
+
+class Caller(NamedTuple):
+    """What a front end knows about one call of a layer.
+
+    Attributes:
+        name: What messages call the layer.
+        key: Returns the key of the stream `READS` or `WEIGHTS`, or raises. Both may be the same.
+        training: The mode. With None the layer trains while its kernel is being differentiated.
+        to_evaluate: How the user leaves training mode, for messages.
+        store: Keeps input ranges and their counts, by name. They warm up only if it is given.
+        holds_weight_noise: Whether calls with one key share their weight noise, as the steps of a
+            sequence do. Otherwise other inputs get another draw.
+    """
+
+    name: str
+    key: Callable[[str], Array]
+    training: bool | None
+    to_evaluate: str
+    store: Callable[[dict[str, Array]], None] | None = None
+    holds_weight_noise: bool = True
+
+
+class Weights(NamedTuple):
+    """A layer's parameters, and how they are read.
+
+    Attributes:
+        crossbar: What lies on the tiles.
+        bias: The bias, whether it is analog or not. Flattened, it runs through the columns.
+        dtype: The Flax layer's type of computation.
+        promote_dtype: The Flax layer's function that casts its operands to that type.
+        precision: The precision of the matrix products.
+        caller: The call's mode and keys.
+        mask: A factor on a convolution's kernel.
+        out_dtype: The type of the outputs, if the layer names one.
+    """
+
+    crossbar: Crossbar
+    bias: Array | None
+    dtype: DTypeLike | None
+    promote_dtype: Callable[..., Sequence[Array]]
+    precision: lax.PrecisionLike
+    caller: Caller
+    mask: Array | None = None
+    out_dtype: DTypeLike | None = None
+
+    def apply(self, x: Array, samples: int, unfold: Unfold | None = None) -> Array:
+        """Return `[rows, n_out]` for `[rows, groups, n_in]`, which come from so many samples.
+
+        With `unfold`, `x` is the images whose patches are the rows.
+        """
+        # The types are those of the Flax twin, but the tiles hold the parameters unrounded.
+        crossbar = self.crossbar
+        x, kernel, bias = self.promote_dtype((x, crossbar.kernel, self.bias), dtype=self.dtype)
+        y = product(
+            self.caller,
+            x,
+            crossbar,
+            samples=samples,
+            mask=self.mask,
+            precision=self.precision,
+            unfold=unfold,
+        )
+        y = y.astype(self.out_dtype or jnp.result_type(x, kernel))
+        return y if bias is None or crossbar.placement.has_bias else y + bias.reshape(1, -1)
+
+
+def check_features(shape: tuple[int, ...], features: int | None, spatial_axes: int = 0) -> None:
+    """Refuse inputs with too few axes, or with other than `features` in the last one."""
+    if len(shape) <= spatial_axes or not shape[-1] or features not in (None, shape[-1]):
+        axes = ["...", *["size"] * spatial_axes, str(features or "features")]
+        raise ValueError(f"inputs has shape {shape}; this layer takes [{', '.join(axes)}]")
+
+
+def dense(inputs: ArrayLike, weights: Weights) -> Array:
+    """Apply a dense layer to the last axis."""
+    x = jnp.asarray(inputs)
+    check_features(x.shape, len(weights.crossbar.kernel))
+    y = weights.apply(meshes.merged(x, x.ndim - 1, 0, 1), len(x) if x.ndim > 1 else 1)
+    return meshes.unmerged(y, x, x.ndim - 1)
 
 
 def working_dtype(*arrays: Array) -> jnp.dtype:
@@ -64,10 +155,10 @@ def product(
     Args:
         caller: The call's mode and keys.
         x: Inputs, `[rows, groups, n_in]`, or what `unfold` makes those of.
-        crossbar: What is read.
+        crossbar: The layer that is read.
         samples: The equal parts of the rows that weight noise can tell apart.
         mask: A factor on the kernel as it is read, of its shape.
-        precision: That of the matrix products. None means the highest, never TF32.
+        precision: The precision of the products. None means the highest, never TF32.
         unfold: Makes patches of images. The backward pass and the trace keep the images.
 
     Returns:
@@ -75,12 +166,15 @@ def product(
     """
     if tracing_modes.outlining.value:
         rows = (unfold(x) if unfold else x).astype(working_dtype(x, crossbar.kernel))
-        return checkpoint_name(rows[:, 0, :1].repeat(crossbar.placement.layout.n_out, 1), OUTLINE)
+        outline: Array = rows[:, 0, :1].repeat(crossbar.placement.layout.n_out, 1)
+        outline = checkpoint_name(outline, OUTLINE)
+        return outline
     observer, tile = crossbar.observer, crossbar.tile_in_call
-    is_noisy = calls.draws_weight_noise(caller, crossbar)
-    programmed_layer.check_current(caller.name, crossbar)
-    seeds = calls.seeds(caller, crossbar, x, is_noisy)
-    crossbar = calls.with_ranges(crossbar, x, unfold, caller)
+    is_noisy = draws_weight_noise(caller, crossbar)
+    if crossbar.programming is not None:
+        programmed_layer.check_current(caller.name, crossbar)
+    seeds = call_seeds(caller, crossbar, x, is_noisy)
+    crossbar = with_ranges(crossbar, x, unfold, caller)
     call, crossbar, x = prepared(crossbar, x, is_noisy, samples, precision)
     mask = None if mask is None else jnp.asarray(mask, x.dtype)
     if observer is not None:
@@ -94,7 +188,8 @@ def product(
 
     scaled = functools.partial(_scaled_product, call, unfold)
     y = meshes.automatic(scaled, seeds, x, crossbar, mask, placing=placing)
-    wires.check_solved(tile.wires, True, y, x, crossbar.kernel)
+    if tile.wires:
+        wires.check_solved(tile.wires, True, y, x, crossbar.kernel)
     return y
 
 
@@ -107,7 +202,7 @@ def _scaled_product(
     mask: Array | None,
 ) -> Array:
     if tracing_modes.differentiating.value:
-        y = passes.forward(call, seeds, crossbar, mask, unfold(x) if unfold else x)[0]
+        y: Array = passes.forward(call, seeds, crossbar, mask, unfold(x) if unfold else x)[0]
     else:
         y = _with_analog_backward(call, unfold, seeds, x, crossbar, mask)
     out_scale = crossbar.output_factors
@@ -122,6 +217,7 @@ def _with_analog_backward(
     crossbar: Crossbar,
     mask: Array | None,
 ) -> Array:
+    """Return the product, with the arrays that get gradients passed apart from the rest."""
     rest = replace(crossbar, kernel=None, bias=None, input_range=None)  # type: ignore[arg-type]
     limit = crossbar.input_range
     if limit is not None:
@@ -147,39 +243,168 @@ def _product(
     mask: Array | None,
 ) -> Array:
     crossbar = _joined(rest, kernel, bias, limit)
-    return passes.forward(call, seeds, crossbar, mask, unfold(x) if unfold else x)[0]
+    y: Array = passes.forward(call, seeds, crossbar, mask, unfold(x) if unfold else x)[0]
+    return y
 
 
-def _forward(call: Call, unfold: Unfold | None, *operands: Any) -> tuple:
-    seeds, rest, x, *learned, mask = operands
-    rows = unfold(x) if unfold else x
-    y, clipped = passes.forward(call, seeds, _joined(rest, *learned), mask, rows)  # type: ignore[arg-type]
-    return y, (seeds, rest, saved_input(x), *learned, mask, clipped)
+class _Residuals(NamedTuple):
+    """What the forward pass keeps for the backward pass."""
+
+    seeds: Seeds
+    crossbar: Crossbar
+    x: Array
+    mask: Array | None
+    clipped: Array | None
 
 
-def _backward(call: Call, unfold: Unfold | None, residuals: tuple, d: Array) -> tuple:
-    seeds, rest, x, kernel, bias, stored, mask, clipped = residuals
+def _forward(
+    call: Call,
+    unfold: Unfold | None,
+    seeds: Seeds,
+    rest: Crossbar,
+    x: Array,
+    kernel: Array,
+    bias: Array | None,
+    limit: Array | None,
+    mask: Array | None,
+) -> tuple[Array, _Residuals]:
+    crossbar = _joined(rest, kernel, bias, limit)
+    y, clipped = passes.forward(call, seeds, crossbar, mask, unfold(x) if unfold else x)
+    return y, _Residuals(seeds, crossbar, saved_input(x), mask, clipped)
+
+
+def _backward(
+    call: Call, unfold: Unfold | None, residuals: _Residuals, d: Array
+) -> tuple[Array | None, ...]:
+    """Read the errors backward, and tie the weights' gradients to the rows that make them."""
+    seeds, crossbar, x, mask, clipped = residuals
     if unfold:  # Or XLA would keep the forward pass's patches, and not make them again.
         x, d = lax.optimization_barrier((x, d))
     rows, fold = jax.vjp(getattr(unfold, "to_reverse", unfold or (lambda rows: rows)), x)
-    crossbar, placement = _joined(rest, kernel, bias, stored), rest.placement
-    seeds = calls.for_errors(seeds, crossbar, d)
+    placement, stored = crossbar.placement, crossbar.input_range
+    seeds = seeds_for_errors(seeds, crossbar, d)
     d_rows = passes.backward(call, seeds, crossbar, mask, d, clipped)
     layout, limit = placement.kernel_layout, passes.limits(crossbar)
     inputs, d_bias, d_range, d_mask = Inputs.of(x, limit, unfold, layout), None, None, None
     if limit is not None and placement.is_parameter("input_range"):
         share = 0 if clipped is None else passes.clipped_share(clipped, placement.wide_layout)
-        config: Any = crossbar.tile.input_range
+        config = crossbar.tile.input_range
+        assert config is not None
+        assert stored is not None
         pull, push = input_ranges.gradient(config, limit, rows, d_rows, share, layout)
         d_range = pull + push / call.replicas
         d_range = jnp.where(stored < 0, -d_range, d_range).astype(stored.dtype)
-    if bias is not None:
+    if crossbar.bias is not None:
         ones = Inputs(jnp.ones((*rows.shape[:2], 1), rows.dtype))
         d_bias = outer(ones, d, None, placement.bias_layout, call.precision)
     if mask is not None:
-        d_mask = kernel * dense(inputs.rows(layout, 0), d, None, layout, call.precision)
+        d_mask = crossbar.kernel * row_batches.dense(
+            inputs.rows(layout, 0), d, None, layout, call.precision
+        )
     d_kernel = outer(inputs, d, mask, layout, call.precision)
     return None, None, *fold(d_rows), d_kernel, d_bias, d_range, d_mask
 
 
 _product.defvjp(_forward, _backward)
+
+
+def draws_weight_noise(caller: Caller, crossbar: Crossbar) -> bool:
+    """Return whether a call draws weight noise. A programmed layer cannot train."""
+    if crossbar.programming is None:
+        return is_perturbed(crossbar.tile_in_call, caller.training is not False)
+    if caller.training:
+        raise ValueError(
+            f"{caller.name} is programmed, and is in training mode, but its devices are written"
+            f" once; {caller.to_evaluate}, and train what was passed to program"
+        )
+    return False
+
+
+def _batch(state: PyTree, data: PyTree, crossbar: Crossbar) -> replicas.Batch:
+    """Return the replicas that share `state`, and each have their own part of `data`."""
+    identity = meshes.automatic(fingerprints.of_sample, crossbar.kernel)
+    return replicas.Batch.of(state, data, identity)
+
+
+def with_ranges(
+    crossbar: Crossbar, x: Array, unfold: Unfold | None = None, caller: Caller | None = None
+) -> Crossbar:
+    """Return the crossbar with the input ranges for these inputs, and let the caller's warm up."""
+    config, layout = crossbar.placement.tile.input_range, crossbar.placement.kernel_layout
+    if not (config and config.warm_up and x.size) or crossbar.placement.tile.bypass:
+        return crossbar
+    stored, count = crossbar.input_range, crossbar.warm_up_calls
+    assert stored is not None
+    store = caller.store if caller else None
+    if (
+        crossbar.programming is not None
+        or crossbar.tile_in_call.bypass
+        or crossbar.range_count is None
+    ):
+        store = None
+    batch = _batch(count if store else (stored, count), x, crossbar)
+
+    def measured(
+        x: Array, stored: Array, count: Array, identity: Array, is_warming: Array
+    ) -> tuple[Array, Array, Array]:
+        rows = unfold(x) if unfold else x
+        anchor = stored + identity if store else None  # What is kept has no axis for the lanes.
+        spread = input_ranges.Spread.of(rows, layout, batch._replace(identity=identity), anchor)
+        return input_ranges.in_call(config, stored, count, spread, is_warming)
+
+    is_undecided = store and caller and caller.training is None
+    is_warming = tracing_modes.is_differentiated(crossbar.kernel) if is_undecided else bool(store)
+    limit, *kept = meshes.automatic(measured, x, stored, count, batch.identity, is_warming)
+    if store:
+        store(dict(zip(("input_range", "range_count"), kept, strict=True)))
+    return replace(crossbar, input_range=limit)
+
+
+def call_seeds(caller: Caller, crossbar: Crossbar, x: Array, is_noisy: bool) -> Seeds:
+    """Return the seeds of both passes, for the inputs `x`. `is_noisy` asks for weight noise.
+
+    A transformation can keep a stream's count from getting out, and then its key comes again. So a
+    seed also depends on the weights, and on what is read. Replicas that share a key get reads of
+    their own, and one draw of weight noise for all.
+    """
+    tile, quiet = crossbar.tile_in_call, jnp.zeros(2, jnp.uint32)
+    if not (needs_key(tile) or is_noisy):
+        return Seeds(quiet, quiet, quiet)
+    wanted = {READS: needs_key(tile), WEIGHTS: is_noisy}
+    keys = {stream: caller.key(stream) for stream in wanted if wanted[stream]}
+    batch = _batch(keys, (x, crossbar), crossbar)
+    weights = fingerprints.word(batch.identity, digits=9)
+    inputs = meshes.automatic(_fingerprint, x, batch.number * len(x))
+
+    forward = backward = noise = quiet
+    if needs_key(tile):
+        pair = prng.seeds(keys[READS], 2)
+        forward, backward = (prng.fork(seed, weights, batch.number) for seed in pair)
+        forward = fingerprints.forked(forward, inputs) if is_random(tile.forward) else forward
+        backward = fingerprints.forked(backward, inputs) if is_random(tile.backward) else backward
+    if not (is_noisy and tile.weight_noise):
+        return Seeds(forward, backward, noise)
+    noise = prng.fork(prng.seeds(keys[WEIGHTS]), "weight noise", weights)
+    if not caller.holds_weight_noise:
+        noise = fingerprints.forked(noise, batch.total(inputs))
+    if tile.weight_noise.per_sample:
+        noise = prng.fork(noise, batch.number)
+    is_undecided = caller.training is None and not tile.weight_noise.in_evaluation
+    is_training = tracing_modes.is_differentiated(crossbar.kernel) if is_undecided else None
+    return Seeds(forward, backward, noise, is_training)
+
+
+def seeds_for_errors(seeds: Seeds, crossbar: Crossbar, d: Array) -> Seeds:
+    """Return the seeds with which the backward pass reads the errors `d`."""
+    tile = crossbar.placement.tile
+    if tile.bypass or not is_random(tile.backward):
+        return seeds
+    return seeds._replace(backward=fingerprints.forked(seeds.backward, _fingerprint(d)))
+
+
+def key_for_sequence(key: Array, inputs: Array) -> Array:
+    """Return the key of a draw of weight noise that lasts for the whole sequence `inputs`."""
+    batch = replicas.Batch.of(key, inputs, jnp.float32(0))
+    sums = batch.total(meshes.automatic(_fingerprint, inputs, batch.number * len(inputs)))
+    seeds = jax.vmap(lambda key: fingerprints.forked(prng.seeds(key), sums))(key.ravel())
+    return prng.as_key(seeds).reshape(key.shape)

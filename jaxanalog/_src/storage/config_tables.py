@@ -13,13 +13,13 @@ from jaxanalog._src.base import checks, code_names
 from jaxanalog._src.base.aihwkit_names import among, anywhere
 from jaxanalog._src.base.frozen_config import Config, changed_fields, remedy
 from jaxanalog._src.hardware.memories import conductance_mappings
-from jaxanalog._src.read.converters.io_config import IO
-from jaxanalog._src.read.crossbar.input_ranges import InputRange
-from jaxanalog._src.read.crossbar.slicing import Slicing
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
-from jaxanalog._src.read.crossbar.weight_noise import WeightNoise
-from jaxanalog._src.read.crossbar.weight_scales import WeightScaling
-from jaxanalog._src.read.crossbar.wires import Wires
+from jaxanalog._src.read.input_ranges import InputRange
+from jaxanalog._src.read.io_config import IO
+from jaxanalog._src.read.slicing import Slicing
+from jaxanalog._src.read.tile_config import TileConfig
+from jaxanalog._src.read.weight_noise import WeightNoise
+from jaxanalog._src.read.weight_scales import WeightScaling
+from jaxanalog._src.read.wires import Wires
 from jaxanalog._src.tile import presets
 from jaxanalog._src.write.optim.algorithms.by_name import RULES, name_of
 from jaxanalog._src.write.optim.algorithms.rule import Rule

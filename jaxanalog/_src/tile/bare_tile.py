@@ -10,12 +10,19 @@ from jax.typing import ArrayLike
 from jaxanalog._src.base import checks, prng
 from jaxanalog._src.base.jax import meshes, replicas
 from jaxanalog._src.hardware.devices.device import Device
-from jaxanalog._src.read import calls, cost_events
-from jaxanalog._src.read.calls import Caller
-from jaxanalog._src.read.crossbar import passes, programmed_layer, wires
-from jaxanalog._src.read.crossbar.layer_state import Crossbar, Placement
-from jaxanalog._src.read.crossbar.tile_config import TileConfig, check_tile
-from jaxanalog._src.read.product import prepared, product, working_dtype
+from jaxanalog._src.read import cost_events, passes, programmed_layer, wires
+from jaxanalog._src.read.crossbar import Crossbar, Placement
+from jaxanalog._src.read.product import (
+    Caller,
+    call_seeds,
+    draws_weight_noise,
+    prepared,
+    product,
+    seeds_for_errors,
+    with_ranges,
+    working_dtype,
+)
+from jaxanalog._src.read.tile_config import TileConfig, check_tile
 from jaxanalog._src.tile.tile_state import (
     TileState,
     crossbar_of,
@@ -125,14 +132,14 @@ def backward(key: Array | None, state: TileState, d: ArrayLike, *, training: boo
     """
     d, crossbar = _operand("d", d, state, axis=1), crossbar_of(state)
     caller, rows = _caller(key, training), meshes.merged(d, d.ndim - 1, 1)
-    is_noisy = calls.draws_weight_noise(caller, crossbar)
+    is_noisy = draws_weight_noise(caller, crossbar)
     programmed_layer.check_current(caller.name, crossbar)
-    seeds = calls.seeds(caller, crossbar, rows, is_noisy)
+    seeds = call_seeds(caller, crossbar, rows, is_noisy)
     call, crossbar, rows = prepared(crossbar, rows, is_noisy, _samples(d))
     rows = rows if crossbar.output_factors is None else rows * crossbar.output_factors[None]
 
     def read(seeds: passes.Seeds, crossbar: Crossbar, d: Array) -> Array:
-        seeds = calls.for_errors(seeds, crossbar, d)
+        seeds = seeds_for_errors(seeds, crossbar, d)
         errors: Array = passes.backward(call, seeds, crossbar, None, d, None)
         return errors
 
@@ -220,7 +227,7 @@ def update(
     state, unit = with_stored_scale(state)
     w = state.weights / unit
     x, d = meshes.merged(x, x.ndim - 1, 0, 1), meshes.merged(d, d.ndim - 1, 1)
-    crossbar = calls.with_ranges(crossbar_of(state), x)
+    crossbar = with_ranges(crossbar_of(state), x)
     d = d if crossbar.output_factors is None else d * crossbar.output_factors[None]
     layout, axes = crossbar.placement.layout, replicas.named(axis_name)
 

@@ -15,10 +15,10 @@ from jaxanalog._src.hardware.devices.linear_step import LinearStep
 from jaxanalog._src.hardware.devices.soft_bounds import SoftBounds
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.hardware.memories.pcm import PCM
-from jaxanalog._src.read.converters.io_config import IO
-from jaxanalog._src.read.crossbar.input_ranges import InputRange
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
-from jaxanalog._src.read.crossbar.weight_scales import WeightScaling
+from jaxanalog._src.read.input_ranges import InputRange
+from jaxanalog._src.read.io_config import IO
+from jaxanalog._src.read.tile_config import TileConfig
+from jaxanalog._src.read.weight_scales import WeightScaling
 from jaxanalog._src.write.cells.one_sided import OneSidedPair
 
 # In the order in which `jaxanalog presets` lists them.

@@ -20,14 +20,14 @@ from jax.tree_util import DictKey
 
 from jaxanalog._src.base.arrays import map_arrays
 from jaxanalog._src.base.layout import Layout
-from jaxanalog._src.hardware.devices.device import Own
+from jaxanalog._src.hardware.devices.device import DeviceArrays
 
 T = TypeVar("T")
 
 ONLY = "only"
 """The name of a lone array, and of the device in a cell of one. `ja.probe`'s names leave it out."""
 
-CellParameters = dict[str, Own]
+CellParameters = dict[str, DeviceArrays]
 """The fixed parameters of an array of cells, by the name of each device in the cell."""
 Fixed = dict[str, CellParameters]
 """The fixed parameters of all of a kernel's arrays, by the array's name."""
@@ -114,16 +114,16 @@ class CellState(FlatlyNamed):
             `int32[*leading]`.
     """
 
-    devices: dict[str, Own]
+    devices: dict[str, DeviceArrays]
     turn: Array | None = None
     since_refresh: Array | None = None
 
     _DICTS = ("devices",)
 
-    def __getitem__(self, member: str) -> Own:
+    def __getitem__(self, member: str) -> DeviceArrays:
         return self.devices[member]
 
-    def with_devices(self, changed: Mapping[str, Own]) -> Self:
+    def with_devices(self, changed: Mapping[str, DeviceArrays]) -> Self:
         """Return the state with the entries of some devices replaced."""
         return dataclasses.replace(self, devices={**self.devices, **changed})
 

@@ -14,9 +14,8 @@ import jax
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.frontends.adapters import adapter_of, is_nnx
 from jaxanalog._src.model.programming import Crossbars
-from jaxanalog._src.read import cost_events
-from jaxanalog._src.read.crossbar import programmed_layer
-from jaxanalog._src.read.crossbar.layer_state import Crossbar
+from jaxanalog._src.read import cost_events, programmed_layer
+from jaxanalog._src.read.crossbar import Crossbar
 from jaxanalog._src.tile.tile_state import TileState
 from jaxanalog._src.traces.analog_weight import AnalogWeight
 from jaxanalog._src.traces.paths import parameters

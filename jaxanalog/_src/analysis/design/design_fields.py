@@ -15,10 +15,10 @@ from jaxanalog._src.base import checks, overrides
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.model.programming import Crossbars
 from jaxanalog._src.model.reconfiguration import check_unbound
-from jaxanalog._src.read.converters.io_config import rereads
-from jaxanalog._src.read.crossbar import input_ranges
-from jaxanalog._src.read.crossbar.layer_state import Crossbar
-from jaxanalog._src.read.crossbar.tile_config import TileConfig, is_perturbed
+from jaxanalog._src.read import input_ranges
+from jaxanalog._src.read.crossbar import Crossbar
+from jaxanalog._src.read.io_config import rereads
+from jaxanalog._src.read.tile_config import TileConfig, is_perturbed
 
 SECONDS, INPUT_RANGE = "seconds", "input_range"
 """The two fields that are no setting of a config: the time of drift, and a layer's mean range."""

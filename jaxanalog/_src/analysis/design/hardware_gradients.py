@@ -22,7 +22,7 @@ from jaxanalog._src.base.jax import tracing_modes
 from jaxanalog._src.frontends.adapters import adapter_of
 from jaxanalog._src.hardware.memories.memory import Memory, check_memory
 from jaxanalog._src.model.programming import Crossbars
-from jaxanalog._src.read.converters.io_config import IO, adc, dac, rereads
+from jaxanalog._src.read.io_config import IO, adc, dac, rereads
 
 _ALL = "(all)"
 """The layer of the row that moves a field in every layer at once."""

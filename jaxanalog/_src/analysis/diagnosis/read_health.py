@@ -15,8 +15,8 @@ from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import meshes, taps
 from jaxanalog._src.frontends.adapters import Arguments, adapter_of
 from jaxanalog._src.model.calibration import observed
-from jaxanalog._src.read.crossbar import passes
-from jaxanalog._src.read.crossbar.layer_state import Crossbar
+from jaxanalog._src.read import passes
+from jaxanalog._src.read.crossbar import Crossbar
 
 
 def _sums(seed: Array, crossbar: Crossbar, mask: Array | None, x: Array) -> Array:

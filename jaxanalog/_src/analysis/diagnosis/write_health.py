@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.hardware.devices import physics
-from jaxanalog._src.read.crossbar.layer_state import Crossbar
+from jaxanalog._src.read.crossbar import Crossbar
 from jaxanalog._src.tile.probe.kernel_access import Kernel, Pair, kernels
 from jaxanalog._src.tile.tile_state import TileState
 from jaxanalog._src.traces.row_batches import Rows

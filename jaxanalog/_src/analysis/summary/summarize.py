@@ -16,7 +16,7 @@ from jaxanalog._src.base.text_table import naturally
 from jaxanalog._src.frontends.adapters import network_of
 from jaxanalog._src.model.calibration import observed
 from jaxanalog._src.model.conversion import operation_counts
-from jaxanalog._src.read.crossbar.layer_state import Crossbar
+from jaxanalog._src.read.crossbar import Crossbar
 
 
 def summary(

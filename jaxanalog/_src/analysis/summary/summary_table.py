@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jaxanalog._src.analysis.costs.cost_table import Cost, Estimate, caveat, total_of
 from jaxanalog._src.base.text_table import as_html, as_text
 from jaxanalog._src.hardware.memories.memory import Memory
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
+from jaxanalog._src.read.tile_config import TileConfig
 from jaxanalog._src.tile import presets
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.overrides import is_continuous
 from jaxanalog._src.hardware.memories.memory import Memory, check_seconds
-from jaxanalog._src.read.crossbar.tile_config import TileConfig, is_perturbed
+from jaxanalog._src.read.tile_config import TileConfig, is_perturbed
 
 T = TypeVar("T")
 MEMORY = "memory."

@@ -28,8 +28,8 @@ from jaxanalog._src.frontends.adapters import adapter_of
 from jaxanalog._src.hardware.memories.memory import Memory, check_memory
 from jaxanalog._src.model import adc_ranges, reconfiguration
 from jaxanalog._src.model.programming import Crossbars
-from jaxanalog._src.read.converters.io_config import Converter, adc, dac
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
+from jaxanalog._src.read.io_config import Converter, adc, dac
+from jaxanalog._src.read.tile_config import TileConfig
 
 _COST = "\0"
 """The prefix that tells the name of a cost from the name of a user's metric."""

@@ -18,7 +18,6 @@ from jaxanalog._src.fit.files.sheet_cells import Grid
 from jaxanalog._src.fit.files.sheet_top import Body, HeaderRow, Top
 from jaxanalog._src.fit.files.sheets import Sheet
 
-
 _SUMMARIES = frozenset(
     ["total", "grand total", "sum", "mean", "average", "avg", "median", "std", "stdev", "std dev"]
 )

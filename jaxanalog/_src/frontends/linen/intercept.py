@@ -25,8 +25,8 @@ from jaxanalog._src.frontends.adapters import Arguments, Keywords
 from jaxanalog._src.frontends.linen import lifts
 from jaxanalog._src.frontends.linen.linen_dense import bare_call, digital_call, on_tiles, twin_of
 from jaxanalog._src.frontends.linen.linen_layers import LAYERS
-from jaxanalog._src.read.calls import READS
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
+from jaxanalog._src.read.product import READS
+from jaxanalog._src.read.tile_config import TileConfig
 from jaxanalog._src.traces.analog_weight import is_analog
 
 T = TypeVar("T")

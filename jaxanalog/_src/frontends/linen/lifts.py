@@ -23,7 +23,7 @@ from jaxanalog._src.frontends.linen.linen_crossbars import (
     with_crossbars,
 )
 from jaxanalog._src.model.reconfiguration import layer_key
-from jaxanalog._src.read.calls import READS, WEIGHTS
+from jaxanalog._src.read.product import READS, WEIGHTS
 from jaxanalog._src.traces.analog_weight import AnalogWeight, is_analog
 
 CARRIED = "carried"

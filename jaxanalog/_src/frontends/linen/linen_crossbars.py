@@ -19,7 +19,7 @@ from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.model.programming import Crossbars, rewritten
 from jaxanalog._src.model.reconfiguration import completed
-from jaxanalog._src.read.crossbar.layer_state import ATTACHMENTS, TILE_ARRAYS, Crossbar
+from jaxanalog._src.read.crossbar import ATTACHMENTS, TILE_ARRAYS, Crossbar
 from jaxanalog._src.traces.analog_weight import AnalogWeight
 from jaxanalog._src.traces.paths import content, with_content
 

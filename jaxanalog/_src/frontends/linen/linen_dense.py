@@ -26,15 +26,13 @@ from jaxanalog._src.base.layout import Axes
 from jaxanalog._src.frontends.adapters import Arguments, Keywords
 from jaxanalog._src.frontends.linen.lifts import CARRIED, key_from_outside
 from jaxanalog._src.frontends.linen.linen_crossbars import COLLECTION, REMEDY, UNMARKED
-from jaxanalog._src.read.calls import READS, WEIGHTS, Caller
+from jaxanalog._src.read.convolution import Window, conv, local_conv
 from jaxanalog._src.read.cost_events import Label
-from jaxanalog._src.read.crossbar.layer_state import PROGRAMMING, Crossbar, Placement
-from jaxanalog._src.read.crossbar.tile_config import TileConfig, check_tile, is_perturbed
-from jaxanalog._src.read.layers.conv import conv, local_conv
-from jaxanalog._src.read.layers.dense import Weights, check_features, dense
-from jaxanalog._src.read.layers.einsum import Equation, einsum
-from jaxanalog._src.read.layers.geometry import Geometry
-from jaxanalog._src.read.layers.window import Window
+from jaxanalog._src.read.crossbar import PROGRAMMING, Crossbar, Placement
+from jaxanalog._src.read.einsum import Equation, einsum
+from jaxanalog._src.read.geometry import Geometry
+from jaxanalog._src.read.product import READS, WEIGHTS, Caller, Weights, check_features, dense
+from jaxanalog._src.read.tile_config import TileConfig, check_tile, is_perturbed
 from jaxanalog._src.traces.analog_weight import AnalogWeight, is_analog
 
 

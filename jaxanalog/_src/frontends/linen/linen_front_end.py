@@ -49,9 +49,9 @@ from jaxanalog._src.model.programming import Crossbars
 from jaxanalog._src.model.pytorch import state_dicts
 from jaxanalog._src.model.pytorch.links import Kind, Module
 from jaxanalog._src.model.pytorch.torch_layout import TorchLayout
-from jaxanalog._src.read.calls import READS
-from jaxanalog._src.read.crossbar.layer_state import TILE_ARRAYS
-from jaxanalog._src.read.layers.geometry import Geometry
+from jaxanalog._src.read.crossbar import TILE_ARRAYS
+from jaxanalog._src.read.geometry import Geometry
+from jaxanalog._src.read.product import READS
 from jaxanalog._src.traces.paths import content, with_content
 
 M = TypeVar("M")

@@ -7,8 +7,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxanalog._src.frontends.linen.linen_dense import AnalogDense, check_arguments, on_tiles
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
-from jaxanalog._src.read.layers.window import Window
+from jaxanalog._src.read.convolution import Window
+from jaxanalog._src.read.tile_config import TileConfig
 
 
 class AnalogDenseGeneral(nn.DenseGeneral):

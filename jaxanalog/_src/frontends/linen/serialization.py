@@ -9,7 +9,7 @@ from flax.serialization import from_state_dict, register_serialization_state, to
 from jax.tree_util import keystr
 
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.read.crossbar.layer_state import PROGRAMMING, Programming
+from jaxanalog._src.read.crossbar import PROGRAMMING, Programming
 from jaxanalog._src.traces.analog_weight import AnalogWeight
 from jaxanalog._src.write.device_state import AlgorithmState, CellState, DeviceState, PulseCounts
 from jaxanalog._src.write.optim.hardware_aware import HardwareAwareState

@@ -28,8 +28,8 @@ from jaxanalog._src.model.conversion import kernel_placement
 from jaxanalog._src.model.conversion.subclasses import OWN_PRODUCT, REWRITTEN, UNKNOWN, calls_parent
 from jaxanalog._src.model.conversion.tile_rules import Candidate, Rules, choose, joined
 from jaxanalog._src.model.programming import named
-from jaxanalog._src.read.crossbar.layer_state import Crossbar, Placement
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
+from jaxanalog._src.read.crossbar import Crossbar, Placement
+from jaxanalog._src.read.tile_config import TileConfig
 
 M = TypeVar("M")
 

@@ -18,8 +18,8 @@ from jaxanalog._src.model.array_placement import beside
 from jaxanalog._src.model.conversion.tile_rules import joined, outer_paths
 from jaxanalog._src.model.programming import Crossbars
 from jaxanalog._src.model.reconfiguration import layer_key
-from jaxanalog._src.read.calls import READS
-from jaxanalog._src.read.crossbar.layer_state import TILE_ARRAYS, Placement
+from jaxanalog._src.read.crossbar import TILE_ARRAYS, Placement
+from jaxanalog._src.read.product import READS
 
 M = TypeVar("M")
 Modules = Mapping[str, nnx.Module]

@@ -36,7 +36,7 @@ from jaxanalog._src.model.pytorch import state_dicts
 from jaxanalog._src.model.pytorch.links import Kind, Module
 from jaxanalog._src.model.pytorch.torch_layout import TorchLayout
 from jaxanalog._src.read.cost_events import Label
-from jaxanalog._src.read.crossbar.layer_state import OVERRIDES
+from jaxanalog._src.read.crossbar import OVERRIDES
 
 M = TypeVar("M")
 K = TypeVar("K")

@@ -19,11 +19,10 @@ from jaxanalog._src.frontends.nnx.nnx_linear import (
     resharded,
 )
 from jaxanalog._src.frontends.nnx.variables import Param
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
-from jaxanalog._src.read.layers.conv import conv
-from jaxanalog._src.read.layers.einsum import Equation, einsum
-from jaxanalog._src.read.layers.geometry import Geometry
-from jaxanalog._src.read.layers.window import Window
+from jaxanalog._src.read.convolution import Window, conv
+from jaxanalog._src.read.einsum import Equation, einsum
+from jaxanalog._src.read.geometry import Geometry
+from jaxanalog._src.read.tile_config import TileConfig
 
 _ATTEND = Equation.of("...d,vd->...v", (0, 0))
 

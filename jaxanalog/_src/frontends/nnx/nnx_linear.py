@@ -27,13 +27,12 @@ from jaxanalog._src.frontends.nnx.variables import (
     WeightScale,
     mark,
 )
-from jaxanalog._src.read import calls
+from jaxanalog._src.read import product, programmed_layer
 from jaxanalog._src.read.cost_events import Label
-from jaxanalog._src.read.crossbar import programmed_layer
-from jaxanalog._src.read.crossbar.layer_state import ATTACHMENTS, TILE_ARRAYS, Crossbar, Placement
-from jaxanalog._src.read.crossbar.tile_config import TileConfig, check_tile, is_perturbed, needs_key
-from jaxanalog._src.read.layers.dense import Weights, dense
-from jaxanalog._src.read.layers.geometry import Geometry
+from jaxanalog._src.read.crossbar import ATTACHMENTS, TILE_ARRAYS, Crossbar, Placement
+from jaxanalog._src.read.geometry import Geometry
+from jaxanalog._src.read.product import Weights, dense
+from jaxanalog._src.read.tile_config import TileConfig, check_tile, is_perturbed, needs_key
 
 OutSharding = NamedSharding | PartitionSpec | None
 
@@ -81,13 +80,13 @@ def needs_rngs(tile: TileConfig) -> bool:
 def noise_source(rngs: nnx.Rngs | None) -> nnx.RngStream:
     """Return the user's stream that noise comes from: "noise", or else the default one."""
     checks.optional(checks.instance)("rngs", rngs, kind=nnx.Rngs, example="nnx.Rngs(0)")
-    for name in (calls.READS, "default"):
+    for name in (product.READS, "default"):
         if rngs is not None and name in rngs:
             stream: nnx.RngStream = rngs[name]
             return stream
     raise ValueError(
-        f"a noisy tile needs the RNG stream {calls.READS!r} or a default one;"
-        f" pass rngs=nnx.Rngs(0) or nnx.Rngs(params=0, {calls.READS}=1)"
+        f"a noisy tile needs the RNG stream {product.READS!r} or a default one;"
+        f" pass rngs=nnx.Rngs(0) or nnx.Rngs(params=0, {product.READS}=1)"
     )
 
 
@@ -95,11 +94,11 @@ def _new_stream(rngs: nnx.Rngs) -> Stream:
     """Return the stream of a layer that is being built."""
     source = noise_source(rngs)
     if source is not rngs.params:
-        return Stream(source(), tag=calls.READS)
+        return Stream(source(), tag=product.READS)
     # Drawing a key would give later layers other initial weights than in the digital twin.
     # The count is new for each layer, since its kernel has just drawn from the stream.
     aside = jax.random.fold_in(source.key[...], 2**32 - 1)
-    return Stream(jax.random.fold_in(aside, source.count[...]), tag=calls.READS)
+    return Stream(jax.random.fold_in(aside, source.count[...]), tag=product.READS)
 
 
 class AnalogLayer(nnx.Module):
@@ -256,17 +255,17 @@ class AnalogLayer(nnx.Module):
             getattr(self, "preferred_element_type", None),
         )
 
-    def _caller(self, rngs: nnx.Rngs | None) -> calls.Caller:
+    def _caller(self, rngs: nnx.Rngs | None) -> product.Caller:
         """Return the mode and the keys of one call, which draws at most one key from the stream."""
         sequence_key: nnx.Variable[Array] | None = vars(self).get("_sequence_key")
         call_key = functools.cache(lambda: self._next_key(rngs))
 
         def key(stream: str) -> Array:
-            if stream == calls.WEIGHTS and sequence_key is not None:
+            if stream == product.WEIGHTS and sequence_key is not None:
                 return sequence_key[...]
             return call_key()
 
-        return calls.Caller(
+        return product.Caller(
             type(self).__name__,
             key,
             training=None if self.deterministic is None else not self.deterministic,
@@ -314,11 +313,11 @@ class AnalogLayer(nnx.Module):
         if (
             self.noise_rngs is None
             or "_sequence_key" in vars(self)
-            or not calls.draws_weight_noise(self._caller(None), self._crossbar())
+            or not product.draws_weight_noise(self._caller(None), self._crossbar())
         ):
             yield
             return
-        self._sequence_key = TileVariable(calls.for_sequence(self.noise_rngs.keys(), inputs))
+        self._sequence_key = TileVariable(product.key_for_sequence(self.noise_rngs.keys(), inputs))
         try:
             yield
         finally:

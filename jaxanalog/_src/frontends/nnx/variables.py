@@ -7,7 +7,7 @@ from jax import Array
 from jaxanalog._src.base import call_stack, checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.frontends.nnx.class_swaps import analog_class, become, digital_class
-from jaxanalog._src.read.crossbar.layer_state import Placement
+from jaxanalog._src.read.crossbar import Placement
 from jaxanalog._src.write.optim.hardware_aware import HardwareAwareState
 from jaxanalog._src.write.optim.pulsed_state import PulsedState
 

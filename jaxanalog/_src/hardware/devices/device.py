@@ -17,7 +17,6 @@ DeviceArrays = dict[str, Array]
 
 It is a dict because a family of devices, a user's too, adds names of its own.
 """
-Own = DeviceArrays
 
 Shortcut = Literal["constant", "linear", "smooth"]
 

@@ -37,12 +37,6 @@ class Mapping(Config, abc.ABC):
     def _check_range(self, low: float, high: float) -> None:
         """Raise if the mapping would program conductances outside a memory's range."""
 
-    def _encode(self, w: Array, low: float, high: float) -> Array:
-        return self.encode(w, low, high)
-
-    def _decode(self, g: Array, low: float, high: float) -> Array:
-        return self.decode(g, low, high)
-
 
 _Conductances = TypeVar("_Conductances", Array, NDArray[np.float64])
 

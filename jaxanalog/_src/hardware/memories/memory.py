@@ -182,16 +182,6 @@ class Memory(Config, abc.ABC):
                 shown[field.name] = value
         return shown
 
-    def _program(self, key: Array, target: Array) -> Array:
-        return self.programmed(key, target)
-
-    def _drift(self, key: Array, written: Written, seconds: Array) -> Array:
-        return self.drifted(key, written, seconds)
-
-    _with_stuck = with_stuck_devices
-    _times = property(lambda self: self.time_range)
-    _drifts_from_programming = property(lambda self: self.drifts_from_programming)
-
 
 def _check_user_memory(memory: Memory) -> None:
     """Raise unless a memory of a user's class can be compiled, and keeps its arrays' shapes."""

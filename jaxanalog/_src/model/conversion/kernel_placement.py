@@ -6,9 +6,9 @@ from jaxanalog._src.base import checks
 from jaxanalog._src.model.array_placement import like
 from jaxanalog._src.model.programming import named
 from jaxanalog._src.model.reconfiguration import completed, ranges_for
-from jaxanalog._src.read.crossbar.layer_state import Crossbar
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
-from jaxanalog._src.read.layers.geometry import Geometry
+from jaxanalog._src.read.crossbar import Crossbar
+from jaxanalog._src.read.geometry import Geometry
+from jaxanalog._src.read.tile_config import TileConfig
 
 
 def _check_stack(path: str, geometry: Geometry, kernel: Array) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.model.programming import named
-from jaxanalog._src.read.crossbar.tile_config import TileConfig, check_tile
+from jaxanalog._src.read.tile_config import TileConfig, check_tile
 
 Selector = str | type
 Rules = Sequence[tuple[Selector, TileConfig | None]] | Mapping[Selector, TileConfig | None]

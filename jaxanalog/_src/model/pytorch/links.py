@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from jaxanalog._src.base.layout import Axes
-from jaxanalog._src.read.layers.geometry import Geometry
+from jaxanalog._src.read.geometry import Geometry
 
 Kind = Literal[
     "dense",

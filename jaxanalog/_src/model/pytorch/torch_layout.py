@@ -9,7 +9,7 @@ from jaxanalog._src.base import checks
 from jaxanalog._src.base.frozen_config import Config, setting
 from jaxanalog._src.model.programming import named
 from jaxanalog._src.model.pytorch.links import Module, matrix_shape
-from jaxanalog._src.read.layers.window import Window
+from jaxanalog._src.read.convolution import Window
 
 
 def _check_patterns(name: str, value: object) -> tuple[str, ...]:

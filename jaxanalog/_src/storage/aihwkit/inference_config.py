@@ -15,9 +15,9 @@ from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.hardware.memories.pcm import PCM, DriftTable
 from jaxanalog._src.hardware.memories.state_independent import StateIndependent
 from jaxanalog._src.hardware.memories.wan import WanReRAM
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
-from jaxanalog._src.read.crossbar.weight_noise import WeightNoise
-from jaxanalog._src.read.crossbar.weight_scales import WeightScaling
+from jaxanalog._src.read.tile_config import TileConfig
+from jaxanalog._src.read.weight_noise import WeightNoise
+from jaxanalog._src.read.weight_scales import WeightScaling
 from jaxanalog._src.storage.aihwkit.section import Section, Settings
 from jaxanalog._src.write.optim.hardware_aware import Constraints
 

@@ -3,10 +3,10 @@
 import math
 
 from jaxanalog._src.hardware.devices.device import Device
-from jaxanalog._src.read.converters.io_config import IO, rereads
-from jaxanalog._src.read.crossbar.input_ranges import InputRange
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
-from jaxanalog._src.read.crossbar.weight_scales import WeightScaling
+from jaxanalog._src.read.input_ranges import InputRange
+from jaxanalog._src.read.io_config import IO, rereads
+from jaxanalog._src.read.tile_config import TileConfig
+from jaxanalog._src.read.weight_scales import WeightScaling
 from jaxanalog._src.storage.aihwkit.section import Section, Settings
 from jaxanalog._src.write.cells.cell import Cell
 from jaxanalog._src.write.pulses.pulse_config import WITHOUT_PULSES, Pulses

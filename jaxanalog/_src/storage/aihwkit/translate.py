@@ -10,7 +10,7 @@ import optax
 from jaxanalog._src.base import checks
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.hardware.memories.memory import Memory
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
+from jaxanalog._src.read.tile_config import TileConfig
 from jaxanalog._src.storage.aihwkit.compounds import ALGORITHMS, CELLS, make_rule
 from jaxanalog._src.storage.aihwkit.defaults import DEFAULTS, Fields
 from jaxanalog._src.storage.aihwkit.inference_config import make_inference

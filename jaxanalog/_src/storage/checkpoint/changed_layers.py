@@ -12,7 +12,7 @@ from jaxanalog._src.base.jax import meshes
 from jaxanalog._src.frontends.adapters import adapter_of, is_nnx
 from jaxanalog._src.model import reconfiguration
 from jaxanalog._src.model.conversion import kernel_placement
-from jaxanalog._src.read.crossbar.layer_state import (
+from jaxanalog._src.read.crossbar import (
     ATTACHMENTS,
     OVERRIDES,
     PROGRAMMING,

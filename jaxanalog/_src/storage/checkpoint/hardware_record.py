@@ -15,8 +15,8 @@ from jaxanalog._src.frontends.adapters import is_nnx
 from jaxanalog._src.hardware.devices.ideal import Ideal
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.model.conversion.tile_rules import joined
-from jaxanalog._src.read.crossbar.layer_state import Placement
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
+from jaxanalog._src.read.crossbar import Placement
+from jaxanalog._src.read.tile_config import TileConfig
 from jaxanalog._src.storage import config_tables
 from jaxanalog._src.storage.checkpoint import leaf_names, own_code
 from jaxanalog._src.storage.checkpoint.folders import HardwareFile

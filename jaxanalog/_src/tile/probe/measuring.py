@@ -14,13 +14,12 @@ from jaxanalog._src.base import checks, prng
 from jaxanalog._src.base.arrays import choose
 from jaxanalog._src.base.jax import loops, meshes
 from jaxanalog._src.base.layout import Layout
-from jaxanalog._src.read.converters.io_config import IO, is_varied
-from jaxanalog._src.read.converters.line_reads import read_lines
-from jaxanalog._src.read.crossbar.layer_state import Placement
-from jaxanalog._src.read.crossbar.programmed_layer import weights_in_read
-from jaxanalog._src.read.crossbar.tile_config import TileConfig, check_tile
-from jaxanalog._src.read.crossbar.weight_scales import by_weight
-from jaxanalog._src.read.line_selection import INPUTS, Selection
+from jaxanalog._src.read.crossbar import Placement
+from jaxanalog._src.read.io_config import IO, is_varied
+from jaxanalog._src.read.line_reads import INPUTS, Selection, read_lines
+from jaxanalog._src.read.passes import weights_in_read
+from jaxanalog._src.read.tile_config import TileConfig, check_tile
+from jaxanalog._src.read.weight_scales import by_weight
 from jaxanalog._src.tile.probe.kernel_access import Owner, Pair, kernel_at, shaped, with_kernels
 from jaxanalog._src.tile.tile_state import TileState, crossbar_of
 from jaxanalog._src.traces.paths import content, parameters

@@ -14,7 +14,7 @@ from jaxanalog._src.base.arrays import choose
 from jaxanalog._src.base.frozen_config import Config
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.hardware.devices import physics
-from jaxanalog._src.hardware.devices.device import Device, Own
+from jaxanalog._src.hardware.devices.device import Device, DeviceArrays
 from jaxanalog._src.hardware.devices.sampling import sample
 from jaxanalog._src.write.device_state import ONLY, CellParameters, CellState
 from jaxanalog._src.write.pulses.drives import Drive
@@ -147,7 +147,7 @@ class Cell(Config, abc.ABC):
 
     def _each(
         self,
-        change: Callable[[Array, Device, Own, Own, *Extra], Own],
+        change: Callable[[Array, Device, DeviceArrays, DeviceArrays, *Extra], DeviceArrays],
         seed: Array,
         fixed: CellParameters,
         state: CellState,
@@ -162,7 +162,7 @@ class Cell(Config, abc.ABC):
 
     def _each_numbered(
         self,
-        change: Callable[[Array, Device, Own, Own, Array | int], Own],
+        change: Callable[[Array, Device, DeviceArrays, DeviceArrays, Array | int], DeviceArrays],
         seed: Array,
         fixed: CellParameters,
         state: CellState,
@@ -173,7 +173,9 @@ class Cell(Config, abc.ABC):
         """
         names, devices = list(self.members), [device for device, _ in self.members.values()]
 
-        def one(device: Device, parameters: Own, state: Own, number: Array | int) -> Own:
+        def one(
+            device: Device, parameters: DeviceArrays, state: DeviceArrays, number: Array | int
+        ) -> DeviceArrays:
             return change(prng.fork(seed, number), device, parameters, state, number)
 
         if len(set(devices)) > 1:

@@ -11,11 +11,10 @@ from jaxanalog._src.base.arrays import choose, when
 from jaxanalog._src.base.frozen_config import required, setting
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.hardware.devices import physics
-from jaxanalog._src.hardware.devices.device import Device, Own, check_device
+from jaxanalog._src.hardware.devices.device import Device, DeviceArrays, check_device
 from jaxanalog._src.hardware.devices.ideal import Ideal
-from jaxanalog._src.read.converters.io_config import IO, VARIATIONS, check_io
-from jaxanalog._src.read.converters.line_reads import read_lines
-from jaxanalog._src.read.line_selection import INPUTS, Selection
+from jaxanalog._src.read.io_config import IO, VARIATIONS, check_io
+from jaxanalog._src.read.line_reads import INPUTS, Selection, read_lines
 from jaxanalog._src.write.cells.cell import Cell
 from jaxanalog._src.write.device_state import CellParameters, CellState, counter
 from jaxanalog._src.write.pulses.drives import Drive, Gate, LineWrite
@@ -116,8 +115,12 @@ class OneSidedPair(Cell):
         self, seed: Array, fixed: CellParameters, state: CellState, drive: Drive
     ) -> CellState:
         def write(
-            seed: Array, device: Device, parameters: Own, state: Own, number: Array | int
-        ) -> Own:
+            seed: Array,
+            device: Device,
+            parameters: DeviceArrays,
+            state: DeviceArrays,
+            number: Array | int,
+        ) -> DeviceArrays:
             return send(
                 seed, device, parameters, state, drive, self.nominal_step, self._gate(number)
             )
@@ -158,8 +161,12 @@ class OneSidedPair(Cell):
         is_full &= layout.to_tiles(jnp.ones(layout.shape, bool))
 
         def write(
-            seed: Array, device: Device, parameters: Own, state: Own, number: Array | int
-        ) -> Own:
+            seed: Array,
+            device: Device,
+            parameters: DeviceArrays,
+            state: DeviceArrays,
+            number: Array | int,
+        ) -> DeviceArrays:
             empty = physics.reset(prng.fork(seed, "reset"), device, parameters, state)
             is_written = is_full & ((plus > minus) == (number == 0))
             values = jnp.where(is_written, plus - minus, 0)

@@ -9,7 +9,7 @@ from jax import Array
 from jaxanalog._src.base import checks, prng
 from jaxanalog._src.base.frozen_config import required, setting
 from jaxanalog._src.base.layout import Layout
-from jaxanalog._src.hardware.devices.device import Device, Own, check_device
+from jaxanalog._src.hardware.devices.device import Device, DeviceArrays, check_device
 from jaxanalog._src.hardware.devices.physics import apparent
 from jaxanalog._src.write.cells.cell import Cell
 from jaxanalog._src.write.device_state import CellParameters, CellState, counter
@@ -148,8 +148,12 @@ class Parallel(_OneWritten):
             chosen = jnp.int32(count * prng.uniform(prng.fork(drive.seed, "pick"), tile, turn))
 
         def write(
-            seed: Array, device: Device, parameters: Own, state: Own, number: Array | int
-        ) -> Own:
+            seed: Array,
+            device: Device,
+            parameters: DeviceArrays,
+            state: DeviceArrays,
+            number: Array | int,
+        ) -> DeviceArrays:
             routed = drive if self.choice == "all" else drive.times(chosen == number)
             return send(seed, device, parameters, state, routed, self.nominal_step)
 

@@ -11,9 +11,9 @@ from jax import Array
 
 from jaxanalog._src.base.arrays import PyTree, is_float, is_key
 from jaxanalog._src.base.jax import meshes
-from jaxanalog._src.read.crossbar.layer_state import Crossbar, Placement
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
-from jaxanalog._src.read.crossbar.weight_scales import by_weight
+from jaxanalog._src.read.crossbar import Crossbar, Placement
+from jaxanalog._src.read.tile_config import TileConfig
+from jaxanalog._src.read.weight_scales import by_weight
 from jaxanalog._src.traces.analog_weight import is_analog
 from jaxanalog._src.traces.applied_change import Change
 from jaxanalog._src.traces.paths import (

@@ -13,9 +13,9 @@ from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.frozen_config import Config, setting
 from jaxanalog._src.base.layout import Layout
-from jaxanalog._src.read.crossbar import weight_scales
-from jaxanalog._src.read.crossbar.layer_state import Crossbar
-from jaxanalog._src.read.crossbar.weight_scales import WeightScaling
+from jaxanalog._src.read import weight_scales
+from jaxanalog._src.read.crossbar import Crossbar
+from jaxanalog._src.read.weight_scales import WeightScaling
 from jaxanalog._src.traces import gradient_trees
 from jaxanalog._src.traces.paths import content, parameters
 from jaxanalog._src.write.optim.analog_parameters import (

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxanalog._src.base import prng
 from jaxanalog._src.base.arrays import abs_max
 from jaxanalog._src.base.layout import Layout
-from jaxanalog._src.read.line_selection import INPUTS
+from jaxanalog._src.read.line_reads import INPUTS
 from jaxanalog._src.write.pulses.pulse_config import Pulses
 
 

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxanalog._src.base import checks, prng
 from jaxanalog._src.base.frozen_config import setting
 from jaxanalog._src.hardware.devices.device import Device
-from jaxanalog._src.read.line_selection import across
+from jaxanalog._src.read.line_reads import across
 from jaxanalog._src.write.cells.cell import Cell
 from jaxanalog._src.write.device_state import AlgorithmState, Fixed
 from jaxanalog._src.write.optim.algorithms.segments import Transfer

@@ -22,7 +22,7 @@ from jaxanalog._src.base.frozen_config import Config, required, setting
 from jaxanalog._src.base.jax import replicas
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.hardware.devices import physics
-from jaxanalog._src.hardware.devices.device import Device, Own
+from jaxanalog._src.hardware.devices.device import Device, DeviceArrays
 from jaxanalog._src.hardware.devices.ideal import Ideal
 from jaxanalog._src.read import cost_events
 from jaxanalog._src.traces.row_batches import Rows
@@ -274,7 +274,7 @@ class Rule(Config, abc.ABC):
     def _with_bounds_in_force(self, fixed: Fixed) -> Fixed:
         """Return the fixed parameters, with no bounds on arrays written in floating point."""
 
-        def unbounded(parameters: Own) -> Own:
+        def unbounded(parameters: DeviceArrays) -> DeviceArrays:
             infinite = jnp.full_like(parameters["w_max"], jnp.inf)
             return parameters | {"w_min": -infinite, "w_max": infinite}
 
@@ -286,7 +286,7 @@ class Rule(Config, abc.ABC):
 
     def each_device(
         self,
-        change: Callable[[Array, Device, Own, Own, *Extra], Own],
+        change: Callable[[Array, Device, DeviceArrays, DeviceArrays, *Extra], DeviceArrays],
         seed: Array,
         fixed: Fixed,
         state: AlgorithmState,

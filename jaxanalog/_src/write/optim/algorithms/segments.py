@@ -19,9 +19,16 @@ from jaxanalog._src.base import prng
 from jaxanalog._src.base.arrays import when
 from jaxanalog._src.base.jax import loops
 from jaxanalog._src.base.layout import Layout
-from jaxanalog._src.read.converters.io_config import couples_lines
-from jaxanalog._src.read.converters.line_reads import read_lines
-from jaxanalog._src.read.line_selection import INPUTS, Selection, across, sizes_of, split_of, spread
+from jaxanalog._src.read.io_config import couples_lines
+from jaxanalog._src.read.line_reads import (
+    INPUTS,
+    Selection,
+    across,
+    read_lines,
+    sizes_of,
+    split_of,
+    spread,
+)
 from jaxanalog._src.write.device_state import AlgorithmState, Fixed
 from jaxanalog._src.write.pulses.drives import Batch, LineWrite
 

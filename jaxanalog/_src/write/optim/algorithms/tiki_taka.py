@@ -10,7 +10,7 @@ from jaxanalog._src.base.arrays import choose
 from jaxanalog._src.base.frozen_config import setting
 from jaxanalog._src.hardware.devices import physics
 from jaxanalog._src.hardware.devices.device import Device
-from jaxanalog._src.read.line_selection import across
+from jaxanalog._src.read.line_reads import across
 from jaxanalog._src.write.cells.cell import Cell
 from jaxanalog._src.write.device_state import AlgorithmState, Fixed
 from jaxanalog._src.write.optim.algorithms.segments import Transfer

@@ -14,8 +14,8 @@ from jaxanalog._src.base.frozen_config import setting
 from jaxanalog._src.base.layout import Layout, Split
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.read import cost_events
-from jaxanalog._src.read.converters.io_config import IO, check_io, is_varied
-from jaxanalog._src.read.line_selection import AXES, across, split_of
+from jaxanalog._src.read.io_config import IO, check_io, is_varied
+from jaxanalog._src.read.line_reads import AXES, across, split_of
 from jaxanalog._src.traces.row_batches import Rows
 from jaxanalog._src.write.cells.cell import Cell, as_cell, check_cell
 from jaxanalog._src.write.device_state import AlgorithmState, Fixed, counter, numbered

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jaxanalog._src.base.jax import meshes
 from jaxanalog._src.base.layout import Axes
-from jaxanalog._src.read.layers.dense import Weights
+from jaxanalog._src.read.product import Weights
 
 _EQUATION = re.compile(r"([a-zA-Z.]*),([a-zA-Z]+)->([a-zA-Z.]*)")
 
@@ -31,7 +31,7 @@ class Equation:
 
     @classmethod
     def of(cls, text: str, shape: Sequence[int]) -> "Equation":
-        """Check and read the equation of a kernel of this shape."""
+        """Check and parse the text of an equation, for a kernel of this shape."""
         found = _EQUATION.fullmatch(text.replace(" ", "")) if isinstance(text, str) else None
         if found is None or len(found[2]) != len(shape):
             raise ValueError(
@@ -51,7 +51,7 @@ class Equation:
     def general(
         cls, rank: int, axis: Sequence[int], batch: Sequence[int], outputs: int
     ) -> "Equation":
-        """Return that of a general dense layer on inputs of this rank, as Flax lays it out."""
+        """Return the equation of Flax's general dense layer, on inputs of this rank."""
         if not all(-rank <= i < rank for i in (*axis, *batch)):
             raise ValueError(f"inputs has {rank} axes; this layer sums over axes {tuple(axis)}")
         x, new = string.ascii_letters[:rank], string.ascii_letters[rank : rank + outputs]
@@ -93,11 +93,11 @@ class Equation:
         return math.prod(shape[self.kernel.index(label)] for label in self._shared)
 
     def bias_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """Return the shape of its bias."""
+        """Return the shape of the bias that goes with a kernel of this shape."""
         return tuple(shape[self.kernel.index(label)] for label in self._biased)
 
     def spelled(self, rank: int) -> "Equation":
-        """Return it with a label of its own for each axis of inputs of this rank."""
+        """Return the equation with "..." replaced by labels, for inputs of this rank."""
         more = "".join(chr(0x100 + i) for i in range(rank - len(self.inputs) + 1))
         more = more if "." in self.inputs else ""
         return Equation(
@@ -105,12 +105,12 @@ class Equation:
         )
 
 
-def _turned(a: Array, old: str, new: str) -> Array:
+def _transposed(a: Array, old: str, new: str) -> Array:
     return a.transpose([old.index(label) for label in new])
 
 
 def einsum(inputs: ArrayLike, weights: Weights, equation: Equation) -> Array:
-    """Apply an equation."""
+    """Return the einsum of the inputs and a kernel, as a matrix product on tiles."""
     x, shape = jnp.asarray(inputs), weights.crossbar.kernel.shape
     full, sizes = equation.spelled(x.ndim), dict(zip(equation.kernel, shape, strict=True))
     given = dict(zip(full.inputs, x.shape, strict=False))
@@ -119,12 +119,12 @@ def einsum(inputs: ArrayLike, weights: Weights, equation: Equation) -> Array:
         raise ValueError(f"inputs has shape {x.shape}; this layer takes [{', '.join(wanted)}]")
     free = "".join(label for label in full.inputs if label not in sizes)
     batch = [given[label] for label in free]
-    rows = _turned(x, full.inputs, free + full._shared + full._summed)
+    rows = _transposed(x, full.inputs, free + full._shared + full._summed)
     if weights.bias is not None:
         bias = weights.bias.reshape(full.bias_shape(shape))
-        weights = weights._replace(bias=_turned(bias, full._biased, full._columns))
+        weights = weights._replace(bias=_transposed(bias, full._biased, full._columns))
     counts = map(len, (free, full._shared, full._summed))
     y = weights.apply(meshes.merged(rows, *counts), batch[0] if batch else 1)
     y = meshes.unmerged(y, rows, len(free))
     y = y.reshape((*batch, *(sizes[label] for label in full._columns)))
-    return _turned(y, free + full._columns, full.outputs)
+    return _transposed(y, free + full._columns, full.outputs)

@@ -6,10 +6,11 @@ Conductances are `[devices, *tiles]` in microsiemens, as `Span.targets` gives th
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxanalog._src.base import checks
@@ -19,7 +20,7 @@ from jaxanalog._src.hardware.circuits import linear_circuit, nonlinear_circuit
 from jaxanalog._src.hardware.circuits.solvers import ConvergenceError
 from jaxanalog._src.hardware.memories.conductance_mappings import CustomMapping
 from jaxanalog._src.hardware.memories.memory import Memory
-from jaxanalog._src.read.crossbar.weight_encoding import Span
+from jaxanalog._src.read.weight_encoding import Span
 
 _MICRO = 1e-6
 _AT_ONCE = 2**18
@@ -34,19 +35,23 @@ class Wires(Config):
     linear circuit is solved by `program` and by `drift`, and before those at each call. With
     `gated`, `nonlinearity` or `curve` it is solved for each input. If that fails it raises, or
     under a transformation such as `jit` gives NaN. Pulses and transfers do not see the wires, nor
-    does the drift compensation of those three.
+    does the drift compensation of a circuit that is solved for each input.
 
     Attributes:
-        row_ohms: The resistance of a row between two cells.
-        column_ohms: That of a column.
+        row_ohms: The resistance of an input line between two cells, in ohms.
+        column_ohms: The resistance of an output line between two cells, in ohms.
         g_max: Until the tile is programmed, its weights lie on ideal pairs of up to so many
             microsiemens. Afterwards the memory's conductances count.
         gated: Whether a forward input of exactly 0 disconnects its row's devices.
         nonlinearity: `a` in 1/V, for devices that carry `g sinh(a V) / a`.
         curve: A rising function `f(V)` of each element, for devices that carry `g f(V)`.
-        read_volts: For those two, the voltage of an input at `dac_bound`, or of 1 if there is none.
-        tolerance: For those three, as in `ja.circuits.solve`.
-        max_steps: Likewise.
+        read_volts: For `nonlinearity` and `curve`, the voltage of an input at `dac_bound`, or of an
+            input of 1 if there is no bound.
+        tolerance: The tolerance of a solve for each input, as in `ja.circuits.solve`.
+        max_steps: The most steps that a solve for each input may take.
+
+    >>> Wires(row_ohms=0.35, column_ohms=0.35)
+    Wires(row_ohms=0.35, column_ohms=0.35)
     """
 
     row_ohms: float = continuous(0.0, at_least=0)
@@ -54,7 +59,7 @@ class Wires(Config):
     g_max: float = continuous(25.0, above=0)
     gated: bool = setting(False, checks.flag)
     nonlinearity: float | None = continuous(None, at_least=0)
-    curve: Callable[..., Any] | None = setting(None, checks.function, arguments=("volts",))
+    curve: Callable[[Array], Array] | None = setting(None, checks.function, arguments=("volts",))
     read_volts: float = continuous(0.2, above=0)
     tolerance: float | None = setting(None, checks.number, above=0, below=1)
     max_steps: int = setting(nonlinear_circuit.STEPS, checks.integer, at_least=1, at_most=2**30)
@@ -65,9 +70,9 @@ class Wires(Config):
         self._refuse_idle("read_volts", "nonlinearity or curve", self._is_curved)
         for name in ("tolerance", "max_steps"):
             self._refuse_idle(name, "gated, nonlinearity or curve", not is_linear(self))
-        if self.curve:
+        if curve := self.curve:
             volts = jax.ShapeDtypeStruct((2, 3), jnp.float32)
-            jax.eval_shape(lambda v: checks.result("curve", self.curve(v), v.shape), volts)  # type: ignore[misc]
+            jax.eval_shape(lambda v: checks.result("curve", curve(v), v.shape), volts)
 
     @property
     def _is_curved(self) -> bool:
@@ -128,6 +133,10 @@ def effective(wires: Wires, g: Array, layout: Layout) -> Array:
     return solved.transpose(0, 2, 4, 1, 3, 5) / _MICRO
 
 
+def _mirrored(curve: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    return lambda volts: -curve(-volts)
+
+
 def deviation(
     wires: Wires,
     memory: Memory,
@@ -135,15 +144,15 @@ def deviation(
     g: Array,
     layout: Layout,
     is_forward: bool,
-    bound: Any,
+    bound: float | np.ndarray | Array,
     v: Array,
 ) -> Array:
-    """Return what the circuit adds to `v @ w`. Both are as `Read` has them, within this bound."""
+    """Return what the circuit adds to `v @ w`, for DAC outputs `v` of at most `bound`."""
     (g, r, c), curve = _arrays(wires, g, layout), wires.curve
     if not is_forward:  # Mirrored, the columns are driven and the rows read as usual.
         g, r, c = (a.transpose(0, 1, 3, 2, 5, 4)[..., ::-1, ::-1] for a in (g, c, r))
-        v, curve = v[..., ::-1], curve and (lambda d: -wires.curve(-d))  # type: ignore[misc]
-    unit = wires.read_volts / (1 if bound is None else bound)
+        v, curve = v[..., ::-1], curve and _mirrored(curve)
+    unit = wires.read_volts / bound
     volts = jnp.broadcast_to(v[None] * unit, (*g.shape[:4], *v.shape[3:]))
     bend = jnp.asarray(0 if wires.nonlinearity is None else wires.nonlinearity, g.dtype)
     method = nonlinear_circuit.Method(curve, wires.tolerance, wires.max_steps)
@@ -154,10 +163,11 @@ def deviation(
             return solve(nonlinear_circuit.Circuit(g, volts[:, None], r, c, bend))[0]
 
         ideal = jnp.matmul(volts, g, precision=lax.Precision.HIGHEST)
-        return lax.map(jax.checkpoint(row), volts) - ideal
+        solved: Array = lax.map(jax.checkpoint(row), volts)
+        return solved - ideal
 
     extra = _each_array(one, g, r, c, volts) / (unit * _MICRO)
-    decode = functools.partial(memory.mapping._decode, low=memory.g_min, high=memory.g_max)
-    u = jax.jvp(decode, (jnp.zeros_like(extra),), (extra,))[1]
+    decode = functools.partial(memory.mapping.decode, low=memory.g_min, high=memory.g_max)
+    u: Array = jax.jvp(decode, (jnp.zeros_like(extra),), (extra,))[1]
     half = span.half.transpose(2, 0, 3, 1, 4)
     return u * half if is_forward else u[..., ::-1] * half.swapaxes(1, 2)

@@ -28,8 +28,11 @@ class WeightScaling(Config):
         fraction: The device weight of the largest one. 1 is the top of the conductance range.
         per: Whether each "tile" has one scale, or each "column" of each tile.
         max_ratio: The most that a column's scale exceeds the smallest on its tile.
-        ratio_floor: A smaller scale than this counts as this, for that limit.
-        initial: A scale that is stored from the start.
+        ratio_floor: For `max_ratio`, a scale below this value counts as this value.
+        initial: A scale that is stored from the start, in the kernel's units.
+
+    >>> WeightScaling(fraction=0.6, per="tile")
+    WeightScaling(fraction=0.6, per='tile')
     """
 
     fraction: float = setting(1.0, checks.number, above=0)

@@ -1,20 +1,24 @@
 """How a tile is read: its periphery in each direction, and its size."""
 
 import dataclasses
-from typing import Any
+from typing import TypeVar
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.frozen_config import Config, setting
-from jaxanalog._src.read.converters.io_config import IO, check_io, is_random
-from jaxanalog._src.read.crossbar.input_ranges import InputRange
-from jaxanalog._src.read.crossbar.slicing import Slicing, check_memory
-from jaxanalog._src.read.crossbar.weight_noise import WeightNoise
-from jaxanalog._src.read.crossbar.weight_scales import PER, Per, WeightScaling
-from jaxanalog._src.read.crossbar.wires import Wires
+from jaxanalog._src.read.input_ranges import InputRange
+from jaxanalog._src.read.io_config import IO, check_io, is_random
+from jaxanalog._src.read.slicing import Slicing, check_memory
+from jaxanalog._src.read.weight_noise import WeightNoise
+from jaxanalog._src.read.weight_scales import PER, Per, WeightScaling
+from jaxanalog._src.read.wires import Wires
+
+C = TypeVar("C", bound=Config)
 
 
-def _part(kind: type) -> Any:
-    return setting(None, checks.instance, kind=kind, example=f"ja.{kind.__name__}(...) or None")
+def _part(kind: type[C]) -> C | None:
+    """Declare an effect that has a config of its own, and is absent by default."""
+    example = f"ja.{kind.__name__}(...) or None"
+    return setting(None, checks.instance, kind=kind, example=example)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -27,8 +31,8 @@ class TileConfig(Config):
     Attributes:
         forward: The periphery of `x @ w`.
         backward: The periphery of `d @ w.T`, whose inputs are the errors.
-        max_inputs: The most rows of a tile.
-        max_outputs: The most columns of a tile.
+        max_inputs: The most input lines that one tile has.
+        max_outputs: The most output lines that one tile has.
         analog_bias: Keep a layer's bias on the tiles, as a last row whose input is 1.
         weight_scaling: A digital scale between the kernel and the devices.
         out_scale: Give each "column", or each "tile" of outputs, a learned factor that starts at 1.
@@ -37,9 +41,12 @@ class TileConfig(Config):
             which `calibrate` sets. The layer's `adc_range` holds their shares of `adc_bound`.
         weight_noise: A perturbation of the weights during training.
         slicing: Spread each weight over several devices.
-        wires: Their resistance, solved exactly. `IO.ir_drop` is the approximate model.
+        wires: The resistance of the wires, solved exactly. `IO.ir_drop` is an approximation.
         block_clipped_errors: Pass no error back to the inputs from an output at the ADC's bound.
         bypass: Switch every effect off, and compute the digital product.
+
+    >>> TileConfig(forward=IO(out_noise=0.04), max_inputs=512)
+    TileConfig(forward=IO(out_noise=0.04), max_inputs=512)
     """
 
     forward: IO = setting(IO(), check_io)
@@ -94,7 +101,7 @@ class TileConfig(Config):
             check_memory(slicing, self.weight_noise.memory, "weight_noise.memory")
 
 
-def check_tile(name: str, value: Any) -> TileConfig:
+def check_tile(name: str, value: object) -> TileConfig:
     """Return `value` if it is a `TileConfig`."""
     example = "ja.TileConfig(...) or a preset, such as ja.presets.training_tile"
     return checks.instance(name, value, kind=TileConfig, example=example)

@@ -3,7 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
+
+import numpy as np
+from jax import Array
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.frozen_config import Config, continuous, setting
@@ -13,32 +16,33 @@ from jaxanalog._src.base.quantization import MAX_BITS, ROUNDINGS, Rounding, step
 _DEFAULT_REREADS = 10
 _MOST_SERIAL_BITS = 22
 
+ConverterFunction = Callable[[Array, Array], Array]
+"""A user's own conversion, `f(key, values)`."""
+
 
 class Converter(NamedTuple):
-    """A DAC or an ADC: `steps` span `2 * bound`."""
+    """A DAC or an ADC, whose `steps` span `2 * bound`. Without a bound it does not clip."""
 
     name: str
     steps: int | None
-    bound: Any
+    bound: float | np.ndarray | Array | None
     is_stochastic: bool
-    function: Callable[..., Any] | None
+    function: ConverterFunction | None
 
 
 SCALINGS = ("abs_max", "max", "mean_abs_max", "constant", "worst_case")
 Scaling = Literal["abs_max", "max", "mean_abs_max", "constant", "worst_case"]
 
 
-def _amount(**limits: float) -> Any:
-    return continuous(None, at_least=0, **limits)
+def _amount() -> float | None:
+    """Declare the size of an effect that is absent by default."""
+    return continuous(None, at_least=0)
 
 
-def _bound() -> Any:
-    metadata = setting(None, checks.bound).metadata
-    return dataclasses.field(default=None, metadata={**metadata, "limits": {"above": 0}})
-
-
-def _function() -> Any:
-    return setting(None, checks.function, arguments=("key", "values"))
+def _bound() -> float | None:
+    """Declare a converter's bound, which can be traced, and for which infinity means None."""
+    metadata = {"check": checks.optional(checks.bound), "limits": {"above": 0}}
+    return dataclasses.field(default=None, metadata=metadata)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -59,22 +63,23 @@ class IO(Config):
 
     Attributes:
         dac_bits: The DAC's resolution, as `2**dac_bits - 2` steps.
-        dac_steps: The same, as the number of steps that span `2 * dac_bound`.
+        dac_steps: The DAC's resolution, as the number of steps that span `2 * dac_bound`.
         dac_bound: The largest input. Infinity means None.
-        dac_rounding: "nearest" or "stochastic".
-        dac_function: Your own conversion in place of the rounding, as `f(key, values)`.
-        adc_bits: As `dac_bits`, for the outputs.
-        adc_steps: As `dac_steps`.
+        dac_rounding: How the DAC rounds: "nearest" or "stochastic".
+        dac_function: Your own conversion in place of the DAC's rounding, as `f(key, values)`.
+        adc_bits: The ADC's resolution, as `2**adc_bits - 2` steps.
+        adc_steps: The ADC's resolution, as the number of steps that span `2 * adc_bound`.
         adc_bound: The largest output, in units of a DAC output of 1 times a weight of 1.
-        adc_rounding: As `dac_rounding`.
-        adc_function: As `dac_function`.
+        adc_rounding: How the ADC rounds: "nearest" or "stochastic".
+        adc_function: Your own conversion in place of the ADC's rounding, as `f(key, values)`.
         in_noise: Standard deviation added to each DAC output, in its units, at every read.
         in_asymmetry: The share by which negative inputs are smaller.
         out_noise: Standard deviation added to each ADC input, in its units, at every read.
-        out_noise_variation: Line-to-line standard deviation of that, as a share of it.
+        out_noise_variation: Line-to-line standard deviation of `out_noise`, as a share of it.
         out_asymmetry: The share by which negative outputs are smaller.
-        out_nonlinearity: At 1, an output of `adc_bound` is halved.
-        out_nonlinearity_variation: Line-to-line standard deviation of that, as a share of it.
+        out_nonlinearity: How strongly outputs saturate. At 1, an output of `adc_bound` is halved.
+        out_nonlinearity_variation: Line-to-line standard deviation of `out_nonlinearity`, as a
+            share of it.
         slope_calibration: The share of `adc_bound` at which `c` makes the mean slope 1, against the
             non-linearity and the series resistance. Without it `c` is 1.
         out_gain: A digital factor on the outputs.
@@ -84,7 +89,8 @@ class IO(Config):
             of `n` inputs it takes off `(a/2 - a^2/5 + a^3/20) sum_j w_j v_j (1 - (1 - j/n)^2)`,
             where `a = n |v| @ |w| / wire_conductance`. Beyond `a = 1.5`, where that series fails,
             it follows an evenly loaded line, which passes `tanh(sqrt(a)) / sqrt(a)`.
-        wire_conductance: That of the wire between two cells, over that of a weight of 1.
+        wire_conductance: The conductance of the wire between two cells, in units of the conductance
+            of a weight of 1.
         offset_variation: Standard deviation of each line's voltage offset `o`, as a share of the
             read voltage. Negative draws count as 0.
         series_resistance: `r`, in 1 over output units. With `f(u) = u / (1 + r |u|)` and
@@ -95,7 +101,7 @@ class IO(Config):
         bit_serial: Apply the magnitude of the DAC's code a few bits at a time, with its sign. Each
             pass is a read whose top digit is `dac_bound`. The passes are shifted and added before
             the ADC ("analog"), or each has a conversion of its own ("digital").
-        bits_per_pass: For that.
+        bits_per_pass: The bits that each pass of `bit_serial` applies.
         polarity_variation: Device-to-device standard deviation of the weight under a negative
             input, as a share of it.
         input_scaling: What `s` brings to `dac_bound`, or to 1 if there is none: each row's largest
@@ -103,26 +109,33 @@ class IO(Config):
             a call ("mean_abs_max"), or `max_input` ("constant"). "worst_case" goes beyond "abs_max"
             until weights of `assumed_max_weight` could not clip. Where `s` is 0, so is `y`.
         max_input: The largest magnitude that scaling makes room for. Larger inputs clip.
-        assumed_max_weight: For "worst_case", in device units.
+        assumed_max_weight: The weight that "worst_case" scaling allows for, in device units.
         min_input_steps: Scaling down for the ADC's sake stops when the largest input has fewer than
             so many DAC steps.
         bound_management: "iterative" repeats a read that clipped at the ADC, with `s` doubled.
             "worst_case" makes its first repeat with that scaling.
         max_rereads: The most repeats of one read. By default `s` is doubled up to 10 times, or as
             often as `min_input_steps` allows.
-        reread_negative: Whether a clip at the negative bound counts too.
+        reread_negative: Whether a clip at the negative bound repeats the read too.
+
+    >>> IO(adc_bits=8, adc_bound=10.0).replace(out_noise=0.04)
+    IO(adc_bits=8, adc_bound=10.0, out_noise=0.04)
     """
 
     dac_bits: int | None = setting(None, checks.integer, at_least=2, at_most=MAX_BITS)
     dac_steps: int | None = setting(None, checks.integer, at_least=1)
     dac_bound: float | None = _bound()
     dac_rounding: Rounding = setting("nearest", checks.choice, options=ROUNDINGS)
-    dac_function: Callable[..., Any] | None = _function()
+    dac_function: ConverterFunction | None = setting(
+        None, checks.function, arguments=("key", "values")
+    )
     adc_bits: int | None = setting(None, checks.integer, at_least=2, at_most=MAX_BITS)
     adc_steps: int | None = setting(None, checks.integer, at_least=1)
     adc_bound: float | None = _bound()
     adc_rounding: Rounding = setting("nearest", checks.choice, options=ROUNDINGS)
-    adc_function: Callable[..., Any] | None = _function()
+    adc_function: ConverterFunction | None = setting(
+        None, checks.function, arguments=("key", "values")
+    )
     in_noise: float | None = _amount()
     in_asymmetry: float | None = continuous(None, at_most=1)
     out_noise: float | None = _amount()
@@ -221,13 +234,19 @@ def dac(io: IO) -> Converter:
     return Converter("dac", steps, bound, io.dac_rounding == "stochastic", io.dac_function)
 
 
+def full_input(io: IO) -> float | np.ndarray | Array:
+    """Return the DAC's bound, or 1 if it has none."""
+    bound = dac(io).bound
+    return 1 if bound is None else bound
+
+
 def adc(io: IO) -> Converter:
     """Return the output converter."""
     steps = steps_of(io.adc_bits) if io.adc_bits else io.adc_steps
     return Converter("adc", steps, io.adc_bound, io.adc_rounding == "stochastic", io.adc_function)
 
 
-def passes(io: IO) -> int:
+def serial_passes(io: IO) -> int:
     """Return the bit-serial passes of one input, which is 1 without them."""
     return -(-(io.dac_bits - 1) // io.bits_per_pass) if io.bit_serial and io.dac_bits else 1
 
@@ -256,7 +275,7 @@ def is_random(io: IO) -> bool:
 
 
 def is_varied(io: IO) -> bool:
-    """Return whether lines or devices have properties of their own."""
+    """Return whether the periphery has fixed variations from line to line, or device to device."""
     return any(is_on(getattr(io, name)) for name in VARIATIONS)
 
 
@@ -265,6 +284,6 @@ def couples_lines(io: IO) -> bool:
     return is_on(io.in_noise) or is_on(io.ir_drop) or is_varied(io) or bool(io.dac_function)
 
 
-def check_io(name: str, value: Any) -> IO:
+def check_io(name: str, value: object) -> IO:
     """Return `value` if it is an `IO`."""
     return checks.instance(name, value, kind=IO, example="ja.IO(...)")

@@ -8,19 +8,22 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxanalog._src.base import checks
+from jaxanalog._src.base.jax import meshes
 from jaxanalog._src.base.layout import Axes
+from jaxanalog._src.read.product import Weights, check_features
 
 _DEEP = 8
 """From so many features on, patches are gathered, which is then faster than slicing."""
 _PADDINGS = ("VALID", "SAME", "SAME_LOWER", "CIRCULAR", "REFLECT", "CAUSAL")
+_Padding = str | Sequence[tuple[int, int]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Window:
 
     size: tuple[int, ...]
     strides: tuple[int, ...]
-    padding: str | tuple[tuple[int, int], ...]
+    padding: _Padding
     input_dilation: tuple[int, ...]
     kernel_dilation: tuple[int, ...]
     groups: int
@@ -37,7 +40,7 @@ class Window:
     is_flipped: bool = False
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> "Window":
+    def of(cls, arguments: Mapping[str, object]) -> "Window":
         """Check and read the arguments that Flax's convolutions have in common."""
         size = arguments["kernel_size"]
         rank = len(size) if isinstance(size, Sequence) else 1
@@ -78,14 +81,14 @@ class Window:
         return (*self.size, *(features[::-1] if self.is_flipped else features))
 
     @classmethod
-    def transposed(cls, arguments: Mapping[str, Any]) -> "Window":
+    def transposed(cls, arguments: Mapping[str, object]) -> "Window":
         """Check and read the arguments of Flax's transposed convolutions."""
         shared = ("kernel_size", "strides", "padding", "kernel_dilation")
         window = cls.of({name: arguments[name] for name in shared if name in arguments})
-        padding: Any = window.padding
+        padding: _Padding = window.padding
         if isinstance(padding, str):
             checks.choice("padding", padding, options=("VALID", "SAME", "CIRCULAR"))
-        if padding in ("VALID", "SAME"):
+        if isinstance(padding, str) and padding != "CIRCULAR":
             sizes = zip(window.extent, window.strides, strict=True)
             padding = tuple(_spread_padding(padding, *pair) for pair in sizes)
         return dataclasses.replace(
@@ -106,14 +109,14 @@ class Window:
     def positions(self, size: tuple[int, ...]) -> tuple[int, ...]:
         """Return the size of the output, for an input of this size."""
         image = jax.ShapeDtypeStruct((1, *size, self.groups), jnp.float32)
-        return _patches.eval_shape(image, self).shape[1:-2]
+        return tuple(_patches.eval_shape(image, self).shape[1:-2])
 
     def __call__(self, images: Array) -> Array:
-        """Return `[rows, groups, n_in]` for `[batch, *size, features]`."""
+        """Return the patches `[rows, groups, n_in]` of images `[batch, *size, features]`."""
         return lax.collapse(_patches(images, self), 0, len(self.size) + 1)
 
     def to_reverse(self, images: Array) -> Array:
-        """Return the same, with a faster gradient and no forward-mode derivative."""
+        """Return the rows as a call does, with a faster gradient and no forward-mode derivative."""
         return lax.collapse(_patches(images, self, True), 0, len(self.size) + 1)
 
 
@@ -142,7 +145,8 @@ def _wrapped(x: Array, window: Window) -> Array:
     return x
 
 
-def _padding(padding: Any, rank: int) -> str | tuple[tuple[int, int], ...]:
+def _padding(padding: object, rank: int) -> _Padding:
+    """Check a layer's `padding`, and return it as a name or as a pair for each axis."""
     if isinstance(padding, str):
         if padding.upper() == "CAUSAL" and rank != 1:
             raise ValueError(f"padding is 'CAUSAL' on {rank} axes; use it on one, or give numbers")
@@ -160,10 +164,10 @@ def _padding(padding: Any, rank: int) -> str | tuple[tuple[int, int], ...]:
 
 def _pad(x: Array, window: Window) -> Array:
     """Pad and dilate `[batch, *size, features]` as Flax and `lax.conv_general_dilated` do."""
-    padding: Any = window.padding
+    padding: _Padding = window.padding
     if window.is_transposed and padding == "CIRCULAR":
         return _wrapped(x, window)
-    if padding in ("CIRCULAR", "REFLECT", "CAUSAL"):
+    if isinstance(padding, str) and padding in ("CIRCULAR", "REFLECT", "CAUSAL"):
         pads = [
             (k - 1, 0) if padding == "CAUSAL" else ((k - 1) // 2, k // 2) for k in window.extent
         ]
@@ -184,7 +188,7 @@ def _pad(x: Array, window: Window) -> Array:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _patches(x: Array, window: Window, is_to_reverse: bool = False) -> Array:
-    """Return `[batch, *positions, groups, n_in]`."""
+    """Return the images' patches, `[batch, *positions, groups, n_in]`."""
     shape, x = x.shape, _pad(x, window)
     if any(size < extent for size, extent in zip(x.shape[1:-1], window.extent, strict=True)):
         raise ValueError(
@@ -200,7 +204,7 @@ def _patches(x: Array, window: Window, is_to_reverse: bool = False) -> Array:
 
 
 def _sliced(window: Window, x: Array) -> Array:
-    """Slice a padded image one axis at a time, the last first."""
+    """Cut a padded image into patches by slicing one axis at a time, the last first."""
     x = x.reshape(*x.shape[:-1], window.groups, x.shape[-1] // window.groups)
     for axis in reversed(range(len(window.size))):
         reach = x.shape[axis + 1] - window.extent[axis] + 1
@@ -211,7 +215,7 @@ def _sliced(window: Window, x: Array) -> Array:
 
 
 def _gathered(shape: tuple[int, ...], window: Window, x: Array) -> Array:
-    """Like `_sliced`, by copying whole pixels."""
+    """Cut a padded image into patches by copying whole pixels."""
     pixels = jnp.arange(math.prod(shape[1:-1]), dtype=jnp.int32).reshape(1, *shape[1:-1], 1)
     index = _sliced(window, pixels)[0]
     # With an index for each image, XLA writes the patches in their order, and need not transpose.
@@ -237,3 +241,43 @@ def _fold(shape: tuple[int, ...], window: Window, _: None, d: Array) -> tuple[Ar
 
 _folding = jax.custom_vjp(_gathered, nondiff_argnums=(0, 1))
 _folding.defvjp(lambda shape, window, x: (_gathered(shape, window, x), None), _fold)
+
+
+def conv(inputs: ArrayLike, weights: Weights, window: Window) -> Array:
+    """Apply a convolution to `[..., *size, features]`."""
+    x, rank = jnp.asarray(inputs), len(window.size)
+    features = weights.crossbar.kernel.shape[-1 if window.is_flipped else -2] * window.groups
+    check_features(x.shape, features, rank)
+    return _on_images(x, weights, window, window)
+
+
+def local_conv(inputs: ArrayLike, weights: Weights, window: Window) -> Array:
+    """Apply a convolution in which each position has its own weights, and so its own tiles."""
+    return _on_images(jnp.asarray(inputs), weights, window, _ByPosition(window))
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByPosition:
+    """Makes an image one row, with a group for each patch, in which the channels come first."""
+
+    window: Window
+
+    def __call__(self, images: Array) -> Array:
+        taps, positions = math.prod(self.window.size), self.window.positions(images.shape[1:-1])
+        x = self.window(images).reshape(len(images), math.prod(positions), taps, images.shape[-1])
+        return x.swapaxes(2, 3).reshape(*x.shape[:2], taps * images.shape[-1])
+
+
+def _on_images(x: Array, weights: Weights, window: Window, unfold: Window | _ByPosition) -> Array:
+    shape, rank = weights.crossbar.kernel.shape, len(window.size)
+    if weights.mask is not None:
+        mask = jnp.asarray(weights.mask)
+        if mask.shape != shape:
+            raise ValueError(f"mask has shape {mask.shape}; use the kernel's, {shape}")
+        weights = weights._replace(mask=mask)
+    count, positions = x.ndim - rank - 1, window.positions(x.shape[-rank - 1 : -1])
+    images = meshes.merged(x, count, *[1] * (rank + 1))
+    y = weights.apply(images, len(images), unfold)
+    if isinstance(unfold, Window):
+        return meshes.unmerged(y, x, count, *positions)
+    return meshes.unmerged(y, x, count).reshape(*x.shape[:count], *positions, shape[-1])

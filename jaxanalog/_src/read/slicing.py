@@ -7,7 +7,7 @@ before the second's. A digital sum then makes its outputs of theirs.
 import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +20,7 @@ from jaxanalog._src.base.overrides import overridden
 from jaxanalog._src.base.quantization import straight_through
 from jaxanalog._src.hardware.memories.conductance_mappings import FromZero, Pairs, SingleDevice
 from jaxanalog._src.hardware.memories.memory import Memory
-from jaxanalog._src.read.crossbar.weight_scales import peaks
+from jaxanalog._src.read.weight_scales import peaks
 
 _MOST_BITS = 22
 _FACTORS = {
@@ -30,7 +30,8 @@ _FACTORS = {
 """The fields of a memory that each list multiplies."""
 
 
-def _each(**limits: float) -> Any:
+def _each(**limits: float) -> tuple[float, ...] | None:
+    """Declare an optional factor for each slice."""
     return setting(None, checks.several, each=checks.number, **limits)
 
 
@@ -49,7 +50,8 @@ class Slicing(Config):
     Attributes:
         bits: The precision, with the sign.
         levels: The number of each slice's conductance levels.
-        significances: What a step of each is worth. By default, the product of the later levels.
+        significances: What one level of each slice counts for in `q`. By default it is the product
+            of the later slices' `levels`.
         offset_column: Give a digit one device, and each tile a first column that holds the offset
             and is subtracted after the ADC. Otherwise digits carry the sign, and lie as the
             memory's `mapping` says: by default on differential pairs.
@@ -57,7 +59,7 @@ class Slicing(Config):
             and under weight scaling at least 1.
         adc_scales: Factors on `forward.adc_bound`. With `adc_range`, `calibrate` finds them.
         noise_scales: Factors on the memory's programming noise.
-        drift_scales: Factors on its `drift_scale`.
+        drift_scales: Factors on the memory's `drift_scale`.
 
     >>> Slicing(bits=8, levels=(8, 16)).worths
     (16, 1)
@@ -84,14 +86,14 @@ class Slicing(Config):
                     f"{name} is {values}; give one for each of the {len(self.levels)} levels"
                 )
         reach = 0
-        for levels, worth in zip(self.levels[::-1], self.worths[::-1], strict=True):
-            if worth > reach + 1:
+        for levels, significance in zip(self.levels[::-1], self.worths[::-1], strict=True):
+            if significance > reach + 1:
                 raise ValueError(
                     f"significances is {self.significances}, with which levels of {self.levels}"
                     f" cannot make {reach + 1}; put the largest first, end with 1, and keep each"
                     " within 1 of all that the later slices hold"
                 )
-            reach += (levels - 1) * worth
+            reach += (levels - 1) * significance
         needed = 2 ** (self.bits - (not self.offset_column)) - 1
         if reach < needed:
             raise ValueError(
@@ -106,7 +108,7 @@ class Slicing(Config):
 
     @property
     def worths(self) -> tuple[int, ...]:
-        """The significances in force."""
+        """Each slice's significance, whether it was given or is the default."""
         later = (math.prod(self.levels[i + 1 :]) for i in range(len(self.levels)))
         return self.significances or tuple(later)
 
@@ -119,15 +121,15 @@ def widened(slicing: Slicing, layout: Layout) -> Layout:
     return Layout(shape, Axes.usual(2), layout.groups, layout.inputs, outputs)
 
 
-def by_tile(values: Any, wide: Layout, axis: int, rank: int = 5) -> np.ndarray:
-    """Return a value for each slice as one for each of its tiles, along an axis."""
+def by_tile(values: Sequence[float], wide: Layout, axis: int, rank: int = 5) -> np.ndarray:
+    """Repeat each slice's value for all of its tiles, along `axis` of an array of this rank."""
     each = np.repeat(np.array(values, float), len(wide.outputs.sizes) // len(values))
     return each.reshape([-1 if i == axis else 1 for i in range(rank)])
 
 
-def step(slicing: Slicing, w: Array, is_scaled: bool) -> Any:
-    """Return the device weight that a whole number is worth on each tile."""
-    most = 2 ** (slicing.bits - 1) - 1
+def step(slicing: Slicing, w: Array, is_scaled: bool) -> Array:
+    """Return the device weight that `q = 1` stands for on each tile."""
+    most: int = 2 ** (slicing.bits - 1) - 1
     if slicing.full_scale:
         return jnp.full((1,) * 5, slicing.full_scale / most, w.dtype)
     return (jnp.maximum(peaks(w), 1) if is_scaled else peaks(w)) / most
@@ -140,14 +142,14 @@ def cut(slicing: Slicing, w: Array, step: Array, wide: Layout) -> Array:
     if slicing.offset_column:
         q = jnp.pad(q, [*[(0, 0)] * 4, (1, 0)]) + (most + 1)
     rest, parts = jnp.abs(q).astype(jnp.int32), []
-    for levels, worth in zip(slicing.levels, slicing.worths, strict=True):
-        digit = jnp.minimum(rest // worth, levels - 1)
-        rest -= digit * worth
+    for levels, significance in zip(slicing.levels, slicing.worths, strict=True):
+        digit = jnp.minimum(rest // significance, levels - 1)
+        rest -= digit * significance
         parts.append(jnp.sign(q) * digit / (levels - 1))
     return jnp.where(wide.used, jnp.concatenate(parts, 3), 0)
 
 
-def in_digits(w: Array, tops: Any) -> Array:
+def in_digits(w: Array, tops: np.ndarray) -> Array:
     """Return weights times their slices' highest digits, without the rounding of `cut`."""
     digits = w * tops.astype(w.dtype)
     whole = jnp.round(digits)
@@ -167,11 +169,11 @@ def masked(slicing: Slicing, w: Array, mask: Array) -> Array:
 def weighed(slicing: Slicing, y: Array) -> Array:
     """Add up the slices' tiles, along the third axis, each by its significance."""
     parts = zip(jnp.split(y, len(slicing.levels), 2), slicing.worths, strict=True)
-    return functools.reduce(jnp.add, (part * float(worth) for part, worth in parts))
+    return functools.reduce(jnp.add, (part * float(significance) for part, significance in parts))
 
 
 def summed(slicing: Slicing, y: Array) -> Array:
-    """Return whole numbers' forward outputs from digits'."""
+    """Return the forward outputs of the whole numbers `q`, from the outputs of their slices."""
     return weighed(slicing, y[..., 1:] - y[..., :1] if slicing.offset_column else y)
 
 
@@ -183,7 +185,7 @@ def spread(slicing: Slicing, d: Array) -> Array:
 
 
 def check_memory(slicing: Slicing, memory: Memory, name: str = "memory") -> None:
-    """Refuse a memory that could not follow the settings."""
+    """Refuse a memory that lacks what the slices' settings need."""
     if slicing.offset_column and memory.mapping not in (Pairs(), SingleDevice()):
         raise ValueError(
             f"{name}.mapping is {checks.describe(memory.mapping)}, but slicing.offset_column gives"
@@ -198,10 +200,10 @@ def check_memory(slicing: Slicing, memory: Memory, name: str = "memory") -> None
 
 
 def memory_of(slicing: Slicing | None, memory: Memory, wide: Layout) -> Memory:
-    """Return a memory as the slices' devices have it."""
+    """Return the memory with the slices' mapping, and their factors on noise and drift."""
     if slicing is None:
         return memory
-    changes: dict[str, Any] = {"mapping": FromZero()} if slicing.offset_column else {}
+    changes: dict[str, object] = {"mapping": FromZero()} if slicing.offset_column else {}
     for name, fields in _FACTORS.items():
         for field in fields:
             if (factors := getattr(slicing, name)) and hasattr(memory, field):

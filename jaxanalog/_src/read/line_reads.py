@@ -1,4 +1,7 @@
-"""Some of each tile's lines, in arrays that have the shape of `Layout.to_tiles`."""
+"""Choosing some of each tile's lines, and reading their weights by driving one line at a time.
+
+Arrays of weights have the shape of `Layout.to_tiles`.
+"""
 
 import dataclasses
 from typing import TypeVar
@@ -9,12 +12,15 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxanalog._src.base.arrays import map_arrays
 from jaxanalog._src.base.layout import Layout, Split
+from jaxanalog._src.read.io_config import IO, couples_lines
+from jaxanalog._src.read.periphery import BACKWARD, FORWARD, Wiring, read_tiles
 
 T = TypeVar("T")
 
 INPUTS, OUTPUTS = 1, 4
-"""The axes of the two kinds of line."""
+"""The axes along which input lines and output lines are numbered."""
 AXES = {"inputs": INPUTS, "outputs": OUTPUTS}
 
 
@@ -40,12 +46,12 @@ def spread(values: ArrayLike, axis: int) -> Array:
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """Distinct lines of each tile.
+    """Some of the input lines, or of the output lines, of each tile. No line is chosen twice.
 
     Attributes:
-        axis: The kind of line.
-        index: Their positions, `[tiles, lines]`, or None for all lines in order.
-        is_due: Which of them take part, `[tiles, lines]`.
+        axis: `INPUTS` or `OUTPUTS`.
+        index: The lines' positions, `[tiles, lines]`, or None for all lines in order.
+        is_due: Which of the lines take part, `[tiles, lines]`.
     """
 
     axis: int
@@ -72,7 +78,7 @@ class Selection:
 
     @property
     def order(self) -> Array:
-        """The lines' numbers within the selection, broadcasting likewise."""
+        """The lines' numbers within the selection, broadcasting against the selected weights."""
         return spread(jnp.arange(self.is_due.shape[1], dtype=jnp.int32)[None], self.axis)
 
     def take(self, tree: T) -> T:
@@ -85,7 +91,7 @@ class Selection:
             part = self._flat(a).at[where].get(mode="clip")
             return part.reshape(*a.shape[: self.axis], -1, *a.shape[self.axis + 1 :])
 
-        return jax.tree.map(lambda a: take(a) if a.ndim else a, tree)
+        return map_arrays(lambda a: take(a) if a.ndim else a, tree)
 
     def put(self, tree: T, part: T) -> T:
         """Return `tree` with the lines that are due replaced by those of `part`."""
@@ -99,12 +105,44 @@ class Selection:
             new = self._flat(whole).at[self._where(index)].set(self._flat(part), mode="drop")
             return new.reshape(whole.shape)
 
-        return jax.tree.map(put, tree, part)
+        return map_arrays(put, tree, part)
 
     def _flat(self, a: Array) -> Array:
         """Merge the other axes. XLA would copy a whole array to reorder those of length 1."""
         return lax.collapse(a, 2) if self.axis == INPUTS else lax.collapse(a, 0, 3)
 
-    def _where(self, index: Array) -> tuple:
+    def _where(self, index: Array) -> tuple[object, ...]:
         tile = np.arange(len(index))[:, None]
         return (tile, index) if self.axis == INPUTS else (..., tile, index)
+
+
+_TO_TILES = {FORWARD: (1, 3, 0, 2, 4), BACKWARD: (2, 4, 0, 1, 3)}
+
+
+def read_lines(
+    seed: Array,
+    w: Array,
+    lines: Selection,
+    io: IO,
+    layout: Layout,
+    periphery: Array | None = None,
+    adc_range: Array | np.ndarray | None = None,
+) -> Array:
+    """Return `lines.take(w)` as the periphery measures it, with an input of 1 on each line.
+
+    `periphery` and `adc_range` are as in `Wiring`.
+    """
+    source, target = split_of(layout, lines.axis), split_of(layout, across(lines.axis))
+    order = FORWARD if lines.axis == INPUTS else BACKWARD
+    if couples_lines(io):
+        size = w.shape[lines.axis]
+        index = jnp.arange(size)[None] if lines.index is None else lines.index
+        x = jax.nn.one_hot(index, size, dtype=w.dtype)[None, :, None]
+        wiring = Wiring(source, target, periphery=periphery, adc_range=adc_range)
+        return read_tiles(seed, x, w.transpose(order), io, wiring).y.transpose(_TO_TILES[order])
+    # The other lines add nothing, so each line can stand in as a tile of its own.
+    part = lines.take(w).transpose(order).swapaxes(2, 3)
+    alone = lax.collapse(part, 1, 3)[:, :, :, None]
+    x = jnp.ones((1, 1, 1, 1, 1), w.dtype)
+    y = read_tiles(seed, x, alone, io, Wiring(Split((1,)), target, adc_range=adc_range)).y
+    return y.reshape(part.shape).swapaxes(2, 3).transpose(_TO_TILES[order])

@@ -18,10 +18,10 @@ from jaxanalog._src.base.jax import meshes
 from jaxanalog._src.base.layout import Axes, Layout
 from jaxanalog._src.base.overrides import overridden
 from jaxanalog._src.hardware.memories.memory import Memory
-from jaxanalog._src.read.converters.io_config import is_varied
+from jaxanalog._src.read import slicing, weight_scales
 from jaxanalog._src.read.cost_events import Label
-from jaxanalog._src.read.crossbar import slicing, weight_scales
-from jaxanalog._src.read.crossbar.tile_config import TileConfig
+from jaxanalog._src.read.io_config import is_varied
+from jaxanalog._src.read.tile_config import TileConfig
 
 T = TypeVar("T")
 
@@ -307,8 +307,7 @@ class Crossbar:
         """Return `function(crossbar, *more)`, mapped over the stacked layers."""
         for _ in self.stack:
             function = jax.vmap(function)
-        result: T = meshes.automatic(function, self, *more, placing=self.placing)
-        return result
+        return meshes.automatic(function, self, *more, placing=self.placing)
 
     def over_stack_seeded(self, function: Callable[..., T], seed: Array, *more: PyTree) -> T:
         """Return `function(seed, crossbar, *more)` for each stacked layer, with its own seed."""

@@ -10,10 +10,10 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxanalog._src.base import checks, prng
+from jaxanalog._src.base.arrays import map_arrays
 from jaxanalog._src.hardware.memories.memory import Memory
-from jaxanalog._src.read import cost_events
-from jaxanalog._src.read.crossbar import compensation, weight_encoding, wires
-from jaxanalog._src.read.crossbar.layer_state import Crossbar, Programming
+from jaxanalog._src.read import compensation, cost_events, weight_encoding, wires
+from jaxanalog._src.read.crossbar import Crossbar, Programming
 
 _AGED = 2
 """What `Programming.has_drifted` adds to the seconds, since 0 and 1 have other meanings."""
@@ -30,9 +30,7 @@ def _frozen(a: Array) -> Array:
     return a
 
 
-def _refuse_tangent(
-    primals: tuple[Array], tangents: tuple[Array | SymbolicZero]
-) -> tuple[Array, Array | SymbolicZero]:
+def _refuse_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     if not isinstance(tangents[0], SymbolicZero):
         raise ValueError(
             "a programmed kernel is being differentiated, but its devices are written once; train"
@@ -51,7 +49,7 @@ def frozen(crossbar: Crossbar) -> Crossbar:
 
 
 def _checksum(crossbar: Crossbar) -> Array:
-    """Return a number that is the same on every back end, and changes with any weight or scale."""
+    """Return a checksum of the weights and their scales, which is the same on every back end."""
     total = jnp.zeros(1, jnp.uint32)
     for a in jax.tree.leaves((crossbar.kernel, crossbar.bias, crossbar.weight_scale)):
         bits = lax.bitcast_convert_type(lax.stop_gradient(a).astype(jnp.float32), jnp.uint32)
@@ -90,19 +88,6 @@ def check_current(name: str, crossbar: Crossbar, is_suspect: bool = False) -> No
             f"{name} has new weights since it was programmed, which its devices do not hold;"
             " program it again, or set them with ja.models.set_weights"
         )
-
-
-def weights_in_read(crossbar: Crossbar) -> tuple[Array, Array | None]:
-    """Return the device weights that a read meets, by tile, and each column's digital factor.
-
-    The factor of slices leaves out the weight scale, which applies to their sum.
-    """
-    w, scale = crossbar.wide_weights, None if crossbar.placement.tile.slicing else crossbar.scale
-    if crossbar.programming is None:
-        return w, scale
-    gain = jnp.where(is_current(crossbar), crossbar.programming.gain, jnp.nan)
-    stored = crossbar.placement.wide_layout.to_tiles(crossbar.programming.weights).astype(w.dtype)
-    return stored, gain if scale is None else gain * scale
 
 
 def devices_of(crossbar: Crossbar) -> int:
@@ -216,8 +201,7 @@ def is_simulated(programming: Programming) -> Array:
 
 
 def _select(condition: Array, if_true: Programming, if_false: Programming) -> Programming:
-    chosen: Programming = jax.tree.map(functools.partial(jnp.where, condition), if_true, if_false)
-    return chosen
+    return map_arrays(functools.partial(jnp.where, condition), if_true, if_false)
 
 
 @jax.jit

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -33,17 +33,20 @@ class InputRange(Config):
     clips: each call moves `initial` to between 1 and 4 times its largest input, and stores nothing.
 
     Attributes:
-        initial: The range before it is learned or calibrated.
-        learned: Make it a parameter.
-        warm_up: Over so many first calls in training, it is the running mean of `sigmas` standard
-            deviations of the inputs.
-        sigmas: For that.
-        gradient_scale: See above.
-        relative_gradient: Whether the first line has its factor `a`.
-        decay: See above.
-        min_inside: See above.
+        initial: The range before it is learned or calibrated, in the units of the layer's input.
+        learned: Make the range a parameter, with the gradient above.
+        warm_up: The number of first calls in training during which the range is the running mean
+            of `sigmas` standard deviations of the inputs.
+        sigmas: The standard deviations that the warm-up makes room for.
+        gradient_scale: A factor on the part of the gradient that clipped inputs give.
+        relative_gradient: Whether that part is also multiplied by the range `a`.
+        decay: How strongly the gradient shrinks a range that few inputs reach.
+        min_inside: The share of the inputs that must lie inside the range for `decay` to act.
         min_unclipped: If a smaller share `p` of a tile's outputs is within the ADC's bound, take
             `(1 - p) a` off the gradient.
+
+    >>> InputRange(initial=3.0, learned=True, warm_up=100)
+    InputRange(initial=3.0, learned=True, warm_up=100)
     """
 
     initial: float = setting(1.0, checks.number, above=0)
@@ -70,12 +73,8 @@ def in_force(stored: Array, layout: Layout, has_bias: bool) -> Array:
     return jnp.maximum(jnp.abs(stored).reshape(layout.groups, -1), least)
 
 
-def _used(layout: Layout) -> np.ndarray:
-    return layout.inputs.used[None, None]
-
-
 class Spread(NamedTuple):
-    """The inputs of one call, for each group and input tile."""
+    """The statistics of one call's inputs, each `[groups * input tiles]`."""
 
     mean: Array
     deviation: Array
@@ -151,16 +150,16 @@ def in_call(
 
 
 def gradient(
-    config: InputRange, limit: Array, x: Array, g: Array, clipped: Any, layout: Layout
+    config: InputRange, limit: Array, x: Array, g: Array, clipped: Array | int, layout: Layout
 ) -> tuple[Array, Array]:
     """Return the two parts of the ranges' gradient: a sum over the rows, and one for the call.
 
-    `clipped` is the share of each input tile's outputs that did.
+    `clipped` is the share of each input tile's outputs that reached the ADC's bound.
     """
     x, g, edge = layout.inputs.apply(x, 2), layout.inputs.apply(g, 2), limit[None, :, :, None]
     pull = jnp.where(jnp.abs(x) >= edge, jnp.minimum(jnp.sign(x) * g, 0), 0).sum((0, 3))
     pull *= config.gradient_scale * (limit if config.relative_gradient else 1)
-    inside = jnp.mean(jnp.abs(x) < edge, (0, 3), x.dtype, where=_used(layout))
+    inside = jnp.mean(jnp.abs(x) < edge, (0, 3), x.dtype, where=layout.inputs.used[None, None])
     push = jnp.where(inside > config.min_inside, config.decay * limit, 0)
     if config.min_unclipped is not None:
         push -= jnp.where(1 - clipped < config.min_unclipped, clipped * limit, 0)

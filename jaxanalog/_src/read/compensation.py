@@ -5,7 +5,6 @@ Source: Joshi et al., Nat. Commun. 11, 2473 (2020). Single reads are aihwkit 1.2
 
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +14,8 @@ from jax import Array, lax
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.layout import Layout, Split
 from jaxanalog._src.base.overrides import overridden
-from jaxanalog._src.read.converters.line_reads import read_lines
-from jaxanalog._src.read.crossbar.layer_state import Crossbar
-from jaxanalog._src.read.line_selection import INPUTS, Selection
+from jaxanalog._src.read.crossbar import Crossbar
+from jaxanalog._src.read.line_reads import INPUTS, Selection, read_lines
 
 _FAINTEST = 1e-4
 """A mean reading below this counts as this, so that a column of zeros has a finite gain."""
@@ -29,7 +27,10 @@ _AVERAGED_OUT = (
 
 
 def gain(seeds: tuple[Array, Array], crossbar: Crossbar, start: Array, now: Array) -> Array:
-    """Return `[input tiles, n_out]`, from the tiled device weights to compare with, and now."""
+    """Return the gain `[input tiles, n_out]` that brings the device weights `now` back to `start`.
+
+    Both are tiled. `seeds` are those of their two readings.
+    """
     method, layout = crossbar.memory.compensation, crossbar.placement.wide_layout
     if method is None:
         return jnp.ones((len(layout.inputs.sizes), layout.n_out), now.dtype)
@@ -39,7 +40,7 @@ def gain(seeds: tuple[Array, Array], crossbar: Crossbar, start: Array, now: Arra
         # ADCs have their nominal bound: one calibrated for the data could clip a weight.
         lines, io = Selection.all(layout, INPUTS), crossbar.tile.forward
         io = overridden(io, dict.fromkeys(_AVERAGED_OUT)) if is_averaged else io
-        fixed = None if crossbar.adc_range is not None else crossbar.adc_shares  # The slices' own.
+        fixed = crossbar.adc_shares if crossbar.adc_range is None else None  # The slices' own.
         return read_lines(*part, lines, io, layout, crossbar.periphery_seed("forward"), fixed)
 
     if method == "exact_reference":
@@ -60,7 +61,9 @@ def gain(seeds: tuple[Array, Array], crossbar: Crossbar, start: Array, now: Arra
     return layout.gather(level(before) / level(after))
 
 
-def _each_tile(function: Callable[..., Any], before: Array, now: Array, layout: Layout) -> Array:
+def _each_tile(
+    function: Callable[[Array, Array], Array], before: Array, now: Array, layout: Layout
+) -> Array:
     """Apply a user's function to each tile without its padding, tiles of one size at a time."""
 
     def one(before: Array, now: Array) -> Array:

@@ -8,11 +8,14 @@ from jax import Array
 from jaxanalog._src.base import prng
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.hardware.memories.memory import Memory, Written
-from jaxanalog._src.read.crossbar.weight_scales import peaks
+from jaxanalog._src.read.weight_scales import peaks
 
 
 class Span(NamedTuple):
-    """The weights that each tile's mapping covers: `centre - half` to `centre + half`."""
+    """The weights that each tile's mapping covers: `centre - half` to `centre + half`.
+
+    `used` marks the positions of the tiles that are not padding.
+    """
 
     centre: Array
     half: Array
@@ -20,7 +23,7 @@ class Span(NamedTuple):
 
     @classmethod
     def of(cls, memory: Memory, w: Array, layout: Layout, is_scaled: bool) -> "Span":
-        """Return the span for these weights. `Memory` has the rule."""
+        """Return the span for tiled weights, by the rule that `Memory.fill_range` describes."""
         used = layout.used
         centre = jnp.zeros_like(peaks(w))
         if is_scaled and not memory.fill_range:
@@ -35,24 +38,26 @@ class Span(NamedTuple):
     def targets(self, memory: Memory, w: Array) -> Array:
         """Return the conductances that stand for the weights, `[devices, *tiles]`."""
         unit = jnp.clip((w - self.centre) / jnp.where(self.half == 0, 1, self.half), -1, 1)
-        return memory.mapping._encode(unit, memory.g_min, memory.g_max)
+        return memory.mapping.encode(unit, memory.g_min, memory.g_max)
 
     def weights(self, memory: Memory, g: Array) -> Array:
         """Return the weights that conductances stand for."""
-        unit = memory.mapping._decode(g, memory.g_min, memory.g_max)
+        unit = memory.mapping.decode(g, memory.g_min, memory.g_max)
         return jnp.where(self.used, self.centre + self.half * unit, 0)
 
 
-def programmed(chip: Array, memory: Memory, targets: Array) -> Array:
+def programmed(chip_seed: Array, memory: Memory, targets: Array) -> Array:
     """Return the conductances that programming reaches on the chip with this seed."""
-    g = memory._program(prng.as_key(prng.fork(chip, "program")), targets)
-    return memory._with_stuck(prng.fork(chip, "stuck"), g)
+    g = memory.programmed(prng.as_key(prng.fork(chip_seed, "program")), targets)
+    return memory.with_stuck_devices(prng.fork(chip_seed, "stuck"), g)
 
 
 def drifted(
-    seed: Array, chip: Array, memory: Memory, targets: Array, start: Array, seconds: Array
+    seed: Array, chip_seed: Array, memory: Memory, targets: Array, start: Array, seconds: Array
 ) -> Array:
-    """Return what conductances that were programmed to `start` are read as later."""
-    written = Written(start, targets, prng.as_key(prng.fork(chip, "devices")))
-    g = memory._drift(prng.as_key(prng.fork(seed, "drift")), written, seconds)
-    return jnp.where(jnp.isnan(seconds), jnp.nan, memory._with_stuck(prng.fork(chip, "stuck"), g))
+    """Return the conductances so many seconds after they were programmed to `start`."""
+    written = Written(start, targets, prng.as_key(prng.fork(chip_seed, "devices")))
+    g = memory.drifted(prng.as_key(prng.fork(seed, "drift")), written, seconds)
+    return jnp.where(
+        jnp.isnan(seconds), jnp.nan, memory.with_stuck_devices(prng.fork(chip_seed, "stuck"), g)
+    )

@@ -4,22 +4,22 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxanalog._src.base.layout import Axes
-from jaxanalog._src.read.crossbar.layer_state import Placement
-from jaxanalog._src.read.crossbar.tile_config import TileConfig, check_tile
-from jaxanalog._src.read.layers.einsum import Equation
-from jaxanalog._src.read.layers.window import Window
+from jaxanalog._src.read.convolution import Window
+from jaxanalog._src.read.crossbar import Placement
+from jaxanalog._src.read.einsum import Equation
+from jaxanalog._src.read.tile_config import TileConfig, check_tile
 
 
 class Geometry(NamedTuple):
-    """One layer's kernel and bias, without the axes of any stack.
+    """The shapes of one layer's kernel and bias, without the axes of any stack.
 
     Attributes:
-        shape: The kernel's.
-        bias_shape: The bias's, or None if there is none.
-        groups: The kernel's groups.
-        axes: Its rows and columns, if not the usual ones.
+        shape: The kernel's shape.
+        bias_shape: The bias's shape, or None if there is no bias.
+        groups: The number of feature groups.
+        axes: Which of the kernel's axes are rows and columns, or None for the usual ones.
         has_bias_in_order: Whether the bias runs through the columns in their order.
-        window: That of a convolution.
+        window: Where a convolution takes its patches.
     """
 
     shape: tuple[int, ...]
@@ -31,18 +31,18 @@ class Geometry(NamedTuple):
 
     @classmethod
     def dense(cls, n_in: int, n_out: int, use_bias: bool) -> "Geometry":
-        """Return that of a dense layer."""
+        """Return the geometry of a dense layer."""
         return cls((n_in, n_out), (n_out,) if use_bias else None)
 
     @classmethod
     def conv(cls, window: Window, n_in: int, n_out: int, use_bias: bool) -> "Geometry":
-        """Return that of a convolution."""
+        """Return the geometry of a convolution."""
         shape, bias = window.kernel_shape(n_in, n_out), (n_out,) if use_bias else None
         return cls(shape, bias, window.groups, window.axes, window=window)
 
     @classmethod
     def einsum(cls, equation: Equation, shape: Sequence[int], use_bias: bool) -> "Geometry":
-        """Return that of an einsum, or of a general dense layer."""
+        """Return the geometry of an einsum, or of a general dense layer."""
         bias = equation.bias_shape(shape) if use_bias else None
         return cls(
             tuple(shape), bias, equation.groups(shape), equation.axes, equation.has_bias_in_order

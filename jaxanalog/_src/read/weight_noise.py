@@ -11,8 +11,8 @@ from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.base.overrides import is_on
 from jaxanalog._src.base.quantization import ROUNDINGS, Rounding, level
 from jaxanalog._src.hardware.memories.memory import Memory, check_memory, coefficients, polynomial
-from jaxanalog._src.read.crossbar import weight_encoding
-from jaxanalog._src.read.crossbar.weight_scales import peaks
+from jaxanalog._src.read import weight_encoding
+from jaxanalog._src.read.weight_scales import peaks
 
 _NOISES = ("additive", "multiplicative", "polynomial", "memory")
 
@@ -33,11 +33,11 @@ class WeightNoise(Config):
 
     Attributes:
         step: The spacing of the levels, as a share of `m`, or with DoReFa in device units.
-        rounding: "nearest" or "stochastic".
+        rounding: How weights are rounded to those levels: "nearest" or "stochastic".
         dorefa: The magnitude that DoReFa gives the largest weight.
-        additive: A standard deviation, as a share of `m`.
-        multiplicative: A standard deviation, as a share of each weight.
-        polynomial: The coefficients of a standard deviation, the constant first.
+        additive: The standard deviation of a noise, as a share of `m`.
+        multiplicative: The standard deviation of a noise, as a share of each weight.
+        polynomial: The coefficients of a noise's standard deviation in `|w| / m`, constant first.
         memory: A memory model, whose programming noise and stuck devices are drawn.
         keep_sign: Reflect a weight that the noise takes across zero.
         drop: The probability of a weight of zero. The others are not scaled up.
@@ -46,6 +46,9 @@ class WeightNoise(Config):
         per_sample: Draw for each entry of the inputs' first axis, or each image, not once a call.
         in_evaluation: Stay on in evaluation, until the tile is programmed.
         spare_bias: Leave an analog bias as it is.
+
+    >>> WeightNoise(additive=0.02, drop=0.01)
+    WeightNoise(additive=0.02, drop=0.01)
     """
 
     step: float | None = continuous(None, above=0)
@@ -81,7 +84,7 @@ class WeightNoise(Config):
 def perturbed(
     seed: Array, noise: WeightNoise, w: Array, layout: Layout, is_scaled: bool, spares_last: bool
 ) -> Array:
-    """Return one draw of tiled device weights. The last row may be spared."""
+    """Return tiled device weights with one draw of noise. `spares_last` leaves out the last row."""
     is_kept = ~layout.used
     if spares_last:
         is_kept = is_kept.at[-1, layout.inputs.sizes[-1] - 1].set(True)
@@ -108,10 +111,10 @@ def perturbed(
         error += largest * polynomial(noise.polynomial, jnp.abs(w) / unit) * normal("polynomial")
     if memory := noise.memory:
         span = weight_encoding.Span.of(memory, w, layout, is_scaled)
-        held = weight_encoding.programmed(
+        conductances = weight_encoding.programmed(
             prng.fork(seed, "memory"), memory, span.targets(memory, w)
         )
-        error += span.weights(memory, held) - w
+        error += span.weights(memory, conductances) - w
     noisy = w + noise.strength * error
     w = jnp.where(w < 0, -1, 1) * jnp.abs(noisy) if noise.keep_sign else noisy
     if is_on(noise.drop):

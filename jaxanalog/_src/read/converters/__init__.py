@@ -1,1 +1,0 @@
-"""Reading tiles through their converters and noise."""

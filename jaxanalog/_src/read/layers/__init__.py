@@ -1,1 +1,0 @@
-"""The arithmetic of analog layers, which the NNX and Linen adapters share."""
