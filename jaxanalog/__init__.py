@@ -29,18 +29,18 @@ from jaxanalog._src.analysis.sweep.sensitivity import Sensitivity, sensitivity
 from jaxanalog._src.analysis.sweep.sweep_table import SweepTable
 from jaxanalog._src.analysis.sweep.sweeping import sweep
 from jaxanalog._src.base.jax.replicas import independent_chips
-from jaxanalog._src.base.quantization import quantize
 from jaxanalog._src.model.conversion.tile_rules import DigitalLayerWarning
 from jaxanalog._src.model.pytorch.torch_layout import TorchLayout
+from jaxanalog._src.read.analog_weight import AnalogWeight
 from jaxanalog._src.read.input_ranges import InputRange
 from jaxanalog._src.read.io_config import IO
+from jaxanalog._src.read.quantization import quantize
 from jaxanalog._src.read.slicing import Slicing
 from jaxanalog._src.read.tile_config import TileConfig
 from jaxanalog._src.read.weight_noise import WeightNoise
 from jaxanalog._src.read.weight_scales import WeightScaling
 from jaxanalog._src.read.wires import Wires
 from jaxanalog._src.tile.analog_matrix import AnalogMatrix
-from jaxanalog._src.traces.analog_weight import AnalogWeight
 from jaxanalog._src.traces.gradients import grad, value_and_grad
 from jaxanalog._src.traces.recomputation import Saving
 from jaxanalog._src.traces.trace import Trace

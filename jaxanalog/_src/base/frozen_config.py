@@ -99,9 +99,6 @@ class Config:
             if check := field.metadata.get("check"):
                 object.__setattr__(self, field.name, check(field.name, getattr(self, field.name)))
 
-    def _changed(self) -> dict[str, object]:
-        return changed_fields(self)
-
     def __repr__(self) -> str:
         return laid_out(type(self).__name__, changed_fields(self), math.inf)
 

@@ -1,7 +1,16 @@
-"""Rows of text as a table, in a terminal and in a notebook. The first row is the header."""
+"""Tables for a terminal, a notebook or a CSV file. The first row of cells is the header."""
 
+import abc
+import csv
 import html
+import os
 import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from jaxanalog._src.base import atomic_files, checks
 
 
 def naturally(path: str) -> list[int | str]:
@@ -34,3 +43,75 @@ def as_html(cells: list[list[str]], notes: tuple[str, ...] = ()) -> str:
     rows = "".join(line(row, "td" if number else "th") for number, row in enumerate(cells))
     table = f"<table>{rows}</table>" if rows else ""
     return table + "".join(f"<p>{html.escape(note)}</p>" for note in notes)
+
+
+if TYPE_CHECKING:
+    import pandas
+
+_FORMULA = re.compile(r"\s*[-=+@]|[\t\r]")
+
+
+class Columns(abc.ABC):
+    """A table of named columns, which prints, and converts to arrays, pandas and CSV."""
+
+    @property
+    @abc.abstractmethod
+    def columns(self) -> Mapping[str, Sequence[object]]:
+        """All columns by name."""
+
+    @property
+    def _notes(self) -> tuple[str, ...]:
+        """The paragraphs that are printed under the table."""
+        return ()
+
+    def __len__(self) -> int:
+        return len(next(iter(self.columns.values())))
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        values = self.columns[checks.choice("name", name, options=list(self.columns))]
+        if all(isinstance(value, int | float) for value in values):
+            return np.array(values)
+        return np.fromiter(values, object)
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        """Return the table as a `pandas.DataFrame`."""
+        try:
+            import pandas
+        except ImportError:
+            raise ImportError("to_pandas needs pandas; pip install pandas, or use to_csv") from None
+        return pandas.DataFrame(self.columns)
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write the table, with a header. A write that fails leaves the old file whole.
+
+        A setting of None is written as "none". Text that a spreadsheet would run as a formula gets
+        a "'" before it.
+        """
+        with (
+            atomic_files.replacing(checks.path("path", path)) as partial,
+            partial.open("w", newline="", encoding="utf-8") as file,
+        ):
+            csv.writer(file).writerows(self._cells(""))
+
+    def _cells(self, digits: str = ".5g") -> list[list[str]]:
+        """Return the header and the rows as text. Empty `digits` gives full precision, for CSV."""
+
+        def text(value: object) -> str:
+            if isinstance(value, float):
+                return (
+                    f"{value:.0f}"
+                    if value.is_integer() and abs(value) < 1e15
+                    else format(value, digits)
+                )
+            if isinstance(value, str) and not digits and _FORMULA.match(value):
+                return "'" + value
+            return "none" if value is None else str(value)
+
+        rows = zip(*self.columns.values(), strict=True)
+        return [[text(value) for value in row] for row in (self.columns, *rows)]
+
+    def __repr__(self) -> str:
+        return "\n\n".join([as_text(self._cells()), *self._notes])
+
+    def _repr_html_(self) -> str:
+        return as_html(self._cells(), self._notes)

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from jaxanalog import aihwkit
 from jaxanalog._src.base import checks, toml_files
-from jaxanalog._src.base.code_names import name_of
 from jaxanalog._src.cli.experiment import Experiment
 from jaxanalog._src.cli.user_code import Importer, module_of
 from jaxanalog._src.storage import config_tables as tables
 from jaxanalog._src.storage.checkpoint.own_code import code_in
+from jaxanalog._src.storage.code_names import name_of
 from jaxanalog._src.storage.config_tables import Resolve, Table, flat
 
 _FOLDER = "data.folder"

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from jaxanalog._src.base.code_names import name_of
+from jaxanalog._src.storage.code_names import name_of
 
 
 def module_of(name: str) -> str:

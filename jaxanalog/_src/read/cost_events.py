@@ -15,8 +15,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxanalog._src.base.jax import taps, tracing_modes
+from jaxanalog._src.base.jax import taps
 from jaxanalog._src.base.layout import Split
+from jaxanalog._src.read import tracing_modes
 from jaxanalog._src.read.io_config import IO, adc, dac, serial_passes
 
 P = ParamSpec("P")

@@ -10,8 +10,9 @@ from jax import Array, lax
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.frozen_config import Config, continuous, setting
-from jaxanalog._src.base.jax import replicas, tracing_modes
+from jaxanalog._src.base.jax import replicas
 from jaxanalog._src.base.layout import Layout
+from jaxanalog._src.read import tracing_modes
 
 _MOST_HEADROOM = 4
 """An unset range wastes at most two of the DAC's bits."""

@@ -17,16 +17,22 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxanalog._src.base import fingerprints, prng
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.base.jax import meshes, replicas, tracing_modes
-from jaxanalog._src.read import cost_events, input_ranges, passes, programmed_layer, wires
+from jaxanalog._src.base.jax import meshes, replicas
+from jaxanalog._src.read import (
+    cost_events,
+    input_ranges,
+    passes,
+    programmed_layer,
+    tracing_modes,
+    wires,
+)
 from jaxanalog._src.read.crossbar import Crossbar
 from jaxanalog._src.read.io_config import is_random
 from jaxanalog._src.read.passes import Call, Seeds
 from jaxanalog._src.read.tile_config import is_perturbed, needs_key
 from jaxanalog._src.traces import row_batches
-from jaxanalog._src.traces.layer_inputs import Inputs, Unfold
-from jaxanalog._src.traces.outer import outer
 from jaxanalog._src.traces.recomputation import saved_input
+from jaxanalog._src.traces.row_batches import Inputs, Unfold, outer
 
 READS, WEIGHTS = "noise", "weight_noise"
 """The names of the two streams of keys: for the reads, and for the weight noise."""

@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn, TypeVar, cast, overload
 import numpy as np
 
 from jaxanalog import cells, devices, memories
-from jaxanalog._src.base import checks, code_names
+from jaxanalog._src.base import checks
 from jaxanalog._src.base.aihwkit_names import among, anywhere
 from jaxanalog._src.base.frozen_config import Config, changed_fields, remedy
 from jaxanalog._src.hardware.memories import conductance_mappings
@@ -20,6 +20,7 @@ from jaxanalog._src.read.tile_config import TileConfig
 from jaxanalog._src.read.weight_noise import WeightNoise
 from jaxanalog._src.read.weight_scales import WeightScaling
 from jaxanalog._src.read.wires import Wires
+from jaxanalog._src.storage import code_names
 from jaxanalog._src.tile import presets
 from jaxanalog._src.write.optim.algorithms.by_name import RULES, name_of
 from jaxanalog._src.write.optim.algorithms.rule import Rule

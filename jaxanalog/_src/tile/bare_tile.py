@@ -11,6 +11,7 @@ from jaxanalog._src.base import checks, prng
 from jaxanalog._src.base.jax import meshes, replicas
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.read import cost_events, passes, programmed_layer, wires
+from jaxanalog._src.read.analog_weight import AnalogWeight
 from jaxanalog._src.read.crossbar import Crossbar, Placement
 from jaxanalog._src.read.product import (
     Caller,
@@ -30,9 +31,7 @@ from jaxanalog._src.tile.tile_state import (
     with_devices,
     with_stored_scale,
 )
-from jaxanalog._src.traces.analog_weight import AnalogWeight
-from jaxanalog._src.traces.layer_inputs import Inputs
-from jaxanalog._src.traces.row_batches import Rows
+from jaxanalog._src.traces.row_batches import Inputs, Rows
 from jaxanalog._src.write.cells.cell import Cell
 from jaxanalog._src.write.device_state import DeviceState
 from jaxanalog._src.write.optim.algorithms.rule import Updated, by_name, check_dtype, check_rate

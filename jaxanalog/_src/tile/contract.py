@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from jaxanalog._src.base import checks
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.hardware.devices.physics import bounds
+from jaxanalog._src.read.analog_weight import AnalogWeight
 from jaxanalog._src.tile import bare_tile
-from jaxanalog._src.traces.analog_weight import AnalogWeight
 from jaxanalog._src.traces.trace import Trace
 from jaxanalog._src.write.cells.cell import Cell, as_cell
 from jaxanalog._src.write.device_state import AlgorithmState, Fixed

@@ -13,11 +13,11 @@ from jaxanalog._src.base.frozen_config import laid_out
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.model.programming import rewritten
+from jaxanalog._src.read.analog_weight import AnalogWeight
 from jaxanalog._src.read.crossbar import Crossbar, Placement
 from jaxanalog._src.read.tile_config import TileConfig
 from jaxanalog._src.read.weight_scales import by_weight
-from jaxanalog._src.traces.analog_weight import AnalogWeight
-from jaxanalog._src.traces.applied_change import plain
+from jaxanalog._src.traces.guard import plain
 from jaxanalog._src.write.cells.cell import Cell
 from jaxanalog._src.write.device_state import AlgorithmState, DeviceState
 from jaxanalog._src.write.optim.algorithms.sgd import Sgd

@@ -19,10 +19,8 @@ from jax.extend.core import JaxprEqn
 from jaxanalog._src.base.jax import jaxprs, meshes, replicas
 from jaxanalog._src.base.jax.interpreter import Interpreter
 from jaxanalog._src.base.jax.jaxprs import Call, Cond, Nested, Program, Scan, bind, type_of
-from jaxanalog._src.traces.layer_inputs import to_device
-from jaxanalog._src.traces.outer import OUTER, marked_rows
 from jaxanalog._src.traces.recomputation import Saving, offloaded
-from jaxanalog._src.traces.row_batches import Rows
+from jaxanalog._src.traces.row_batches import OUTER, Rows, marked_rows, to_device
 
 
 @jax.tree_util.register_dataclass

@@ -9,7 +9,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxanalog._src.base.arrays import PyTree, is_float
-from jaxanalog._src.traces.applied_change import plain, refuse_changes
+from jaxanalog._src.traces.guard import plain, refuse_changes
 from jaxanalog._src.traces.paths import Path, content, find, map_parameters, with_content
 from jaxanalog._src.traces.trace import Trace, is_trace, shrinkage
 

@@ -13,9 +13,8 @@ from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree, is_float, is_key
 from jaxanalog._src.base.jax import meshes, replicas
 from jaxanalog._src.base.layout import Layout
-from jaxanalog._src.traces.analog_weight import AnalogWeight, is_analog
 from jaxanalog._src.traces.collect import Flow, collect
-from jaxanalog._src.traces.paths import content, is_variable, map_parameters
+from jaxanalog._src.traces.paths import content, is_analog, is_variable, map_parameters
 from jaxanalog._src.traces.recomputation import Saving, checkpointed
 from jaxanalog._src.traces.trace import make_trace, no_rows
 
@@ -188,7 +187,8 @@ def _ordinary(gradients: Iterator[Array], path: str, parameter: PyTree) -> PyTre
 def _gradient(flows: Iterator[Flow], indirect: Indirect, path: str, parameter: PyTree) -> PyTree:
     """Return one parameter's gradient, taking a flow for each of its float leaves."""
     name = path or "the argument"
-    box = jax.tree.structure(parameter) if isinstance(parameter, AnalogWeight) else None
+    is_boxed = is_analog(parameter) and not is_variable(parameter)  # An `AnalogWeight`.
+    box = jax.tree.structure(parameter) if is_boxed else None
 
     def convert(leaf: PyTree) -> PyTree:
         if not is_float(leaf):

@@ -1,20 +1,24 @@
-"""A part of a pytree that makes `jax.tree.map` refuse arithmetic on it, and say what to do instead.
+"""Pytrees on which `jax.tree.map` refuses arithmetic, and says what to do instead.
 
-JAX refuses arithmetic on a PRNG key, and prints the key's type when it does. So a guard holds a
-key, of a type whose name is the remedy.
+JAX refuses arithmetic on a PRNG key, and prints the key's type when it does. So a `Guard` holds a
+key, of a type whose name is the remedy. A `Trace` has a guard, and so has a `Change`.
 """
 
+import dataclasses
 import functools
-from collections.abc import Hashable, Iterable
+import operator
+from collections.abc import Callable, Hashable, Iterable
 from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend import random as prng
+from numpy.typing import DTypeLike
 
 from jaxanalog._src.base import checks
-from jaxanalog._src.base.arrays import is_key
+from jaxanalog._src.base.arrays import PyTree, is_key
 
 _METHODS = ("conj", "conjugate", "sum", "mean", "std", "var", "max", "min", "clip", "round")
 
@@ -69,3 +73,75 @@ class Guard:
 def naming(remedy: str) -> type:
     """Return a metaclass that prints `remedy` with a class, as JAX does when structures differ."""
     return type("Naming", (type,), {"__repr__": lambda cls: f"<class '{cls.__name__}': {remedy}>"})
+
+
+_REMEDY = (
+    "this update is what the devices have done, so nothing may alter it; end the chain with the"
+    " in-memory optimizer, and use ja.traces.scale before it, or ja.traces.dense to read it"
+)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Change(metaclass=naming(_REMEDY)):  # type: ignore[metaclass]
+    """An in-memory optimizer's update of one kernel, which later transformations must not alter.
+
+    A change can be read, and added to the kernel, as its array can. A map over its leaves raises.
+    """
+
+    _guard: Guard
+    array: Array
+
+    @classmethod
+    def of(cls, array: Array) -> "Change":
+        """Return the change that adds `array` to a kernel."""
+        return cls(Guard.of(_REMEDY), array)
+
+    def __repr__(self) -> str:
+        return f"Change({self.array!r})"
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("_") or name == "array":
+            raise AttributeError(name)
+        return getattr(self.array, name)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.array, dtype, copy=copy)
+
+    def __jax_array__(self) -> Array:
+        return self.array
+
+
+def _on_the_array(
+    function: Callable[..., object], is_second: bool = False
+) -> Callable[..., object]:
+    """Return a method that calls `function` with a change's array as one operand."""
+
+    def method(self: Change, *others: object) -> object:
+        return function(*others, self.array) if is_second else function(self.array, *others)
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "truediv", "pow"):
+    setattr(Change, f"__r{_name}__", _on_the_array(getattr(operator, _name), is_second=True))
+for _name in ("add", "sub", "mul", "truediv", "pow", "neg", "abs", "getitem"):
+    setattr(Change, f"__{_name}__", _on_the_array(getattr(operator, _name)))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Change, f"__{_name}__", _on_the_array(getattr(operator, _name)))
+
+
+def is_change(node: object) -> bool:
+    """Return whether a node of a pytree is a `Change`."""
+    return isinstance(node, Change)
+
+
+def refuse_changes(tree: PyTree) -> None:
+    """Refuse a tree that holds a `Change`."""
+    if any(map(is_change, jax.tree.leaves(tree, is_leaf=is_change))):
+        raise TypeError(_REMEDY)
+
+
+def plain(tree: PyTree) -> PyTree:
+    """Return a tree with the array in place of each `Change`."""
+    return jax.tree.map(lambda a: a.array if is_change(a) else a, tree, is_leaf=is_change)

@@ -6,7 +6,6 @@ import jax
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.traces.analog_weight import is_analog
 from jaxanalog._src.traces.trace import is_trace
 
 Path = str | Sequence[str | int]
@@ -15,6 +14,14 @@ Path = str | Sequence[str | int]
 def _is_parameter(node: object) -> bool:
     """Return whether a node is a trace, an analog weight or a Flax wrapper, and so has one path."""
     return is_trace(node) or is_analog(node) or is_wrapper(node)
+
+
+def is_analog(node: object) -> bool:
+    """Return whether a node of a pytree is an analog parameter.
+
+    The mark is a class attribute, so that a front end's own parameter type can carry it.
+    """
+    return getattr(type(node), "is_analog", False) is True
 
 
 def is_wrapper(node: object) -> bool:

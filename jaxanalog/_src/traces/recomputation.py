@@ -15,8 +15,7 @@ from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.frozen_config import Config, setting
 from jaxanalog._src.base.jax.interpreter import Evaluator, Value
 from jaxanalog._src.base.jax.jaxprs import Nested, Program, Scan, equations_within
-from jaxanalog._src.traces.layer_inputs import to_host
-from jaxanalog._src.traces.row_batches import Rows
+from jaxanalog._src.traces.row_batches import Rows, to_host
 
 T = TypeVar("T")
 _INPUT = "analog_input"

@@ -14,8 +14,7 @@ from jaxanalog._src.base import checks, fingerprints
 from jaxanalog._src.base.jax import meshes
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.traces.guard import Guard, naming
-from jaxanalog._src.traces.layer_inputs import is_on_host, to_device
-from jaxanalog._src.traces.row_batches import Rows, dense
+from jaxanalog._src.traces.row_batches import Rows, dense, is_on_host, to_device
 
 _REMEDY = (
     "a Trace allows no arithmetic; use ja.traces.join, scale or clip_by_global_norm,"

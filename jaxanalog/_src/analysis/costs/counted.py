@@ -17,10 +17,11 @@ from jaxanalog._src.analysis.costs import layer_hardware
 from jaxanalog._src.analysis.costs.event_counts import DIGITAL, Counts, frozen
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.base.jax import jaxprs, taps, tracing_modes
+from jaxanalog._src.base.jax import jaxprs, taps
 from jaxanalog._src.base.jax.interpreter import Value
 from jaxanalog._src.model.conversion.operation_counts import digital_multiply_adds
 from jaxanalog._src.model.programming import Crossbars
+from jaxanalog._src.read import tracing_modes
 from jaxanalog._src.read.cost_events import OUTSIDE_MODEL, Report
 
 

@@ -15,9 +15,14 @@ from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.frontends.adapters import adapter_of, is_nnx
 from jaxanalog._src.model.programming import Crossbars
 from jaxanalog._src.read import cost_events, programmed_layer
+from jaxanalog._src.read.analog_weight import (
+    AnalogWeight,
+    attachments_of,
+    layer_placement,
+    placement_of,
+)
 from jaxanalog._src.read.crossbar import Crossbar
 from jaxanalog._src.tile.tile_state import TileState
-from jaxanalog._src.traces.analog_weight import AnalogWeight
 from jaxanalog._src.traces.paths import parameters
 
 
@@ -40,8 +45,10 @@ def crossbars(model: PyTree) -> Crossbars:
     layers = {}
     for path, box in parameters(getattr(params, "params", params)).items():
         layer, _, name = path.rpartition("/")
-        if name == "kernel" and isinstance(box, AnalogWeight) and box._placement:
-            layers[layer] = Crossbar(box[...], None, box._placement).with_variables(box._held or {})
+        if name == "kernel" and isinstance(box, AnalogWeight) and placement_of(box):
+            layers[layer] = Crossbar(box[...], None, layer_placement(box)).with_variables(
+                attachments_of(box)
+            )
     return layers
 
 

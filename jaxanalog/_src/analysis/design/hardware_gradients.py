@@ -17,11 +17,11 @@ from jaxanalog._src.analysis.sweep import chip_samples, spreading
 from jaxanalog._src.analysis.sweep.grid import check_times
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.base.column_table import Columns
-from jaxanalog._src.base.jax import tracing_modes
+from jaxanalog._src.base.text_table import Columns
 from jaxanalog._src.frontends.adapters import adapter_of
 from jaxanalog._src.hardware.memories.memory import Memory, check_memory
 from jaxanalog._src.model.programming import Crossbars
+from jaxanalog._src.read import tracing_modes
 from jaxanalog._src.read.io_config import IO, adc, dac, rereads
 
 _ALL = "(all)"

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 from scipy import special
 
-from jaxanalog._src.base.column_table import Columns
+from jaxanalog._src.base.text_table import Columns
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

@@ -27,7 +27,7 @@ from jaxanalog._src.frontends.linen.linen_dense import bare_call, digital_call, 
 from jaxanalog._src.frontends.linen.linen_layers import LAYERS
 from jaxanalog._src.read.product import READS
 from jaxanalog._src.read.tile_config import TileConfig
-from jaxanalog._src.traces.analog_weight import is_analog
+from jaxanalog._src.traces.paths import is_analog
 
 T = TypeVar("T")
 Module = TypeVar("Module", bound=nn.Module)

@@ -12,8 +12,8 @@ from flax import linen as nn
 from flax.core import Scope
 from jax import Array
 
-from jaxanalog._src.base import call_stack
 from jaxanalog._src.base.arrays import PyTree
+from jaxanalog._src.frontends import call_stack
 from jaxanalog._src.frontends.linen.linen_crossbars import (
     COLLECTION,
     crossbars,
@@ -23,8 +23,9 @@ from jaxanalog._src.frontends.linen.linen_crossbars import (
     with_crossbars,
 )
 from jaxanalog._src.model.reconfiguration import layer_key
+from jaxanalog._src.read.analog_weight import AnalogWeight, attachments_of, layer_placement
 from jaxanalog._src.read.product import READS, WEIGHTS
-from jaxanalog._src.traces.analog_weight import AnalogWeight, is_analog
+from jaxanalog._src.traces.paths import is_analog
 
 CARRIED = "carried"
 """The name under which a kernel's box carries its layer's keys and state."""
@@ -94,21 +95,23 @@ def carrying(
         for path, params in marked_layers(variables.get("params", {})):
             box, name = params["kernel"], "/".join(path)
             if name in lifted:
-                stack = box.shape[: len(box.shape) - len(box._placement.shape)]
+                stack = box.shape[: len(box.shape) - len(layer_placement(box).shape)]
                 carried = dict(subtree(state, path)) | {
                     stream: jax.random.split(layer_key(key, name, stream), stack)
                     for stream, key in keys.items()
                     if stream == WEIGHTS or not lifted[name]
                 }
-                attachments = (box._held or {}) | {CARRIED: carried}
+                attachments = attachments_of(box) | {CARRIED: carried}
                 params["kernel"] = dataclasses.replace(box, _held=attachments)
         return variables
 
     def unpack(variables: PyTree) -> PyTree:
         def bare(box: PyTree) -> PyTree:
-            if not isinstance(box, AnalogWeight) or not box._held:
+            if not isinstance(box, AnalogWeight) or not attachments_of(box):
                 return box
-            attachments = {name: value for name, value in box._held.items() if name != CARRIED}
+            attachments = {
+                name: value for name, value in attachments_of(box).items() if name != CARRIED
+            }
             return dataclasses.replace(box, _held=attachments or None)
 
         return jax.tree.map(bare, variables, is_leaf=is_analog)

@@ -49,10 +49,10 @@ from jaxanalog._src.model.conversion.tile_rules import (
     outer_paths,
 )
 from jaxanalog._src.model.programming import named
+from jaxanalog._src.read.analog_weight import AnalogWeight
 from jaxanalog._src.read.crossbar import TILE_ARRAYS
 from jaxanalog._src.read.geometry import Geometry
 from jaxanalog._src.read.tile_config import TileConfig
-from jaxanalog._src.traces.analog_weight import AnalogWeight
 from jaxanalog._src.traces.paths import content, with_content
 
 Module = TypeVar("Module", bound=nn.Module)

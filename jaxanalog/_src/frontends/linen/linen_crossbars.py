@@ -19,8 +19,13 @@ from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.model.programming import Crossbars, rewritten
 from jaxanalog._src.model.reconfiguration import completed
+from jaxanalog._src.read.analog_weight import (
+    AnalogWeight,
+    attachments_of,
+    first_tile_of,
+    layer_placement,
+)
 from jaxanalog._src.read.crossbar import ATTACHMENTS, TILE_ARRAYS, Crossbar
-from jaxanalog._src.traces.analog_weight import AnalogWeight
 from jaxanalog._src.traces.paths import content, with_content
 
 V = TypeVar("V")
@@ -76,11 +81,11 @@ def crossbars(
     found = {}
     for path, params in marked_layers(variables["params"]):
         box, stored = params["kernel"], {**subtree(variables, (COLLECTION, *path)), **params}
-        names = (name for name in box._placement.array_specs if name in stored)
+        names = (name for name in layer_placement(box).array_specs if name in stored)
         arrays = {name: content(stored[name]) for name in names}
-        bias = content(params["bias"]) if box._placement.has_bias else None
-        text, crossbar = "/".join(path), Crossbar(box[...], bias, box._placement)
-        crossbar = crossbar.with_variables(arrays | (box._held or {}))
+        bias = content(params["bias"]) if layer_placement(box).has_bias else None
+        text, crossbar = "/".join(path), Crossbar(box[...], bias, layer_placement(box))
+        crossbar = crossbar.with_variables(arrays | attachments_of(box))
         found[text] = crossbar if key is None else completed(text, crossbar, key)
         found[text].check(REMEDY)
     if required and not found:
@@ -110,7 +115,8 @@ def _store(crossbar: Crossbar, params: Nested, state: Nested) -> None:
         with_content(box.value, crossbar.kernel),
         {name: variables[name] for name in ATTACHMENTS if name in variables} or None,
         placement,
-        box._first_tile or (None if placement.tile == box._placement.tile else box._placement.tile),
+        first_tile_of(box)
+        or (None if placement.tile == layer_placement(box).tile else layer_placement(box).tile),
     )
     if placement.has_bias:
         bias = with_content(params["bias"], crossbar.bias)

@@ -21,11 +21,17 @@ from jax.typing import ArrayLike
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.base.jax import tracing_modes
 from jaxanalog._src.base.layout import Axes
 from jaxanalog._src.frontends.adapters import Arguments, Keywords
 from jaxanalog._src.frontends.linen.lifts import CARRIED, key_from_outside
 from jaxanalog._src.frontends.linen.linen_crossbars import COLLECTION, REMEDY, UNMARKED
+from jaxanalog._src.read import tracing_modes
+from jaxanalog._src.read.analog_weight import (
+    AnalogWeight,
+    attachments_of,
+    first_tile_of,
+    placement_of,
+)
 from jaxanalog._src.read.convolution import Window, conv, local_conv
 from jaxanalog._src.read.cost_events import Label
 from jaxanalog._src.read.crossbar import PROGRAMMING, Crossbar, Placement
@@ -33,7 +39,7 @@ from jaxanalog._src.read.einsum import Equation, einsum
 from jaxanalog._src.read.geometry import Geometry
 from jaxanalog._src.read.product import READS, WEIGHTS, Caller, Weights, check_features, dense
 from jaxanalog._src.read.tile_config import TileConfig, check_tile, is_perturbed
-from jaxanalog._src.traces.analog_weight import AnalogWeight, is_analog
+from jaxanalog._src.traces.paths import is_analog
 
 
 class AnalogDense(nn.Dense):
@@ -148,8 +154,8 @@ def _placement_in_force(
     if not isinstance(box, AnalogWeight):
         _refuse_if_others_are_programmed(layer)
         return asked
-    stored: Placement | None = box._placement
-    first: TileConfig | None = box._first_tile
+    stored: Placement | None = placement_of(box)
+    first: TileConfig | None = first_tile_of(box)
     if stored is not None and stored.axes != asked.axes:
         raise ValueError(
             f"{_name(layer)} sums over other axes than its kernel lies on tiles for; keep one"
@@ -193,7 +199,7 @@ def _refuse_if_others_are_programmed(layer: nn.Module) -> None:
     assert layer.scope is not None
     params = layer.scope.root.variables().get("params")
     for box in filter(is_analog, jax.tree.leaves(params, is_leaf=is_analog)):
-        if PROGRAMMING in (box._held or {}):
+        if PROGRAMMING in attachments_of(box):
             raise ValueError(f"{_name(layer)} is not programmed, since its kernel {UNMARKED}")
 
 

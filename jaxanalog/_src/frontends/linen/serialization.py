@@ -9,8 +9,8 @@ from flax.serialization import from_state_dict, register_serialization_state, to
 from jax.tree_util import keystr
 
 from jaxanalog._src.base.arrays import PyTree
+from jaxanalog._src.read.analog_weight import AnalogWeight, attachments_of
 from jaxanalog._src.read.crossbar import PROGRAMMING, Programming
-from jaxanalog._src.traces.analog_weight import AnalogWeight
 from jaxanalog._src.write.device_state import AlgorithmState, CellState, DeviceState, PulseCounts
 from jaxanalog._src.write.optim.hardware_aware import HardwareAwareState
 from jaxanalog._src.write.optim.pulsed_state import PulsedState
@@ -36,7 +36,7 @@ def register() -> None:
 
 def _save_weight(weight: AnalogWeight) -> PyTree:
     """Store an analog kernel as a digital one is stored, unless it has a programming."""
-    value, programming = to_state_dict(weight.value), (weight._held or {}).get(PROGRAMMING)
+    value, programming = to_state_dict(weight.value), attachments_of(weight).get(PROGRAMMING)
     if programming is None:
         return value
     return {"value": value, PROGRAMMING: to_state_dict(programming)}
@@ -44,7 +44,7 @@ def _save_weight(weight: AnalogWeight) -> PyTree:
 
 def _load_weight(weight: AnalogWeight, stored: PyTree) -> AnalogWeight:
     """Load an analog kernel, which must be programmed if and only if the stored one is."""
-    variables = dict(weight._held or {})
+    variables = dict(attachments_of(weight))
     if isinstance(stored, Mapping) and PROGRAMMING in stored:
         if PROGRAMMING not in variables:
             raise ValueError(

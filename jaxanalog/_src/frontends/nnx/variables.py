@@ -4,8 +4,9 @@ import jax
 from flax import nnx
 from jax import Array
 
-from jaxanalog._src.base import call_stack, checks
+from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
+from jaxanalog._src.frontends import call_stack
 from jaxanalog._src.frontends.nnx.class_swaps import analog_class, become, digital_class
 from jaxanalog._src.read.crossbar import Placement
 from jaxanalog._src.write.optim.hardware_aware import HardwareAwareState

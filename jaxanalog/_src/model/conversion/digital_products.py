@@ -6,9 +6,9 @@ import jax
 from jax.extend.core import JaxprEqn
 
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.base.jax import tracing_modes
 from jaxanalog._src.base.jax.interpreter import Dependence, Sources
 from jaxanalog._src.model.conversion.operation_counts import is_array, program_of
+from jaxanalog._src.read import tracing_modes
 from jaxanalog._src.read.product import OUTLINE
 
 READ_DIRECTLY = "the model's code reads this kernel itself, and does not call its layer"

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypedDict, cast
 import jax
 import numpy as np
 
-from jaxanalog._src.base import checks, code_names
+from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import processes
 from jaxanalog._src.base.layout import Axes
@@ -15,9 +15,10 @@ from jaxanalog._src.frontends.adapters import is_nnx
 from jaxanalog._src.hardware.devices.ideal import Ideal
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.model.conversion.tile_rules import joined
+from jaxanalog._src.read.analog_weight import AnalogWeight, placement_of
 from jaxanalog._src.read.crossbar import Placement
 from jaxanalog._src.read.tile_config import TileConfig
-from jaxanalog._src.storage import config_tables
+from jaxanalog._src.storage import code_names, config_tables
 from jaxanalog._src.storage.checkpoint import leaf_names, own_code
 from jaxanalog._src.storage.checkpoint.folders import HardwareFile
 from jaxanalog._src.storage.checkpoint.own_code import UnknownCodeError
@@ -25,8 +26,7 @@ from jaxanalog._src.storage.checkpoint.state_parts import MODEL, OPTIMIZER
 from jaxanalog._src.storage.config_tables import Table
 from jaxanalog._src.tile.analog_matrix import AnalogMatrix
 from jaxanalog._src.tile.tile_state import TileState
-from jaxanalog._src.traces.analog_weight import AnalogWeight, is_analog
-from jaxanalog._src.traces.paths import is_variable
+from jaxanalog._src.traces.paths import is_analog, is_variable
 from jaxanalog._src.write.optim.algorithms.rule import Rule
 from jaxanalog._src.write.optim.algorithms.sgd import Sgd
 from jaxanalog._src.write.optim.pulsed_state import PulsedState
@@ -90,7 +90,7 @@ def layers(part: str, tree: PyTree, leaves: Mapping[str, PyTree]) -> dict[str, L
     found = {}
     for name, box in leaf_names.nodes(part, tree, AnalogWeight).items():
         layer, _, last = name.rpartition("/")
-        if last == "kernel" and (placement := box._placement) is not None:
+        if last == "kernel" and (placement := placement_of(box)) is not None:
             found[layer] = Layer(placement, [name, f"{layer}/bias"][: 1 + placement.has_bias])
     if is_nnx(tree):
         return found | dict(_nnx_layers(part, tree, leaves))

@@ -16,10 +16,10 @@ import jax
 import numpy as np
 
 from jaxanalog._src.base.arrays import is_key
-from jaxanalog._src.base.code_names import name_of
 from jaxanalog._src.base.frozen_config import Config
 from jaxanalog._src.storage import config_tables
 from jaxanalog._src.storage.checkpoint import function_probes
+from jaxanalog._src.storage.code_names import name_of
 
 Probes = Mapping[str, function_probes.Values | None]
 """Saved values by dotted path. They are None for code that gave none, or new ones at each call."""

@@ -14,10 +14,10 @@ from jaxanalog._src.base.jax import meshes
 from jaxanalog._src.read.crossbar import Crossbar, Placement
 from jaxanalog._src.read.tile_config import TileConfig
 from jaxanalog._src.read.weight_scales import by_weight
-from jaxanalog._src.traces.analog_weight import is_analog
-from jaxanalog._src.traces.applied_change import Change
+from jaxanalog._src.traces.guard import Change
 from jaxanalog._src.traces.paths import (
     content,
+    is_analog,
     is_variable,
     map_parameters,
     parameters,

@@ -9,9 +9,8 @@ import optax
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree, is_float
 from jaxanalog._src.traces import gradient_trees
-from jaxanalog._src.traces.analog_weight import is_analog
-from jaxanalog._src.traces.applied_change import refuse_changes
-from jaxanalog._src.traces.paths import content, map_parameters
+from jaxanalog._src.traces.guard import refuse_changes
+from jaxanalog._src.traces.paths import content, is_analog, map_parameters
 from jaxanalog._src.traces.trace import is_trace
 
 

@@ -13,11 +13,11 @@ from jax import Array, lax
 
 from jaxanalog._src.base import checks, prng
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.base.jax import meshes, tracing_modes
+from jaxanalog._src.base.jax import meshes
 from jaxanalog._src.hardware.devices.device import Device
-from jaxanalog._src.traces.layer_inputs import is_on_host, to_device
+from jaxanalog._src.read import tracing_modes
 from jaxanalog._src.traces.paths import content, is_wrapper, parameters
-from jaxanalog._src.traces.row_batches import Rows
+from jaxanalog._src.traces.row_batches import Rows, is_on_host, to_device
 from jaxanalog._src.traces.trace import Trace, digital_part, rows_of
 from jaxanalog._src.write.cells.cell import Cell
 from jaxanalog._src.write.device_state import DeviceState, KernelCounts

@@ -1,7 +1,7 @@
 """The mark that tells gradients and optimizers that a parameter lives on tiles."""
 
 import dataclasses
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.traces.applied_change import plain
+from jaxanalog._src.read.crossbar import Placement
+from jaxanalog._src.read.tile_config import TileConfig
+from jaxanalog._src.traces.guard import plain
 
 
 @jax.tree_util.register_dataclass
@@ -26,12 +28,13 @@ class AnalogWeight:
     """
 
     value: PyTree
-    # The state of a Linen layer that travels with its kernel, by stored name.
     _held: dict[str, PyTree] | None = dataclasses.field(default=None, repr=False)
-    # The layer's `Placement`, and its `TileConfig` before any `configure`. Both are classes of
-    # `read`, which this room cannot import.
-    _placement: Any = dataclasses.field(default=None, repr=False, metadata={"static": True})
-    _first_tile: Any = dataclasses.field(default=None, repr=False, metadata={"static": True})
+    _placement: Placement | None = dataclasses.field(
+        default=None, repr=False, metadata={"static": True}
+    )
+    _first_tile: TileConfig | None = dataclasses.field(
+        default=None, repr=False, metadata={"static": True}
+    )
 
     is_analog = True
 
@@ -65,9 +68,22 @@ class AnalogWeight:
         return jnp.asarray(self._array)
 
 
-def is_analog(node: object) -> bool:
-    """Return whether a node of a pytree is an analog parameter.
+def placement_of(weight: AnalogWeight) -> Placement | None:
+    """Return how a weight lies on tiles, or None for a weight that belongs to no layer."""
+    return weight._placement
 
-    The mark is a class attribute, so that a front end's own parameter type can carry it.
-    """
-    return getattr(type(node), "is_analog", False) is True
+
+def layer_placement(kernel: AnalogWeight) -> Placement:
+    """Return how a weight lies on tiles, where it is known to be a layer's kernel."""
+    assert kernel._placement is not None
+    return kernel._placement
+
+
+def attachments_of(weight: AnalogWeight) -> dict[str, PyTree]:
+    """Return the state of a Linen layer that travels with its kernel, by stored name."""
+    return weight._held or {}
+
+
+def first_tile_of(weight: AnalogWeight) -> TileConfig | None:
+    """Return the config that a Linen layer had before `configure` changed it, if it has."""
+    return weight._first_tile
