@@ -21,13 +21,10 @@ from jaxanalog import (
     tile,
     traces,
 )
-from jaxanalog._src.analysis.diagnosis.diagnose import diagnose
-from jaxanalog._src.analysis.diagnosis.findings import Diagnosis
-from jaxanalog._src.analysis.summary.summarize import summary
-from jaxanalog._src.analysis.summary.summary_table import Summary
+from jaxanalog._src.analysis.diagnosis.diagnose import Diagnosis, diagnose
+from jaxanalog._src.analysis.summarize import Summary, summary
 from jaxanalog._src.analysis.sweep.sensitivity import Sensitivity, sensitivity
-from jaxanalog._src.analysis.sweep.sweep_table import SweepTable
-from jaxanalog._src.analysis.sweep.sweeping import sweep
+from jaxanalog._src.analysis.sweep.sweeping import SweepTable, sweep
 from jaxanalog._src.base.jax.replicas import independent_chips
 from jaxanalog._src.model.conversion.tile_rules import DigitalLayerWarning
 from jaxanalog._src.model.pytorch.torch_layout import TorchLayout

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jaxanalog
 
+OF_NAMED_TUPLES = ("_asdict", "_fields", "_replace")
 PACKAGE = Path(jaxanalog.__file__).parent
 SOURCE = {
     path.relative_to(PACKAGE / "_src"): ast.parse(path.read_text("utf-8"))
@@ -14,7 +15,7 @@ SOURCE = {
 
 
 def is_private(name):
-    return name.startswith("_") and not name.startswith("__")
+    return name.startswith("_") and not name.startswith("__") and name not in OF_NAMED_TUPLES
 
 
 def is_self(node):
@@ -54,7 +55,7 @@ def test_no_room_reaches_for_the_underscored_names_of_another():
         for name in used_names(tree)
         if name in rooms and path.parts[0] not in rooms[name]
     }
-    assert not sorted(reached)
+    assert not reached, "\n".join(sorted(reached))
 
 
 def test_no_two_source_files_have_one_name():

@@ -13,7 +13,7 @@ from flax.core import freeze
 from support import KEY, assert_close, keys, normal, refused
 
 import jaxanalog as ja
-from jaxanalog._src.frontends import adapters
+from jaxanalog._src.frontends import front_end as adapters
 from jaxanalog._src.read.crossbar import Crossbar, Placement
 
 PCM, DAY = ja.presets.pcm_memory, 86_400

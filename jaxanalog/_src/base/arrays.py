@@ -21,8 +21,6 @@ _MANY = 2**14
 T = TypeVar("T")
 PyTree = Any
 """A pytree of the user's own, such as a model, its parameters or a batch."""
-Tree = dict[str, Any]
-"""Arrays by name, perhaps in nested dictionaries."""
 
 
 def map_arrays(function: Callable[..., object], tree: T, *others: object) -> T:

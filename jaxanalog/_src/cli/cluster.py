@@ -72,7 +72,7 @@ def _first_node(nodes: str) -> str:
 def join(cluster: Cluster) -> None:
     """Wait for the other processes. JAX's own detection is off: it can query a cloud's server."""
     # The preemption service would swallow SIGTERM.
-    jax.config.update("jax_enable_preemption_service", False)  # type: ignore[no-untyped-call]
+    jax.config.update("jax_enable_preemption_service", False)
     address = cluster.coordinator_address
     is_loopback = _LOOPBACK.fullmatch(address.rpartition(":")[0])
     jax.distributed.initialize(

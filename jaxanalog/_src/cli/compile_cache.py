@@ -22,10 +22,10 @@ def enable() -> None:
     except (OSError, RuntimeError, ValueError):  # Without a usable folder, each run compiles.
         return
     _prune(folder)
-    jax.config.update("jax_compilation_cache_dir", str(folder))  # type: ignore[no-untyped-call]
+    jax.config.update("jax_compilation_cache_dir", str(folder))
     if "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS" not in os.environ:
         # Building a model takes many small programs.
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)  # type: ignore[no-untyped-call]
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 def _prune(folder: Path) -> None:

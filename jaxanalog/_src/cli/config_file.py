@@ -11,6 +11,7 @@ from jaxanalog._src.base import checks, toml_files
 from jaxanalog._src.cli.experiment import Experiment
 from jaxanalog._src.cli.user_code import Importer, module_of
 from jaxanalog._src.storage import config_tables as tables
+from jaxanalog._src.storage.aihwkit.translate import rule_of
 from jaxanalog._src.storage.checkpoint.own_code import code_in
 from jaxanalog._src.storage.code_names import name_of
 from jaxanalog._src.storage.config_tables import Resolve, Table, flat
@@ -190,11 +191,11 @@ def _build(settings: Table, resolve: Resolve) -> Experiment:
         name = checks.choice(_AIHWKIT, settings.pop(_AIHWKIT), options=aihwkit.preset_names())
         setup = aihwkit.preset(name)
         if setup.memory is None:
-            start = start.replace(tile=setup.tile, algorithm=setup._rule)
+            start = start.replace(tile=setup.tile, algorithm=rule_of(setup))
         else:
             changes: Table = {"training.method": "hardware_aware"}
             if flat(settings).get("training.method", "hardware_aware") == "hardware_aware":
-                changes["hardware_aware"] = setup._rule
+                changes["hardware_aware"] = rule_of(setup)
             start = start.replace(changes, tile=setup.tile, memory=setup.memory)
     writing = {
         name: tables.build(

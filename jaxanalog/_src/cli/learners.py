@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jaxanalog as ja
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import processes
-from jaxanalog._src.frontends.nnx.nnx_crossbars import copied
+from jaxanalog._src.frontends.nnx.module_graph import copied
 from jaxanalog._src.write.optim.pulsed_state import is_pulsed
 
 Parts = tuple[PyTree, PyTree, Array | None]
@@ -194,7 +194,7 @@ class Learner:
         self._graph = nnx.graphdef(parts) if isinstance(parts[0], nnx.Module) else None
         self._structure = jax.tree.structure(self._state(parts))
         self._mesh, self._network, self.replicas = mesh, network, mesh.size if mesh else 1
-        self._replicated = mesh and NamedSharding(mesh, PartitionSpec())  # type: ignore[no-untyped-call]
+        self._replicated = mesh and NamedSharding(mesh, PartitionSpec())
         self.step, self.predict, self.parts = self._compile(step), self._compile(predict), parts
 
     def _state(self, parts: Parts) -> PyTree:
@@ -219,7 +219,7 @@ class Learner:
 
         def call(*batch: Batch) -> Array:
             if self._mesh:
-                split = NamedSharding(self._mesh, PartitionSpec(self._mesh.axis_names))  # type: ignore[no-untyped-call]
+                split = NamedSharding(self._mesh, PartitionSpec(self._mesh.axis_names))
                 batch = processes.put(batch, split)
             result: Array
             self._arrays, result = pure(self._arrays, *batch)

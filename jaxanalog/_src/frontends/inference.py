@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.frontends.adapters import adapter_of
+from jaxanalog._src.frontends.front_end import front_end_of
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.model import calibration, programming, reconfiguration
 from jaxanalog._src.model.conductance_maps import exported, imported
@@ -39,7 +39,7 @@ def program(model: M, memory: Memory, *, key: Array) -> M:
     >>> ja.models.layers(programmed)[""].memory == ja.presets.pcm_memory
     True
     """
-    front_end = adapter_of(model)
+    front_end = front_end_of(model)
     model = front_end.for_inference(model)
     changed = programming.program(front_end.crossbars(model), memory, key)
     return front_end.with_crossbars(model, changed)
@@ -61,7 +61,7 @@ def drift(model: M, *, seconds: ArrayLike, key: Array, memory: Memory | None = N
     >>> bool(ja.inference.conductances(later)["tile_0_0"].max() < pcm.g_max)
     True
     """
-    front_end = adapter_of(model)
+    front_end = front_end_of(model)
     model = front_end.for_inference(model)
     changed = programming.drift(front_end.crossbars(model), seconds, key, memory)
     return front_end.with_crossbars(model, changed)
@@ -88,7 +88,7 @@ def configure(
     >>> ja.inference.configure(tile, {"forward.out_noise": 0.1}).config.forward.out_noise
     0.1
     """
-    front_end = adapter_of(model)
+    front_end = front_end_of(model)
     changed = reconfiguration.configure(front_end.crossbars(model), changes, key)
     return front_end.with_streams(front_end.with_crossbars(model, changed), key, only_missing=True)
 
@@ -108,7 +108,7 @@ def override(model: M, values: Mapping[str, ArrayLike]) -> M:
     >>> jax.jit(read)(3.0).tolist()
     [3.0, 3.0]
     """
-    front_end = adapter_of(model)
+    front_end = front_end_of(model)
     changed = reconfiguration.override(front_end.crossbars(model), values)
     return front_end.with_overrides(model, changed)
 
@@ -125,7 +125,7 @@ def redraw(model: M, *, key: Array) -> M:
     >>> bool(other.noise_rngs.key[...] == layer.noise_rngs.key[...])
     False
     """
-    front_end, key = adapter_of(model), checks.key("key", key)
+    front_end, key = front_end_of(model), checks.key("key", key)
     changed = reconfiguration.redraw(front_end.crossbars(model), key)
     return front_end.with_streams(front_end.with_crossbars(model, changed), key)
 
@@ -162,7 +162,7 @@ def calibrate(
     >>> ja.inference.calibrate(tile, jnp.array([[0.5, -2.0]]), inputs="max").input_range.tolist()
     [2.0]
     """
-    front_end, data = adapter_of(model), calibration.as_batches(batches)
+    front_end, data = front_end_of(model), calibration.as_batches(batches)
     key = jax.random.key(0)  # The digital network draws nothing from it.
     if apply is None and front_end.as_function(model, key) is None:
         raise ValueError(
@@ -200,7 +200,7 @@ def conductances(model: PyTree) -> dict[str, np.ndarray]:
     >>> {name: g.shape for name, g in ja.inference.conductances(programmed).items()}
     {'tile_0_0': (2, 2, 2)}
     """
-    return exported(adapter_of(model).crossbars(model))
+    return exported(front_end_of(model).crossbars(model))
 
 
 def with_conductances(model: M, conductances: Mapping[str, ArrayLike]) -> M:
@@ -218,5 +218,5 @@ def with_conductances(model: M, conductances: Mapping[str, ArrayLike]) -> M:
     >>> float(ja.inference.conductances(programmed)["tile_0_0"].max())
     24.0
     """
-    front_end = adapter_of(model)
+    front_end = front_end_of(model)
     return front_end.with_crossbars(model, imported(front_end.crossbars(model), conductances))

@@ -6,7 +6,7 @@ import jax
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.frontends.adapters import Destination, adapter_of
+from jaxanalog._src.frontends.front_end import Destination, front_end_of
 from jaxanalog._src.model.programming import named
 
 M = TypeVar("M")
@@ -24,7 +24,7 @@ def to_device(model: M, device: Destination) -> M:
         raise TypeError(
             f"device is {checks.describe(device)}; use one of jax.devices(), or a sharding"
         )
-    return adapter_of(model).moved(model, device)
+    return front_end_of(model).moved(model, device)
 
 
 def device(model: PyTree) -> jax.Device:
@@ -35,7 +35,7 @@ def device(model: PyTree) -> jax.Device:
     True
     """
     first_layers: dict[jax.Device, str] = {}
-    for path, crossbar in adapter_of(model).crossbars(model).items():
+    for path, crossbar in front_end_of(model).crossbars(model).items():
         if checks.is_traced(crossbar.kernel):
             raise TypeError(f"{named(path)} is traced, and so on no device; ask outside jit")
         # An array that was never put anywhere follows the kernel.

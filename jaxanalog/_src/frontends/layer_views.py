@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.frontends.adapters import adapter_of
+from jaxanalog._src.frontends.front_end import front_end_of
 from jaxanalog._src.frontends.weight_access import checked_like, get_weights, set_weights
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.model import reconfiguration
@@ -97,7 +97,7 @@ def layers(model: PyTree) -> dict[str, Layer]:
     >>> list(ja.models.layers({"encoder": ja.tile.init(None, jnp.eye(2))}))
     ['encoder']
     """
-    crossbars, weights = adapter_of(model).crossbars(model), get_weights(model)
+    crossbars, weights = front_end_of(model).crossbars(model), get_weights(model)
     return {
         path: Layer(*weights[path], crossbar.placement.tile, crossbar.placement.memory)
         for path, crossbar in crossbars.items()
@@ -112,7 +112,7 @@ def tiles(model: PyTree) -> dict[str, Tile]:
     ['tile_0_0', 'tile_1_0']
     """
     found = {}
-    for path, crossbar in adapter_of(model).crossbars(model).items():
+    for path, crossbar in front_end_of(model).crossbars(model).items():
         matrix, device_matrix = _matrix(crossbar), crossbar.over_stack(_device_matrix)
         parts = {name: device_matrix[place] for name, place in places(path, crossbar)}
         config = crossbar.placement.tile
@@ -158,7 +158,7 @@ def map_layers(
         if layer.kernel is not old[path].kernel or layer.bias is not old[path].bias
     }
     model = set_weights(model, weights)
-    front_end = adapter_of(model)
+    front_end = front_end_of(model)
     changed: dict[str, Crossbar] = {}
     for path, crossbar in front_end.crossbars(model).items():
         if path in new and check_tile(f"tile of {named(path)}", new[path].tile) != old[path].tile:
@@ -179,7 +179,7 @@ def map_tiles(function: Callable[[str, Tile], Tile | None], model: M) -> M:
     >>> ja.models.map_tiles(with_dead_tile, state).weights.tolist()
     [[1.0, 1.0], [1.0, 1.0], [0.0, 0.0]]
     """
-    crossbars, old_tiles = adapter_of(model).crossbars(model), tiles(model)
+    crossbars, old_tiles = front_end_of(model).crossbars(model), tiles(model)
     matrices: dict[str, Array] = {}
     for name, new in _mapped(function, old_tiles, Tile).items():
         if new.weights is not (old := old_tiles[name]).weights:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.frontends.adapters import adapter_of
+from jaxanalog._src.frontends.front_end import front_end_of
 from jaxanalog._src.model import adc_ranges, reconfiguration
 from jaxanalog._src.model.array_placement import beside, like
 from jaxanalog._src.model.conversion.kernel_placement import digital, restarted
@@ -37,7 +37,7 @@ def get_weights(model: PyTree, *, programmed: bool = False) -> Weights:
     >>> kernel.tolist(), bias
     ([[1.0, 0.0], [0.0, 1.0]], None)
     """
-    front_end = adapter_of(model)
+    front_end = front_end_of(model)
     crossbars, biases = front_end.crossbars(model), front_end.biases(model)
     if checks.flag("programmed", programmed):
         check_programmed(crossbars, "call program first, or leave programmed out")
@@ -66,7 +66,7 @@ def set_weights(model: M, weights: NewWeights) -> M:
     [[1.0, 1.0]]
     """
     new = _with_weights(model, weights)
-    front_end, stale = adapter_of(new), Crossbars()
+    front_end, stale = front_end_of(new), Crossbars()
     for path, crossbar in front_end.crossbars(new).items():
         given = weights.get(path, (None, None))[0]
         if given is not None and checks.is_anywhere(
@@ -87,7 +87,7 @@ def _with_weights(model: M, weights: NewWeights) -> M:
     """Return the model with new weights, and with only the named layers programmed again."""
     example = "a dict of (kernel, bias) by layer, as ja.models.get_weights returns"
     checks.instance("weights", weights, kind=Mapping, example=example)
-    front_end, old = adapter_of(model), get_weights(model)
+    front_end, old = front_end_of(model), get_weights(model)
     crossbars, changed, biases = front_end.crossbars(model), {}, {}
     for path, pair in weights.items():
         checks.choice("a layer's name", path, options=list(old))
@@ -138,7 +138,7 @@ def remap(model: M, omega: float | None = None) -> M:
     [[0.5, -0.25]]
     """
     omega = checks.optional(checks.number)("omega", omega, above=0)
-    front_end, changed = adapter_of(model), {}
+    front_end, changed = front_end_of(model), {}
     for path, old in front_end.crossbars(model).items():
         if (crossbar := old).programming is not None:
             raise ValueError(
@@ -184,7 +184,7 @@ def reset(
         raise ValueError("kernel_init is given, which needs a key; pass key=, or leave it out")
     init = jax.nn.initializers.lecun_normal() if kernel_init is None else kernel_init
     checks.function("kernel_init", init, arguments=("key", "shape"))
-    front_end, weights = adapter_of(model), get_weights(model)
+    front_end, weights = front_end_of(model), get_weights(model)
     crossbars = front_end.crossbars(model)
     for path, (_, bias) in weights.items() if key is not None else ():
         kernel = _drawn_kernel(

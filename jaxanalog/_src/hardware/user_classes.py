@@ -90,7 +90,7 @@ def call_traced(model: Config, method: str, *arguments: object) -> object:
 def check_device_methods(device: Config) -> None:
     """Raise unless a device's methods take the right arguments, and give the right results."""
     check_signatures(device, _DEVICE_SIGNATURES)
-    arrays = (jax.ShapeDtypeStruct(_TRIAL_SHAPE, dtype) for dtype in (jnp.float32, bool))  # type: ignore[no-untyped-call]
+    arrays = (jax.ShapeDtypeStruct(_TRIAL_SHAPE, dtype) for dtype in (jnp.float32, bool))
     jax.eval_shape(functools.partial(_check_results, device), jax.random.key(0), *arrays)
 
 

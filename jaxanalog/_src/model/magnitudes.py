@@ -34,8 +34,8 @@ class Tally(NamedTuple):
 class Magnitudes:
     """The largest magnitude, a quantile or the spread, of each set of lines in each stacked layer.
 
-    Each batch is tallied on the JAX device, and the tallies are added up on the host. A quantile comes
-    from a histogram whose bins are 2.2 % wide, and is interpolated within its bin.
+    Each batch is tallied on the JAX device, and the tallies are added up on the host. A quantile
+    comes from a histogram whose bins are 2.2 % wide, and is interpolated within its bin.
     """
 
     def __init__(

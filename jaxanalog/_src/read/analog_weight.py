@@ -28,6 +28,7 @@ class AnalogWeight:
     """
 
     value: PyTree
+    # `_held` keeps its name, which is a key in trees that users have stored. See `attachments_of`.
     _held: dict[str, PyTree] | None = dataclasses.field(default=None, repr=False)
     _placement: Placement | None = dataclasses.field(
         default=None, repr=False, metadata={"static": True}
@@ -68,9 +69,14 @@ class AnalogWeight:
         return jnp.asarray(self._array)
 
 
-def placement_of(weight: AnalogWeight) -> Placement | None:
-    """Return how a weight lies on tiles, or None for a weight that belongs to no layer."""
-    return weight._placement
+def marked(value: PyTree, placement: Placement) -> AnalogWeight:
+    """Return a layer's kernel or analog bias, marked with how it lies on tiles."""
+    return AnalogWeight(value, _placement=placement)
+
+
+def placement_of(node: object) -> Placement | None:
+    """Return how a marked weight lies on tiles, or None for anything that belongs to no layer."""
+    return node._placement if isinstance(node, AnalogWeight) else None
 
 
 def layer_placement(kernel: AnalogWeight) -> Placement:
@@ -82,6 +88,11 @@ def layer_placement(kernel: AnalogWeight) -> Placement:
 def attachments_of(weight: AnalogWeight) -> dict[str, PyTree]:
     """Return the state of a Linen layer that travels with its kernel, by stored name."""
     return weight._held or {}
+
+
+def with_attachments(weight: AnalogWeight, attachments: dict[str, PyTree]) -> AnalogWeight:
+    """Return a Linen layer's kernel with other state travelling with it."""
+    return dataclasses.replace(weight, _held=attachments or None)
 
 
 def first_tile_of(weight: AnalogWeight) -> TileConfig | None:

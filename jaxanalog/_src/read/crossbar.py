@@ -62,7 +62,7 @@ class Placement:
         memory: The memory that the layer is programmed into, or None.
         axes: Which of the kernel's axes are rows and columns, or None for the usual ones.
         bias_shape: The shape of the analog bias, or None if it is a vector.
-        is_on_chip: In an NNX parameter's metadata, whether its layer is programmed. It is not
+        is_programmed: In an NNX parameter's metadata, whether its layer is programmed. It is not
             compared, so that programming leaves the structure of a model's parameters as it is.
     """
 
@@ -73,7 +73,7 @@ class Placement:
     memory: Memory | None = None
     axes: Axes | None = None
     bias_shape: tuple[int, ...] | None = None
-    is_on_chip: bool = dataclasses.field(default=False, compare=False)
+    is_programmed: bool = dataclasses.field(default=False, compare=False)
 
     def __repr__(self) -> str:
         return f"Placement({self.shape}{', programmed' if self.memory else ''})"

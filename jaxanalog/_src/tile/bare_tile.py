@@ -27,14 +27,19 @@ from jaxanalog._src.read.tile_config import TileConfig, check_tile
 from jaxanalog._src.tile.tile_state import (
     TileState,
     crossbar_of,
-    holding,
+    with_crossbar,
     with_devices,
     with_stored_scale,
 )
 from jaxanalog._src.traces.row_batches import Inputs, Rows
 from jaxanalog._src.write.cells.cell import Cell
 from jaxanalog._src.write.device_state import DeviceState
-from jaxanalog._src.write.optim.algorithms.rule import Updated, by_name, check_dtype, check_rate
+from jaxanalog._src.write.optim.algorithms.rule import (
+    Updated,
+    check_dtype,
+    check_rate,
+    dotted_names,
+)
 from jaxanalog._src.write.optim.algorithms.sgd import Sgd
 from jaxanalog._src.write.optim.analog_parameters import check_pulsed
 from jaxanalog._src.write.optim.pulsed_state import settled
@@ -72,7 +77,7 @@ def init(
         name: placement.initial(name, lambda: _periphery_key(key)) for name in placement.array_specs
     }
     crossbar = Crossbar(w, None, placement).with_variables(variables)
-    state = holding(TileState(AnalogWeight(w), None, config, device), crossbar)
+    state = with_crossbar(TileState(AnalogWeight(w), None, config, device), crossbar)
     if device is None:
         return state
     check_pulsed("config", config)
@@ -252,7 +257,7 @@ def update(
     if path is not None:
         w = rule.reported(path, w, counts, {"serial_trains": float(len(x) * replicas.size(axes))})
     new = with_devices(state, w, DeviceState(devices.fixed, stored))
-    return (new, by_name(counts)) if count_pulses else new
+    return (new, dotted_names(counts)) if count_pulses else new
 
 
 def _operand(name: str, value: ArrayLike, state: TileState, axis: int) -> Array:

@@ -22,7 +22,7 @@ from jaxanalog._src.traces.trace import Trace
 from jaxanalog._src.write.cells.cell import Cell, as_cell
 from jaxanalog._src.write.device_state import AlgorithmState, Fixed
 from jaxanalog._src.write.optim.algorithms.by_name import RULES, optimizer
-from jaxanalog._src.write.optim.algorithms.rule import Rule, by_name
+from jaxanalog._src.write.optim.algorithms.rule import Rule, dotted_names
 from jaxanalog._src.write.optim.pulsed_state import PulsedState
 from jaxanalog._src.write.pulses.pulse_config import Pulses
 
@@ -95,7 +95,7 @@ def check_algorithm(name: str, device: Device | Cell, **settings: object) -> Non
     moved = (steps.w[:, -2] - steps.w[:, 0]) * _DIRECTION
     _require((moved.mean((1, 2)) > 0).all(), "the weights did not move against the gradient")
 
-    for label, (one, same_chip, other_chip) in by_name(fixed).items():
+    for label, (one, same_chip, other_chip) in dotted_names(fixed).items():
         _require((one == same_chip).all(), f"{label} depends on key, although device_key is given")
         varies = (one != one.flat[0]).any() or (other_chip != other_chip.flat[0]).any()
         _require(not varies or (one != other_chip).any(), f"{label} does not depend on device_key")

@@ -11,7 +11,7 @@ from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.model import programming
 from jaxanalog._src.model.programming import Crossbars
-from jaxanalog._src.tile.tile_state import TileState, crossbar_of, holding
+from jaxanalog._src.tile.tile_state import TileState, crossbar_of, with_crossbar
 
 M = TypeVar("M")
 
@@ -37,7 +37,7 @@ def with_crossbars(states: M, changed: Crossbars) -> M:
     """Return a tile, or a container of tiles, with other crossbars at some paths."""
 
     def replaced(keys: tuple[object, ...], node: PyTree) -> PyTree:
-        return holding(node, changed[_name(keys)]) if _name(keys) in changed else node
+        return with_crossbar(node, changed[_name(keys)]) if _name(keys) in changed else node
 
     result: M = jax.tree.map_with_path(replaced, states, is_leaf=_is_tile)
     return result

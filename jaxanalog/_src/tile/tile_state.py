@@ -13,7 +13,7 @@ from jaxanalog._src.base.frozen_config import laid_out
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.model.programming import rewritten
-from jaxanalog._src.read.analog_weight import AnalogWeight
+from jaxanalog._src.read.analog_weight import AnalogWeight, marked
 from jaxanalog._src.read.crossbar import Crossbar, Placement
 from jaxanalog._src.read.tile_config import TileConfig
 from jaxanalog._src.read.weight_scales import by_weight
@@ -86,12 +86,14 @@ class TileState:
         if (stored := self.weight_scale) is not None:
             start = crossbar.placement.array_specs["weight_scale"].initial
             crossbar = dataclasses.replace(crossbar, weight_scale=jnp.full_like(stored, start))
-        state = holding(self, crossbar)
+        state = with_crossbar(self, crossbar)
         if self.device is not None and self.hidden is not None:
             state, unit = with_stored_scale(state)
             w, adopted = _adopt(Sgd(device=self.device), self.hidden, w / unit)
             state = with_devices(state, w * unit, DeviceState(self.hidden.fixed, adopted))
-        return holding(state, rewritten({"": crossbar_of(self)}, {"": crossbar_of(state)})[""])
+        return with_crossbar(
+            state, rewritten({"": crossbar_of(self)}, {"": crossbar_of(state)})[""]
+        )
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -110,12 +112,12 @@ def crossbar_of(state: TileState) -> Crossbar:
     return crossbar
 
 
-def holding(state: TileState, crossbar: Crossbar) -> TileState:
+def with_crossbar(state: TileState, crossbar: Crossbar) -> TileState:
     """Return the tile with the kernel, config and variables of a crossbar. Its devices stay."""
     placement = crossbar.placement
     return dataclasses.replace(
         state,
-        kernel=AnalogWeight(crossbar.kernel, _placement=placement),
+        kernel=marked(crossbar.kernel, placement),
         config=placement.tile,
         memory=placement.memory,
         weight_scale=crossbar.weight_scale,
@@ -138,3 +140,8 @@ def with_stored_scale(state: TileState) -> tuple[TileState, Array | int]:
         return state, 1
     unit = by_weight(scale, crossbar.placement.layout)
     return dataclasses.replace(state, weight_scale=scale), unit
+
+
+def without_label(state: TileState) -> TileState:
+    """Return a tile without the label under which it has reported its costs."""
+    return dataclasses.replace(state, _own={k: v for k, v in state._own.items() if k != "label"})

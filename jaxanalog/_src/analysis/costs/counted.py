@@ -14,7 +14,7 @@ from jax.tree_util import PyTreeDef
 from jax.typing import ArrayLike
 
 from jaxanalog._src.analysis.costs import layer_hardware
-from jaxanalog._src.analysis.costs.event_counts import DIGITAL, Counts, frozen
+from jaxanalog._src.analysis.costs.event_counts import DIGITAL, Counts, hashable_sizes
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import jaxprs, taps
@@ -158,7 +158,9 @@ def _added(tally: Array, value: ArrayLike) -> Array:
 
 def _collected(sums: dict[Report, Array], crossbars: Crossbars) -> Counts:
     """Return the counts by layer. Refuse a report from a layer that is not in the model."""
-    total = Counts({}, frozen({path: layer_hardware.sizes(c, ()) for path, c in crossbars.items()}))
+    total = Counts(
+        {}, hashable_sizes({path: layer_hardware.sizes(c, ()) for path, c in crossbars.items()})
+    )
     for report, values in sums.items():
         # An optimizer's paths can start with the collection, and a lone tile's with its container.
         paths = (report.path, report.path.partition("/")[2], *[""] * bool(report.arrays))
@@ -169,6 +171,6 @@ def _collected(sums: dict[Report, Array], crossbars: Crossbars) -> Counts:
                 f"function uses {layer}, which is not in its first argument; pass the whole model"
                 " there, or a list of its tiles or matrices, and do not close over it"
             )
-        sizes = frozen({path: layer_hardware.sizes(crossbars[path], report.arrays)})
+        sizes = hashable_sizes({path: layer_hardware.sizes(crossbars[path], report.arrays)})
         total += Counts({path: dict(zip(report.names, values[0], strict=True))}, sizes)
     return total

@@ -25,7 +25,7 @@ _PRINTED = (
 _UNPRINTED = ("cell_reads", "serial_reads", "serial_conversions", "serial_trains", "dacs", "adcs")
 
 
-def frozen(sizes: Mapping[str, Mapping[str, int]]) -> Sizes:
+def hashable_sizes(sizes: Mapping[str, Mapping[str, int]]) -> Sizes:
     """Return each layer's sizes in a form that can be hashed."""
     return tuple((path, tuple(sorted(sizes[path].items()))) for path in sorted(sizes))
 
@@ -59,7 +59,7 @@ class Counts:
     | transfers | The lines of tiles that an algorithm moves from one array to the next |
     | serial_reads, serial_conversions, serial_trains | Steps in turn, with all tiles at once |
 
-    >>> counts = Counts({"fc": {"reads": 6.0}}, frozen({"fc": {"tiles": 2}}))
+    >>> counts = Counts({"fc": {"reads": 6.0}}, hashable_sizes({"fc": {"tiles": 2}}))
     >>> (counts + counts) / 4
     layer  tiles  reads
     fc         2      3
@@ -99,7 +99,9 @@ class Counts:
                 events.setdefault(path, Counter()).update(entries)
             for path, hardware in counts._sizes:  # The larger of each size stays.
                 sizes[path] = sizes.get(path, Counter()) | Counter(dict(hardware))
-        return Counts({path: dict(entries) for path, entries in events.items()}, frozen(sizes))
+        return Counts(
+            {path: dict(entries) for path, entries in events.items()}, hashable_sizes(sizes)
+        )
 
     __radd__ = __add__
 

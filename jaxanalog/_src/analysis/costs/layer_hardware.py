@@ -12,7 +12,7 @@ from typing import TypeGuard
 import jax
 
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.frontends.adapters import adapter_of, is_nnx
+from jaxanalog._src.frontends.front_end import front_end_of, is_nnx
 from jaxanalog._src.model.programming import Crossbars
 from jaxanalog._src.read import cost_events, programmed_layer
 from jaxanalog._src.read.analog_weight import (
@@ -22,7 +22,7 @@ from jaxanalog._src.read.analog_weight import (
     placement_of,
 )
 from jaxanalog._src.read.crossbar import Crossbar
-from jaxanalog._src.tile.tile_state import TileState
+from jaxanalog._src.tile.tile_state import TileState, without_label
 from jaxanalog._src.traces.paths import parameters
 
 
@@ -37,9 +37,9 @@ def _has_tiles(model: PyTree) -> bool:
 def crossbars(model: PyTree) -> Crossbars:
     """Return the crossbars by the paths under which they report. A lone tile has the empty path."""
     if is_nnx(model):
-        return adapter_of(model).crossbars(model, required=False)
+        return front_end_of(model).crossbars(model, required=False)
     if _has_tiles(model):
-        tiles = adapter_of(model).crossbars(model)
+        tiles = front_end_of(model).crossbars(model)
         return tiles if len(tiles) > 1 else {"": next(iter(tiles.values()))}
     params = model.get("params", model) if isinstance(model, Mapping) else model
     layers = {}
@@ -61,7 +61,7 @@ def labelled(model: PyTree) -> Iterator[PyTree]:
         with NNXFrontEnd().labelled(model):
             yield model
     elif _has_tiles(model):
-        front_end = adapter_of(model)
+        front_end = front_end_of(model)
         tiles = zip(front_end.crossbars(model).items(), crossbars(model), strict=True)
         changed = {
             path: dataclasses.replace(crossbar, label=cost_events.Label(reported_path))
@@ -74,13 +74,9 @@ def labelled(model: PyTree) -> Iterator[PyTree]:
 
 def unlabelled(tree: PyTree) -> PyTree:
     """Return a counted function's result without the labels of any bare tiles in it."""
-
-    def without_label(node: object) -> object:
-        if not _is_tile(node):
-            return node
-        return dataclasses.replace(node, _own={k: v for k, v in node._own.items() if k != "label"})
-
-    return jax.tree.map(without_label, tree, is_leaf=_is_tile)
+    return jax.tree.map(
+        lambda node: without_label(node) if _is_tile(node) else node, tree, is_leaf=_is_tile
+    )
 
 
 def sizes(crossbar: Crossbar, arrays: tuple[int, ...]) -> dict[str, int]:

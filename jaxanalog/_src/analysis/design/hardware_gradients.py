@@ -18,7 +18,7 @@ from jaxanalog._src.analysis.sweep.grid import check_times
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.text_table import Columns
-from jaxanalog._src.frontends.adapters import adapter_of
+from jaxanalog._src.frontends.front_end import front_end_of
 from jaxanalog._src.hardware.memories.memory import Memory, check_memory
 from jaxanalog._src.model.programming import Crossbars
 from jaxanalog._src.read import tracing_modes
@@ -119,7 +119,7 @@ def gradients(
     """
     memory, chips = memory and check_memory("memory", memory), check_chips("chips", chips)
     seconds = check_one_time(seconds, memory)
-    crossbars, check = adapter_of(model).crossbars(model), checks.flag("check", check)
+    crossbars, check = front_end_of(model).crossbars(model), checks.flag("check", check)
     values = design_fields.field_values(fields, crossbars, memory, seconds)
     key = checks.key("key", key)
     trials = Trials(
@@ -217,13 +217,15 @@ class Trials:
 
         The results are `[chips, 1]`. With slopes, each value adds a column with its derivative.
         """
-        data = chip_samples.checked(name, function, self.model, self.data, self.batch_size)
+        data = chip_samples.checked_data(name, function, self.model, self.data, self.batch_size)
         measure = chip_samples.measure_of(name, function)
 
         def evaluate(model: PyTree, key: Array, data: PyTree, number: Array, at: Array) -> Array:
             def result(vector: Array) -> Array:
                 chip, read_key = self._chip(vector, model, key, number)
-                results = chip_samples.averaged(measure, self.batch_size, chip, read_key, data)
+                results = chip_samples.mean_over_batches(
+                    measure, self.batch_size, chip, read_key, data
+                )
                 if len(results) > 1:
                     raise ValueError(f"{name} returns {len(results)} numbers; return one")
                 return next(iter(results.values()))
@@ -263,7 +265,7 @@ class Trials:
             return values.get(path, {}).get(design_fields.SECONDS, self.seconds)
 
         times = None if self.seconds is None else seconds
-        return chip_samples.made(model, self.memory, key, number, overridden, times)  # type: ignore[arg-type]
+        return chip_samples.on_chip(model, self.memory, key, number, overridden, times)  # type: ignore[arg-type]
 
 
 def _needs_slope(name: str, value: Array) -> Array:

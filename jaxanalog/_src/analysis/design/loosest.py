@@ -13,12 +13,11 @@ from jaxanalog._src.analysis.design.design_fields import SECONDS
 from jaxanalog._src.analysis.design.hardware_gradients import Trials, check_chips, check_one_time
 from jaxanalog._src.analysis.sweep.chip_samples import configured
 from jaxanalog._src.analysis.sweep.grid import Grid, check_times, tile_changes
-from jaxanalog._src.analysis.sweep.sweep_table import SweepTable
-from jaxanalog._src.analysis.sweep.sweeping import sweep
+from jaxanalog._src.analysis.sweep.sweeping import SweepTable, sweep
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.text_table import as_text
-from jaxanalog._src.frontends.adapters import adapter_of
+from jaxanalog._src.frontends.front_end import front_end_of
 from jaxanalog._src.hardware.memories.memory import Memory, check_memory
 
 _PRECISION = 0.01
@@ -105,7 +104,7 @@ def loosest(
     tight_model, tight_memory = _tightest(model, memory, ends, time is not None, key)
     if time is not None:
         check_times(ends.get(SECONDS, time), [tight_memory])
-    crossbars = adapter_of(tight_model).crossbars(tight_model)
+    crossbars = front_end_of(tight_model).crossbars(tight_model)
     places = list(design_fields.field_values(list(ends), crossbars, tight_memory, time))
     search_key, check_key = jax.random.split(key)
     trials = Trials(
@@ -190,7 +189,7 @@ def _tightest(
 ) -> tuple[PyTree, Memory | None]:
     """Return the model and the memory at the tightest values, where each effect is switched on."""
     over = {name: pair for name, pair in ends.items() if name != SECONDS}
-    tiles = {crossbar.placement.tile for crossbar in adapter_of(model).crossbars(model).values()}
+    tiles = {crossbar.placement.tile for crossbar in front_end_of(model).crossbars(model).values()}
     for name in over:
         design_fields.check_searchable(name, next(iter(tiles)))
         Grid({name: over[name]}, tiles, memory, drifts)  # This checks both ends.

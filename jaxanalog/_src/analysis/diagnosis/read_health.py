@@ -13,7 +13,7 @@ from jaxanalog._src.analysis.diagnosis.write_health import Entries
 from jaxanalog._src.base import prng
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import meshes, taps
-from jaxanalog._src.frontends.adapters import Arguments, adapter_of
+from jaxanalog._src.frontends.front_end import Arguments, front_end_of
 from jaxanalog._src.model.calibration import observed
 from jaxanalog._src.read import passes
 from jaxanalog._src.read.crossbar import Crossbar
@@ -55,7 +55,7 @@ def measured(
 
     Each item has the layer's path, its number in its stack, and its entries of a diagnosis's row.
     """
-    front_end = adapter_of(model)
+    front_end = front_end_of(model)
     crossbars, seed = front_end.crossbars(model), prng.seeds(key)
     hooks = {path: functools.partial(_observe, path, seed) for path in crossbars}
     hooked = {path: observed(c, hooks[path], is_digital=False) for path, c in crossbars.items()}

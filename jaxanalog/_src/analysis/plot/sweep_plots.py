@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxanalog._src.analysis.plot import plot_style
-from jaxanalog._src.analysis.sweep.sweep_table import SweepTable
+from jaxanalog._src.analysis.sweep.sweeping import SweepTable
 from jaxanalog._src.base import checks
 
 _AXIS_LABELS = {

@@ -11,7 +11,7 @@ from jaxanalog._src.analysis.sweep.pairing import paired
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.frontends import inference
-from jaxanalog._src.frontends.adapters import Arguments, adapter_of
+from jaxanalog._src.frontends.front_end import Arguments, front_end_of
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.model import programming
 from jaxanalog._src.model.programming import Crossbars
@@ -20,11 +20,11 @@ Measure = Callable[[PyTree, Array, Arguments], dict[str, Array]]
 """`measure(model, read_key, data)` returns scalars by name."""
 
 
-def checked(
+def checked_data(
     name: str, metric: Callable[..., object], model: PyTree, data: PyTree, batch_size: int | None
 ) -> Arguments:
     """Refuse a metric, a model and data that do not go together. Return the data as JAX arrays."""
-    front_end = adapter_of(model)
+    front_end = front_end_of(model)
     front_end.for_inference(model)  # This refuses a model in training mode.
     given = tuple(data) if isinstance(data, tuple | list) else (data,)
     arrays: Arguments = jax.tree.map(jnp.asarray, given)
@@ -45,7 +45,7 @@ def configured(model: PyTree, changes: Mapping[str, object], key: Array) -> PyTr
     """Return the model with changes to its tiles, and with its overrides of all other fields."""
     if not changes:
         return model
-    front_end, result = adapter_of(model), inference.configure(model, changes, key=key)
+    front_end, result = front_end_of(model), inference.configure(model, changes, key=key)
     crossbars, prefixes = front_end.crossbars(result), tuple(f"{name}." for name in changes)
     overridden = {}
     for path, old in front_end.crossbars(model).items():
@@ -55,7 +55,7 @@ def configured(model: PyTree, changes: Mapping[str, object], key: Array) -> PyTr
     return front_end.with_crossbars(result, overridden) if overridden else result
 
 
-def made(
+def on_chip(
     model: PyTree,
     memory: Memory | None,
     key: Array,
@@ -74,7 +74,7 @@ def made(
         seconds: Gives the time of drift for each layer's path. With None nothing drifts.
     """
     read_key, program_key, drift_key = jax.random.split(jax.random.fold_in(key, number), 3)
-    front_end, model = adapter_of(model), inference.redraw(model, key=read_key)
+    front_end, model = front_end_of(model), inference.redraw(model, key=read_key)
     crossbars = changed(front_end.crossbars(model))
     if memory is not None:
         crossbars = programming.program(crossbars, memory, program_key)
@@ -88,7 +88,7 @@ def measure_of(name: str, metric: Callable[..., object]) -> Measure:
     """Return the measure that calls a user's metric. A lone number gets the name ""."""
 
     def measure(model: PyTree, key: Array, data: Arguments) -> dict[str, Array]:
-        result = metric(model, *adapter_of(model).key_argument(key), *data)
+        result = metric(model, *front_end_of(model).key_argument(key), *data)
         values = dict(result) if isinstance(result, Mapping) else {"": result}
         for value in values.values() or [result]:
             if getattr(value, "shape", () if isinstance(value, int | float) else None) != ():
@@ -100,14 +100,14 @@ def measure_of(name: str, metric: Callable[..., object]) -> Measure:
     return measure
 
 
-def averaged(
+def mean_over_batches(
     measure: Measure, batch_size: int | None, model: PyTree, key: Array, data: Arguments
 ) -> dict[str, Array]:
     """Return a measure's mean over the data, in batches that each have their own read noise.
 
     The last batch may be shorter. With a `batch_size` of None, all the data is one batch.
     """
-    front_end = adapter_of(model)
+    front_end = front_end_of(model)
 
     def measured(model: PyTree, key: Array, data: Arguments) -> dict[str, Array]:
         def run(key: Array, data: Arguments) -> dict[str, Array]:

@@ -7,11 +7,10 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxanalog._src.analysis.sweep.sweep_table import SweepTable
-from jaxanalog._src.analysis.sweep.sweeping import analog_layers, progress_bar, sweep
+from jaxanalog._src.analysis.sweep.sweeping import SweepTable, analog_layers, progress_bar, sweep
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.frontends.adapters import adapter_of
+from jaxanalog._src.frontends.front_end import front_end_of
 from jaxanalog._src.hardware.memories.memory import Memory
 
 
@@ -62,8 +61,8 @@ def sensitivity(
     """
     sign = 1 if checks.flag("higher_is_better", higher_is_better) else -1
     seconds = checks.optional(checks.number)("seconds", seconds, at_least=0)
-    adapter = adapter_of(model)
-    crossbars = adapter.crossbars(model)
+    front_end = front_end_of(model)
+    crossbars = front_end.crossbars(model)
     layers = list(analog_layers(crossbars))
 
     def samples_with(analog: str | None) -> np.ndarray:
@@ -75,7 +74,7 @@ def sensitivity(
         }
         table = sweep(
             metric,
-            adapter.with_crossbars(model, bypassed),
+            front_end.with_crossbars(model, bypassed),
             memory,
             key=key,
             chips=chips,

@@ -79,7 +79,7 @@ def spread(
     if all(device.process_index == jax.process_index() for device in devices):
         devices = devices[: -(-jobs // chunk)]
     mesh = Mesh(np.array(devices), (_AXIS,))
-    specs = PartitionSpec(), PartitionSpec(_AXIS)  # type: ignore[no-untyped-call]
+    specs = PartitionSpec(), PartitionSpec(_AXIS)
     whole, split = (NamedSharding(mesh, spec) for spec in specs)
 
     @jax.jit

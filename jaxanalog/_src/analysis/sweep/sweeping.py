@@ -1,9 +1,6 @@
-"""Evaluating the points of a sweep, a chunk at a time.
+"""`ja.sweep`, which evaluates its points a chunk at a time, and the table that it returns."""
 
-A job is one chip at one point and one time. Jobs that differ only in traced numbers share
-one compiled program.
-"""
-
+import dataclasses
 import functools
 import itertools
 import math
@@ -15,21 +12,78 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy import special
 from tqdm import tqdm
 
 from jaxanalog._src.analysis.costs.cost_table import Cost, Table, check_table, total_of
 from jaxanalog._src.analysis.costs.counted import counted
-from jaxanalog._src.analysis.sweep import chip_samples, idle_fields, spreading
-from jaxanalog._src.analysis.sweep.grid import MEMORY, Grid, Point, check_times, tile_changes
-from jaxanalog._src.analysis.sweep.sweep_table import SweepTable
+from jaxanalog._src.analysis.sweep import chip_samples, spreading
+from jaxanalog._src.analysis.sweep.grid import (
+    MEMORY,
+    Grid,
+    Point,
+    Program,
+    check_times,
+    refuse_idle,
+    tile_changes,
+)
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.frontends.adapters import adapter_of
+from jaxanalog._src.base.text_table import Columns
+from jaxanalog._src.frontends.front_end import front_end_of
 from jaxanalog._src.hardware.memories.memory import Memory, check_memory
 from jaxanalog._src.model import adc_ranges, reconfiguration
 from jaxanalog._src.model.programming import Crossbars
 from jaxanalog._src.read.io_config import Converter, adc, dac
 from jaxanalog._src.read.tile_config import TileConfig
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class SweepTable(Columns):
+    """The result of `ja.sweep`: a row for each point, and for each metric if there are several.
+
+    Its columns are the fields that were swept, "seconds" and "metric" where they apply, and then
+    "mean", "low", "high", "std" and "chips", in the metric's units. `table[name]` returns a column
+    as an array. The interval for the mean is Student's, and is NaN for a single chip:
+
+        low, high = mean -+ t((1 + confidence) / 2, chips - 1) * std / sqrt(chips)
+
+    Attributes:
+        labels: The columns that say which point a row is.
+        samples: Each chip's result, `[rows, chips]`.
+        confidence: The confidence level of the interval from "low" to "high".
+        costs: The last columns, if a cost table was given: the means of "energy" in joules,
+            "latency" in seconds and "area" in square metres.
+
+    >>> SweepTable({"seconds": [60]}, np.array([[0.8, 0.9, 1.0]]), 0.95)
+    seconds  mean      low    high  std  chips
+         60   0.9  0.65159  1.1484  0.1      3
+    """
+
+    labels: dict[str, list[object]]
+    samples: np.ndarray
+    confidence: float
+    costs: dict[str, list[float]] = dataclasses.field(default_factory=dict, kw_only=True)
+
+    @property
+    def columns(self) -> dict[str, list[object]]:
+        """All columns by name."""
+        chips, mean = self.samples.shape[1], self.samples.mean(1)
+        std = self.samples.std(1, ddof=1) if chips > 1 else np.full_like(mean, np.nan)
+        reach = special.stdtrit(chips - 1, (1 + self.confidence) / 2) * std / np.sqrt(chips)
+        statistics = {"mean": mean, "low": mean - reach, "high": mean + reach, "std": std}
+        return {
+            **self.labels,
+            **{name: values.tolist() for name, values in statistics.items()},
+            "chips": [chips] * len(mean),
+            **{name: list(values) for name, values in self.costs.items()},
+        }
+
+    @property
+    def _notes(self) -> tuple[str, ...]:
+        units = "Energy (J) and latency (s), for one row of any data, and area (m²)"
+        return (f"{units} are an estimate from counts.",) if self.costs else ()
+
 
 _COST = "\0"
 """The prefix that tells the name of a cost from the name of a user's metric."""
@@ -118,19 +172,19 @@ def sweep(
     >>> sweep(output, state, key=jax.random.key(0), chips=2, over=over, progress=False)["mean"]
     array([2., 3.])
     """
-    adapter, key = adapter_of(model), checks.key("key", key)
-    data = chip_samples.checked("metric", metric, model, data, batch_size)
+    front_end, key = front_end_of(model), checks.key("key", key)
+    data = chip_samples.checked_data("metric", metric, model, data, batch_size)
     measure = chip_samples.measure_of("metric", metric)
     if costs is not None:
         measure = _priced(measure, check_table("costs", costs))
     chips = checks.integer("chips", chips, at_least=1)
     chunk = checks.integer("chunk", chunk, at_least=1)
     confidence = checks.number("confidence", confidence, above=0, below=1)
-    crossbars = adapter.crossbars(model)
+    crossbars = front_end.crossbars(model)
     if calibrate is not None:
         checks.function("calibrate", calibrate, arguments=("model",))
         crossbars = {path: adc_ranges.uncalibrated(layer) for path, layer in crossbars.items()}
-        model = adapter.with_crossbars(model, crossbars)
+        model = front_end.with_crossbars(model, crossbars)
     tiles = {crossbar.placement.tile for crossbar in crossbars.values()}
     has_ranges = calibrate is not None or any(map(adc_ranges.is_calibrated, crossbars.values()))
     grid = Grid(
@@ -163,12 +217,12 @@ def sweep(
         spread = spreading.spread(evaluate, (configured, key, data), devices, len(jobs), chunk)
         return _Program(configured, jobs, spread)
 
-    def traced_program(number: int) -> idle_fields.Program:
+    def traced_program(number: int) -> Program:
         configured, jobs, spread = program(number)
         arguments = _job_arguments(np.resize(jobs, (spread.size, 3)), grid, times)
-        return idle_fields.Program(configured, spread.trace(*arguments))
+        return Program(configured, spread.trace(*arguments))
 
-    idle_fields.refuse_idle(grid, traced_program)
+    refuse_idle(grid, traced_program)
     results: dict[str, np.ndarray] = {}  # Each is `[points, times, chips]`.
     with progress_bar(math.prod(shape), "chip", progress) as bar:
         for _, jobs, (size, evaluate, _) in map(program, range(len(programs))):
@@ -227,8 +281,8 @@ def _job_function(
             return {path: layer.with_overrides(of_memory) for path, layer in crossbars.items()}
 
         seconds = (lambda path: time) if drifts else None
-        chip, read_key = chip_samples.made(model, memory, key, number, overridden, seconds)
-        return chip_samples.averaged(measure, batch_size, chip, read_key, data)
+        chip, read_key = chip_samples.on_chip(model, memory, key, number, overridden, seconds)
+        return chip_samples.mean_over_batches(measure, batch_size, chip, read_key, data)
 
     return evaluate
 

@@ -21,7 +21,7 @@ from flax.linen.module import InterceptorContext
 from jax import Array
 
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.frontends.adapters import Arguments, Keywords
+from jaxanalog._src.frontends.front_end import Arguments, Keywords
 from jaxanalog._src.frontends.linen import lifts
 from jaxanalog._src.frontends.linen.linen_dense import bare_call, digital_call, on_tiles, twin_of
 from jaxanalog._src.frontends.linen.linen_layers import LAYERS

@@ -4,7 +4,6 @@ A lifted transformation, or lift, drops the streams and collections that it does
 the length of a call, keys and state travel in the kernel's box, and are sliced as the kernel is.
 """
 
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 
 import jax
@@ -23,7 +22,12 @@ from jaxanalog._src.frontends.linen.linen_crossbars import (
     with_crossbars,
 )
 from jaxanalog._src.model.reconfiguration import layer_key
-from jaxanalog._src.read.analog_weight import AnalogWeight, attachments_of, layer_placement
+from jaxanalog._src.read.analog_weight import (
+    AnalogWeight,
+    attachments_of,
+    layer_placement,
+    with_attachments,
+)
 from jaxanalog._src.read.product import READS, WEIGHTS
 from jaxanalog._src.traces.paths import is_analog
 
@@ -102,7 +106,7 @@ def carrying(
                     if stream == WEIGHTS or not lifted[name]
                 }
                 attachments = attachments_of(box) | {CARRIED: carried}
-                params["kernel"] = dataclasses.replace(box, _held=attachments)
+                params["kernel"] = with_attachments(box, attachments)
         return variables
 
     def unpack(variables: PyTree) -> PyTree:
@@ -112,7 +116,7 @@ def carrying(
             attachments = {
                 name: value for name, value in attachments_of(box).items() if name != CARRIED
             }
-            return dataclasses.replace(box, _held=attachments or None)
+            return with_attachments(box, attachments)
 
         return jax.tree.map(bare, variables, is_leaf=is_analog)
 

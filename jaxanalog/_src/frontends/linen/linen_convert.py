@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.frontends.adapters import Arguments, Keywords, TracedCall
+from jaxanalog._src.frontends.front_end import Arguments, Keywords, TracedCall
 from jaxanalog._src.frontends.linen.intercept import (
     Interception,
     NeverCached,
@@ -49,7 +49,7 @@ from jaxanalog._src.model.conversion.tile_rules import (
     outer_paths,
 )
 from jaxanalog._src.model.programming import named
-from jaxanalog._src.read.analog_weight import AnalogWeight
+from jaxanalog._src.read.analog_weight import marked
 from jaxanalog._src.read.crossbar import TILE_ARRAYS
 from jaxanalog._src.read.geometry import Geometry
 from jaxanalog._src.read.tile_config import TileConfig
@@ -111,7 +111,7 @@ def convert(
         )
         new = kernel_placement.placed(path, geometry, layer_tile, weights, key, old.get(path))
         for name in ("kernel", "bias")[: 1 + new.placement.has_bias]:
-            params[name] = AnalogWeight(params[name], _placement=new.placement)
+            params[name] = marked(params[name], new.placement)
         changed[path] = new
     result = with_crossbars(same_kind(variables, result), changed)
 

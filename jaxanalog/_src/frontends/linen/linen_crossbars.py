@@ -5,7 +5,6 @@ An analog kernel lies in a box, an `AnalogWeight`. The box has the kernel's plac
 those that optimizers see lie beside the kernel, and the others in the collection "analog".
 """
 
-import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import TypeVar, cast
 
@@ -24,6 +23,8 @@ from jaxanalog._src.read.analog_weight import (
     attachments_of,
     first_tile_of,
     layer_placement,
+    marked,
+    placement_of,
 )
 from jaxanalog._src.read.crossbar import ATTACHMENTS, TILE_ARRAYS, Crossbar
 from jaxanalog._src.traces.paths import content, with_content
@@ -44,7 +45,7 @@ REMEDY = (
 
 def marked_layers(tree: PyTree, path: Path = ()) -> Iterator[tuple[Path, Nested]]:
     """Yield the path and the parameters of each analog layer in a collection of parameters."""
-    if getattr(tree.get("kernel"), "_placement", None) is not None:
+    if placement_of(tree.get("kernel")) is not None:
         yield path, tree
     elif "kernel" in tree and not tree.keys().isdisjoint(TILE_ARRAYS):
         raise ValueError(f"{'/'.join((*path, 'kernel'))} {UNMARKED}")
@@ -120,7 +121,7 @@ def _store(crossbar: Crossbar, params: Nested, state: Nested) -> None:
     )
     if placement.has_bias:
         bias = with_content(params["bias"], crossbar.bias)
-        params["bias"] = dataclasses.replace(bias, _placement=placement.unprogrammed)
+        params["bias"] = marked(bias.value, placement.unprogrammed)
     for name in TILE_ARRAYS:
         params.pop(name, None)
         state.pop(name, None)

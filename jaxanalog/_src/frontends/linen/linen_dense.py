@@ -22,7 +22,7 @@ from jax.typing import ArrayLike
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.layout import Axes
-from jaxanalog._src.frontends.adapters import Arguments, Keywords
+from jaxanalog._src.frontends.front_end import Arguments, Keywords
 from jaxanalog._src.frontends.linen.lifts import CARRIED, key_from_outside
 from jaxanalog._src.frontends.linen.linen_crossbars import COLLECTION, REMEDY, UNMARKED
 from jaxanalog._src.read import tracing_modes
@@ -30,6 +30,7 @@ from jaxanalog._src.read.analog_weight import (
     AnalogWeight,
     attachments_of,
     first_tile_of,
+    marked,
     placement_of,
 )
 from jaxanalog._src.read.convolution import Window, conv, local_conv
@@ -95,8 +96,8 @@ def on_tiles(
     if not layer.has_variable("params", "kernel"):
         digital_call(layer, args, kwargs)  # So the initial values are those of the digital layer.
         for name in ("kernel", "bias")[: 1 + placement.has_bias]:
-            marked = AnalogWeight(layer.get_variable("params", name), _placement=placement)
-            layer.put_variable("params", name, marked)
+            box = marked(layer.get_variable("params", name), placement)
+            layer.put_variable("params", name, box)
 
     box, bias = meta.unbox(layer.get_variable("params", "kernel")), _bias(layer, call.geometry)
     attachments = dict(getattr(box, "_held", None) or {})

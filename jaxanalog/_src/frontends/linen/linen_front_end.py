@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.frontends import inference, network_operations
-from jaxanalog._src.frontends.adapters import (
+from jaxanalog._src.frontends.front_end import (
     Arguments,
     FrontEnd,
     Inventory,
@@ -42,7 +42,6 @@ from jaxanalog._src.frontends.linen.linen_crossbars import (
     unfrozen,
 )
 from jaxanalog._src.hardware.memories.memory import Memory
-from jaxanalog._src.model import batch_norm
 from jaxanalog._src.model.array_placement import like
 from jaxanalog._src.model.conversion.tile_rules import join, joined
 from jaxanalog._src.model.programming import Crossbars
@@ -244,7 +243,9 @@ def recalibrate_batch_norm(
         raise ValueError(f"variables has no {_STATISTICS!r}, so there is nothing to recalibrate")
 
     @jax.jit
-    def statistics(variables: Variables, key: Array, *batch: PyTree) -> batch_norm.Statistics:
+    def statistics(
+        variables: Variables, key: Array, *batch: PyTree
+    ) -> network_operations.Statistics:
         with nn.intercept_methods(_on_this_batch):
             rngs = {READS: key}
             _, new = model.apply(variables, *batch, rngs=rngs, mutable=[_STATISTICS], **options)
@@ -252,8 +253,8 @@ def recalibrate_batch_norm(
         owners = (path[:-1] for path in flat if path[-1] == "mean")
         return {joined(owner): (flat[*owner, "mean"], flat[*owner, "var"]) for owner in owners}
 
-    def measure(number: int, batch: Arguments) -> batch_norm.Statistics:
-        found: batch_norm.Statistics = statistics(
+    def measure(number: int, batch: Arguments) -> network_operations.Statistics:
+        found: network_operations.Statistics = statistics(
             variables, jax.random.fold_in(key, number), *batch
         )
         return found

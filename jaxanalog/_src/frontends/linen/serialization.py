@@ -9,7 +9,7 @@ from flax.serialization import from_state_dict, register_serialization_state, to
 from jax.tree_util import keystr
 
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.read.analog_weight import AnalogWeight, attachments_of
+from jaxanalog._src.read.analog_weight import AnalogWeight, attachments_of, with_attachments
 from jaxanalog._src.read.crossbar import PROGRAMMING, Programming
 from jaxanalog._src.write.device_state import AlgorithmState, CellState, DeviceState, PulseCounts
 from jaxanalog._src.write.optim.hardware_aware import HardwareAwareState
@@ -29,9 +29,9 @@ _STATES = (
 
 def register() -> None:
     """Teach `flax.serialization` the package's pytrees."""
-    register_serialization_state(AnalogWeight, _save_weight, _load_weight)  # type: ignore[no-untyped-call]
+    register_serialization_state(AnalogWeight, _save_weight, _load_weight)
     for kind in _STATES:
-        register_serialization_state(kind, lambda s: to_state_dict(_children(s)), _load_state)  # type: ignore[no-untyped-call]
+        register_serialization_state(kind, lambda s: to_state_dict(_children(s)), _load_state)
 
 
 def _save_weight(weight: AnalogWeight) -> PyTree:
@@ -59,7 +59,7 @@ def _load_weight(weight: AnalogWeight, stored: PyTree) -> AnalogWeight:
             " were passed to program, and program them again"
         )
     value = from_state_dict(weight.value, stored)
-    return dataclasses.replace(weight, value=value, _held=variables or None)
+    return with_attachments(dataclasses.replace(weight, value=value), variables)
 
 
 def _children(state: object) -> dict[str, PyTree]:

@@ -7,7 +7,7 @@ from flax import nnx
 from jax import Array
 
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.frontends.nnx import nnx_crossbars as graph
+from jaxanalog._src.frontends.nnx import module_graph
 from jaxanalog._src.frontends.nnx.class_swaps import (
     analog_class,
     become,
@@ -72,13 +72,13 @@ def convert(
     >>> [type(layer).__name__ for layer in model.layers[::2]]
     ['AnalogLinear', 'Linear']
     """
-    graph.modules_of(model)  # This refuses what is not an NNX model.
-    graph.refuse_abstract(model, "convert the real one, or convert inside nnx.eval_shape")
+    module_graph.modules_of(model)  # This refuses what is not an NNX model.
+    module_graph.refuse_abstract(model, "convert the real one, or convert inside nnx.eval_shape")
     unwatch(model := nnx.clone(model))
     tiles, obstacles = choose(list(_candidates(model)), tile, rules)
-    old, is_evaluating = graph.crossbars_of(model), _is_evaluating(model)
+    old, is_evaluating = module_graph.crossbars_of(model), _is_evaluating(model)
     model = _digital(model)
-    modules = graph.modules_of(model)
+    modules = module_graph.modules_of(model)
     key = noise_source(rngs)() if any(map(needs_rngs, tiles.values())) else None
     first_users: dict[tuple[int, Placement], AnalogLayer] = {}
     for path, layer_tile in tiles.items():
@@ -87,10 +87,10 @@ def convert(
         for name in vars(first).keys() & _KERNEL_SCALES:
             setattr(layer, name, getattr(first, name))
     for module in modules.values():
-        if isinstance(module, nnx.RNN) and graph.analog_layers(module):
+        if isinstance(module, nnx.RNN) and module_graph.analog_layers(module):
             become(module, analog_class(type(module), AnalogRNN, nnx.RNN))
     watch(model, obstacles)
-    return graph.copied(graph.with_streams(model, key))
+    return module_graph.copied(module_graph.with_streams(model, key))
 
 
 def to_digital(model: M) -> M:
@@ -102,12 +102,12 @@ def to_digital(model: M) -> M:
     >>> type(to_digital(ja.nnx.AnalogLinear(4, 2, rngs=nnx.Rngs(0)))) is nnx.Linear
     True
     """
-    return graph.copied(_digital(model))
+    return module_graph.copied(_digital(model))
 
 
 def _candidates(model: PyTree) -> Iterator[Candidate]:
     """Yield the layers of a kind that can be analog, and then the other weight matrices."""
-    modules = graph.modules_of(model)
+    modules = module_graph.modules_of(model)
     aliases = [list(map(joined, paths)) for paths in nnx.find_duplicates(model)]
 
     def candidate(path: str, obstacle: str | None, is_on_request: bool = False) -> Candidate:
@@ -115,7 +115,9 @@ def _candidates(model: PyTree) -> Iterator[Candidate]:
         for first, *others in aliases:
             if f"{path}/".startswith(f"{first}/"):
                 paths += [other + path.removeprefix(first) for other in others]
-        outers = dict.fromkeys(outer for one in paths for outer in graph.enclosing(one, modules))
+        outers = dict.fromkeys(
+            outer for one in paths for outer in module_graph.enclosing(one, modules)
+        )
         kinds = tuple(type(modules[outer]) for outer in outers)
         return Candidate(tuple(paths), kinds, obstacle, is_on_request)
 
@@ -125,13 +127,15 @@ def _candidates(model: PyTree) -> Iterator[Candidate]:
         method, analog, kind = _product_method(twin), TWINS[twin], users_class(type(module))
         if not calls_parent(kind, analog if issubclass(kind, analog) else twin, method):
             yield candidate(path, OWN_PRODUCT.replace("__call__", method))
-        elif any(isinstance(modules[p], _WEIGHT_NORMS) for p in graph.enclosing(path, modules)):
+        elif any(
+            isinstance(modules[p], _WEIGHT_NORMS) for p in module_graph.enclosing(path, modules)
+        ):
             yield candidate(path, REWRITTEN)
         elif twin is nnx.Embed and not is_on_tiles(module):
             yield candidate(path, _LOOKUP, is_on_request=True)
         else:
             yield candidate(path, None)
-    for path in graph.loose_matrices(model):
+    for path in module_graph.loose_matrices(model):
         yield candidate(path, UNKNOWN)
 
 
@@ -147,7 +151,9 @@ def _is_evaluating(model: PyTree) -> bool | None:
         values = (vars(module).get(name) for module in modules for name in _MODE_FLAGS)
         return [value for value in values if isinstance(value, bool)]
 
-    known = flags(graph.analog_layers(model).values()) or flags(graph.modules_of(model).values())
+    known = flags(module_graph.analog_layers(model).values()) or flags(
+        module_graph.modules_of(model).values()
+    )
     return all(known) if known else None
 
 
@@ -188,12 +194,12 @@ def _put_on_tiles(
 def _digital(model: M) -> M:
     """Return a digital clone of the model, which shares the model's arrays."""
     unwatch(model := nnx.clone(model))
-    crossbars = graph.crossbars_of(model)
+    crossbars = module_graph.crossbars_of(model)
     scaled = [p for p, c in crossbars.items() if kernel_placement.has_learned_scales(c)]
     _refuse_untied(model, scaled)
-    for path, layer in graph.analog_layers(model).items():
+    for path, layer in module_graph.analog_layers(model).items():
         _take_off_tiles(layer, crossbars[path])
-    for module in graph.modules_of(model).values():
+    for module in module_graph.modules_of(model).values():
         if isinstance(module, AnalogRNN):
             become(module, digital_class(type(module), AnalogRNN, nnx.RNN))
     return model
@@ -215,7 +221,7 @@ def _take_off_tiles(layer: AnalogLayer, crossbar: Crossbar) -> None:
 
 def _refuse_untied(model: PyTree, scaled: list[str]) -> None:
     """Refuse output scales that would move into a kernel whose other layers lack those scales."""
-    modules = graph.modules_of(model)
+    modules = module_graph.modules_of(model)
     for places in nnx.find_duplicates(model, only=nnx.Param) if scaled else ():
         owners = [joined(place[:-1]) for place in places]
         scales = {id(vars(modules[owner]).get("out_scale")) for owner in owners if owner in modules}

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.frontends import inference, network_operations
-from jaxanalog._src.frontends.adapters import (
+from jaxanalog._src.frontends.front_end import (
     Arguments,
     Destination,
     FrontEnd,
@@ -22,13 +22,13 @@ from jaxanalog._src.frontends.adapters import (
     Network,
     TracedCall,
 )
-from jaxanalog._src.frontends.nnx import nnx_crossbars as graph
+from jaxanalog._src.frontends.nnx import module_graph
 from jaxanalog._src.frontends.nnx.class_swaps import become, subclass
 from jaxanalog._src.frontends.nnx.nnx_convert import to_digital
 from jaxanalog._src.frontends.nnx.nnx_layers import geometry_of, kernel_of, twin_of
 from jaxanalog._src.frontends.nnx.nnx_linear import AnalogLayer
 from jaxanalog._src.hardware.memories.memory import Memory
-from jaxanalog._src.model import batch_norm, calibration
+from jaxanalog._src.model import calibration
 from jaxanalog._src.model.array_placement import like
 from jaxanalog._src.model.conversion.tile_rules import join, joined
 from jaxanalog._src.model.programming import Crossbars, named
@@ -44,7 +44,7 @@ K = TypeVar("K")
 _KINDS: dict[Kind, tuple[type, ...]] = {
     "dense": (nnx.Linear, nnx.LinearGeneral, nnx.Einsum),
     "conv": (nnx.Conv, nnx.ConvTranspose),
-    "norm": graph.NORMS,
+    "norm": module_graph.NORMS,
     "attention": (nnx.MultiHeadAttention,),
     "cell": (nnx.LSTMCell, nnx.OptimizedLSTMCell, nnx.SimpleCell),
     "gru": (nnx.GRUCell,),
@@ -59,18 +59,18 @@ class NNXFrontEnd(FrontEnd):
     """The front end of NNX modules, which are mutable and keep their own mode and streams."""
 
     def crossbars(self, model: PyTree, *, required: bool = True) -> Crossbars:
-        layers = _required_layers(model) if required else graph.analog_layers(model)
+        layers = _required_layers(model) if required else module_graph.analog_layers(model)
         return {path: layer._crossbar() for path, layer in layers.items()}
 
     def with_crossbars(self, model: M, changed: Crossbars) -> M:
-        for path, layer in graph.analog_layers(model).items():
+        for path, layer in module_graph.analog_layers(model).items():
             is_scaled = path in changed and layer.tile.out_scale
             if is_scaled and not changed[path].placement.has_out_scales_of(layer._placement()):
                 _refuse_shared(model, path)
-        return graph.copied(self.holding(model, changed))
+        return module_graph.copied(self.with_crossbars_uncopied(model, changed))
 
     def with_overrides(self, model: M, changed: Crossbars) -> M:
-        for path, layer in graph.analog_layers(model).items():
+        for path, layer in module_graph.analog_layers(model).items():
             if path in changed:
                 layer._set_variable(OVERRIDES, changed[path].overrides)
         return model
@@ -81,7 +81,7 @@ class NNXFrontEnd(FrontEnd):
 
     def with_biases(self, model: M, changed: Mapping[str, Array]) -> M:
         model = nnx.clone(model)
-        for path, layer in graph.analog_layers(model).items():
+        for path, layer in module_graph.analog_layers(model).items():
             if path in changed and (bias := layer._params()[1]) is not None:
                 bias.set_value(changed[path])
         return model
@@ -90,13 +90,13 @@ class NNXFrontEnd(FrontEnd):
         return ()
 
     def with_streams(self, model: M, key: Array | None, only_missing: bool = False) -> M:
-        return graph.with_streams(model, key, only_missing)
+        return module_graph.with_streams(model, key, only_missing)
 
     def as_function(self, model: PyTree, key: Array) -> Callable[..., object] | None:
         return model if callable(model) else None
 
     def evaluate(self, model: PyTree) -> None:
-        for module in graph.outermost_modules(model):
+        for module in module_graph.outermost_modules(model):
             module.eval()
 
     def for_inference(self, model: M) -> M:
@@ -116,10 +116,10 @@ class NNXFrontEnd(FrontEnd):
 
     # Checkpoints and cost counts also need these of an NNX model.
 
-    def holding(self, model: M, changed: Crossbars) -> M:
+    def with_crossbars_uncopied(self, model: M, changed: Crossbars) -> M:
         """Return a clone with other crossbars. No array is copied, so they may be abstract."""
         model = nnx.clone(model)
-        for path, layer in graph.analog_layers(model).items():
+        for path, layer in module_graph.analog_layers(model).items():
             if path in changed:
                 layer._set_crossbar(changed[path])
         return model
@@ -127,7 +127,7 @@ class NNXFrontEnd(FrontEnd):
     @contextlib.contextmanager
     def labelled(self, model: PyTree) -> Iterator[None]:
         """Make the model's layers report their costs under their paths, within the context."""
-        layers = graph.analog_layers(model)
+        layers = module_graph.analog_layers(model)
         for path, layer in layers.items():
             layer._label = nnx.static(Label(path))
         try:
@@ -138,7 +138,7 @@ class NNXFrontEnd(FrontEnd):
 
 
 def _required_layers(model: PyTree) -> dict[str, AnalogLayer]:
-    if not (layers := graph.analog_layers(model)):
+    if not (layers := module_graph.analog_layers(model)):
         raise ValueError(
             f"model is a {type(model).__name__} with no analog layer; make one with ja.nnx.convert"
         )
@@ -166,18 +166,24 @@ class NNXNetwork(Network):
         return nnx.clone(self._model)
 
     def inventory(self) -> Inventory:
-        model, layers = self._model, graph.analog_layers(self._model)
+        model, layers = self._model, module_graph.analog_layers(self._model)
         if layers:
-            graph.refuse_abstract(model, "summarise the real one, or do so inside nnx.eval_shape")
-        digital = {path: variable.shape for path, variable in graph.loose_matrices(model).items()}
-        for path, module in graph.modules_of(model).items():
+            module_graph.refuse_abstract(
+                model, "summarise the real one, or do so inside nnx.eval_shape"
+            )
+        digital = {
+            path: variable.shape for path, variable in module_graph.loose_matrices(model).items()
+        }
+        for path, module in module_graph.modules_of(model).items():
             if (twin := twin_of(module)) and path not in layers:
                 digital[path] = kernel_of(module, twin).shape
-        size = sum(getattr(variable, "size", 0) for variable in graph.parameters(model).values())
+        size = sum(
+            getattr(variable, "size", 0) for variable in module_graph.parameters(model).values()
+        )
         kernels = [layer._params()[0] for layer in layers.values()]
         distinct = {id(kernel): kernel for kernel in kernels}.values()
         copies = sum(kernel.size for kernel in kernels) - sum(kernel.size for kernel in distinct)
-        return Inventory(graph.crossbars_of(model), digital, size + copies)
+        return Inventory(module_graph.crossbars_of(model), digital, size + copies)
 
     def call(self, model: PyTree, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         method = kwargs.pop("method", "__call__")
@@ -185,7 +191,7 @@ class NNXNetwork(Network):
         return function(model, *args, **kwargs)
 
     def traceable(self, crossbars: Crossbars) -> tuple[TracedCall, PyTree]:
-        definition, state = nnx.split(NNXFrontEnd().holding(self._model, crossbars))
+        definition, state = nnx.split(NNXFrontEnd().with_crossbars_uncopied(self._model, crossbars))
 
         def call(state: PyTree, args: Arguments, kwargs: Keywords) -> None:
             self.call(nnx.merge(definition, state, copy=True), *args, **kwargs)
@@ -193,12 +199,12 @@ class NNXNetwork(Network):
         return call, state
 
     def describe(self) -> state_dicts.Model:
-        modules, variables = graph.modules_of(self._model), _digital_variables(self._model)
-        depths = graph.stack_depths(modules)
+        modules, variables = module_graph.modules_of(self._model), _digital_variables(self._model)
+        depths = module_graph.stack_depths(modules)
         return state_dicts.Model(
             {path: _described(module) for path, module in modules.items()},
             variables,
-            {path: depths[graph.enclosing(path, modules)[0]] for path in variables},
+            {path: depths[module_graph.enclosing(path, modules)[0]] for path in variables},
         )
 
     def with_arrays(self, arrays: Mapping[str, np.ndarray]) -> PyTree:
@@ -206,15 +212,17 @@ class NNXNetwork(Network):
         for path, variable in _digital_variables(model).items():
             if path in arrays:
                 variable.set_value(like(variable.get_value(), arrays[path]))
-        graph.refuse_abstract(model, "no state dict has one, so build it without nnx.eval_shape")
+        module_graph.refuse_abstract(
+            model, "no state dict has one, so build it without nnx.eval_shape"
+        )
         return model
 
 
-def _digital_variables(model: PyTree) -> graph.Variables:
+def _digital_variables(model: PyTree) -> module_graph.Variables:
     """Return the parameters and batch statistics. A shared one has a path in each of its layers."""
-    variables = graph.parameters(model, nnx.Param | nnx.BatchStat)
+    variables = module_graph.parameters(model, nnx.Param | nnx.BatchStat)
     known = set(map(id, variables.values()))
-    for path, module in graph.modules_of(model).items():
+    for path, module in module_graph.modules_of(model).items():
         variables |= {join(path, name): v for name, v in vars(module).items() if id(v) in known}
     return variables
 
@@ -239,7 +247,7 @@ def program(model: M, memory: Memory, *, key: Array) -> M:
     >>> list(ja.inference.conductances(programmed))
     ['tile_0_0']
     """
-    graph.modules_of(model)  # This refuses other frameworks' models.
+    module_graph.modules_of(model)  # This refuses other frameworks' models.
     return inference.program(model, memory, key=key)
 
 
@@ -255,7 +263,7 @@ def drift(model: M, *, seconds: ArrayLike, key: Array, memory: Memory | None = N
     >>> ja.nnx.drift(model, seconds=3600, key=key, memory=ja.presets.pcm_memory)(jnp.ones(2)).shape
     (2,)
     """
-    graph.modules_of(model)  # This refuses other frameworks' models.
+    module_graph.modules_of(model)  # This refuses other frameworks' models.
     return inference.drift(model, seconds=seconds, key=key, memory=memory)
 
 
@@ -275,7 +283,7 @@ def recalibrate_batch_norm(
         batches: An array, or an iterable of arrays or of tuples of arguments.
         apply: `f(model, *batch)`, if calling the model is not enough.
     """
-    working = graph.copied(model)
+    working = module_graph.copied(model)
     NNXFrontEnd().for_inference(working)  # This refuses a model in training mode.
     if not _batch_norms(working):
         raise ValueError("model has no nnx.BatchNorm, so there is nothing to recalibrate")
@@ -284,18 +292,18 @@ def recalibrate_batch_norm(
         norm.momentum = 0.0
 
     @nnx.jit
-    def statistics(model: PyTree, *batch: PyTree) -> batch_norm.Statistics:
+    def statistics(model: PyTree, *batch: PyTree) -> network_operations.Statistics:
         apply(model, *batch) if apply else calibration.call(model, batch)
         return {path: (norm.mean[...], norm.var[...]) for path, norm in _batch_norms(model).items()}
 
     result: M = network_operations.recalibrate_batch_norm(
         NNXNetwork(model), batches, lambda number, batch: statistics(working, *batch)
     )
-    return graph.copied(result)
+    return module_graph.copied(result)
 
 
 def _batch_norms(model: PyTree) -> dict[str, nnx.BatchNorm]:
-    return {p: m for p, m in graph.modules_of(model).items() if isinstance(m, nnx.BatchNorm)}
+    return {p: m for p, m in module_graph.modules_of(model).items() if isinstance(m, nnx.BatchNorm)}
 
 
 @functools.cache

@@ -221,7 +221,9 @@ class AnalogLayer(nnx.Module):
         for param, value in zip(self._params(), (crossbar.kernel, crossbar.bias), strict=True):
             if param is not None and value is not None:
                 param.set_value(value)
-        self._mark(dataclasses.replace(placement.unprogrammed, is_on_chip=bool(placement.memory)))
+        self._mark(
+            dataclasses.replace(placement.unprogrammed, is_programmed=bool(placement.memory))
+        )
         variables = crossbar.variables
         for name in (*TILE_ARRAYS, *ATTACHMENTS):
             self._set_variable(name, variables.get(name))

@@ -13,8 +13,8 @@ import jax
 from flax import nnx
 
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.frontends.adapters import Arguments, Keywords
-from jaxanalog._src.frontends.nnx import nnx_crossbars as graph
+from jaxanalog._src.frontends.front_end import Arguments, Keywords
+from jaxanalog._src.frontends.nnx import module_graph
 from jaxanalog._src.frontends.nnx.class_swaps import become, subclass
 from jaxanalog._src.frontends.nnx.nnx_layers import kernel_of, twin_of
 from jaxanalog._src.frontends.nnx.nnx_linear import AnalogLayer
@@ -36,7 +36,7 @@ _passed: set[int] = set()
 
 def watch(model: PyTree, obstacles: Mapping[str, str]) -> None:
     """Watch the model's analog kernels, and the weights that stayed digital for these obstacles."""
-    modules, variables = graph.modules_of(model), graph.parameters(model)
+    modules, variables = module_graph.modules_of(model), module_graph.parameters(model)
     reasons = {
         id(variables[path]): (path, why) for path, why in obstacles.items() if path in variables
     }
@@ -54,7 +54,7 @@ def watch(model: PyTree, obstacles: Mapping[str, str]) -> None:
     for module in modules.values():
         followed = {
             path: reasons[id(variable)]
-            for path, variable in graph.parameters(module).items()
+            for path, variable in module_graph.parameters(module).items()
             if id(variable) in reasons.keys() - excluded
         }
         is_library = type(module).__module__.startswith(("flax.", "jaxanalog."))
@@ -67,7 +67,7 @@ def watch(model: PyTree, obstacles: Mapping[str, str]) -> None:
 
 def unwatch(model: PyTree) -> None:
     """Give each watched module of a model its own class again, in place."""
-    for module in graph.modules_of(model).values():
+    for module in module_graph.modules_of(model).values():
         if "_unwatched" in vars(type(module)):
             become(module, vars(type(module))["_unwatched"])
             delattr(module, _WATCHED)

@@ -37,7 +37,7 @@ class AnalogParam(nnx.Param[Array]):
         loaded = self.get_metadata().get(PLACEMENT)
         if placement is not None and loaded is not placement:
             self.set_metadata(placement=placement)
-            if loaded is None or not loaded.is_on_chip:
+            if loaded is None or not loaded.is_programmed:
                 self._note_change(old)
 
     def set_value(self, value: Array, **index: object) -> None:
@@ -49,7 +49,7 @@ class AnalogParam(nnx.Param[Array]):
     def _note_change(self, old: object) -> None:
         """Flag new weights in a programmed layer, so that its reads refuse them even under jit."""
         placement, new = self.get_metadata().get(PLACEMENT), self.get_raw_value()
-        if not (placement and placement.is_on_chip and isinstance(old, jax.Array)):
+        if not (placement and placement.is_programmed and isinstance(old, jax.Array)):
             return
         if old.shape == getattr(new, "shape", None) and checks.is_anywhere(old != new):
             self.set_metadata(is_rewritten=True)

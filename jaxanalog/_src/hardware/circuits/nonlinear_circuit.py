@@ -146,7 +146,7 @@ def _solve_linearised(method: Method, circuit: Circuit, d: Array, b: Array) -> A
 
     def solve(apply: Callable[[Array], Array], b: Array) -> Array:
         scale = jnp.where(_largest(b) == 0, 1, _largest(b))
-        x, _ = cg(apply, b / scale, tol=tolerance, maxiter=_CG_STEPS)  # type: ignore[no-untyped-call]
+        x, _ = cg(apply, b / scale, tol=tolerance, maxiter=_CG_STEPS)
         return jnp.where(_largest(apply(x) - b / scale) <= tolerance**0.5, x * scale, jnp.nan)
 
     def apply(z: Array) -> Array:

@@ -139,7 +139,7 @@ def aged(
     if device.drift is None:
         return state
     w = state["w"]
-    rounding = 2 * jnp.finfo(w.dtype).eps * jnp.abs(apparent(state))  # type: ignore[no-untyped-call]
+    rounding = 2 * jnp.finfo(w.dtype).eps * jnp.abs(apparent(state))
     is_new = jnp.abs(w - state["drift_end"]) > device.drift.tolerance + rounding
     start = jnp.where(is_new, w, state["drift_start"])
     seconds = jnp.where(is_new, 0, state["drift_seconds"]) + seconds

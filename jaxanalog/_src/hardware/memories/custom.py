@@ -44,7 +44,7 @@ class CustomMemory(Memory):
             key = jax.random.key(0)
             return self.drifted(key, Written(self.programmed(key, g), g, key), jnp.float32(1))
 
-        jax.eval_shape(program_and_drift, jax.ShapeDtypeStruct((2, 3, 5), jnp.float32))  # type: ignore[no-untyped-call]
+        jax.eval_shape(program_and_drift, jax.ShapeDtypeStruct((2, 3, 5), jnp.float32))
 
     def programmed(self, key: Array, target: Array) -> Array:
         g = self.program(key, target) if self.program else target

@@ -194,7 +194,7 @@ def _check_user_memory(memory: Memory) -> None:
             result = user_classes.call_traced(memory, method, key, *arguments)
             checks.result(f"{type(memory).__name__}.{method}", result, g.shape)
 
-    arrays = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((2, 3, 5), ()))  # type: ignore[no-untyped-call]
+    arrays = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((2, 3, 5), ()))
     jax.eval_shape(check_results, jax.random.key(0), *arrays)
 
 

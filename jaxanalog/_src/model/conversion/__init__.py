@@ -1,1 +1,1 @@
-"""What the adapters share to convert a model, and to count what it does."""
+"""What the front ends share to convert a model, and to count what it does."""

@@ -110,7 +110,7 @@ def _from_file(path: Path) -> Entries:
             f"{path} cannot be read ({error.strerror}); name a safetensors file"
         ) from None
     try:
-        tensors = safetensors.deserialize(raw)  # type: ignore[no-untyped-call]
+        tensors = safetensors.deserialize(raw)
     except safetensors.SafetensorError as error:
         if raw.startswith(_PICKLE_STARTS):
             cause = f"a pickle or a zip file, which is never opened here; {_HOW_TO_CONVERT}"

@@ -12,8 +12,10 @@ import numpy as np
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
+from jaxanalog._src.model.calibration import with_ranges
+from jaxanalog._src.model.conversion.kernel_placement import restarted
 from jaxanalog._src.model.conversion.tile_rules import join, outer_paths
-from jaxanalog._src.model.programming import named
+from jaxanalog._src.model.programming import Crossbars, named
 from jaxanalog._src.model.pytorch import links, sources
 from jaxanalog._src.model.pytorch.links import Link, Module, Shapes
 from jaxanalog._src.model.pytorch.sources import AihwkitLayer, Entries
@@ -50,7 +52,7 @@ class _LayerLink(NamedTuple):
     stack_index: tuple[int, ...]
 
 
-def exported(model: Model, layout: TorchLayout) -> Arrays:
+def to_state_dict(model: Model, layout: TorchLayout) -> Arrays:
     """Return a model's state dict, with contiguous arrays, as safetensors needs them."""
     arrays = {path: np.asarray(a) for path, a in model.arrays.items()}
     state = _to_torch(_layer_links(model, layout), arrays, layout)
@@ -59,7 +61,9 @@ def exported(model: Model, layout: TorchLayout) -> Arrays:
     return {key: np.array(a, order="C") for key, a in state.items()} | counters
 
 
-def imported(model: Model, source: object, layout: TorchLayout) -> tuple[Arrays, InputRanges]:
+def from_state_dict(
+    model: Model, source: object, layout: TorchLayout
+) -> tuple[Arrays, InputRanges]:
     """Return a model's new arrays from a state dict or its path, and any ranges of aihwkit's."""
     layer_links, entries = _layer_links(model, layout), sources.read(source)
     blanks = {path: np.empty(a.shape, bool) for path, a in model.arrays.items()}
@@ -239,3 +243,21 @@ def _to_flax(model: Model, layer_links: list[_LayerLink], tensors: Arrays) -> Ar
                 raise ValueError(f"{first} and {key} differ, but {named(path)} is shared; untie it")
             target[index] = array
     return {path: new[id(a)] for path, a in model.arrays.items()}
+
+
+def after_loading(
+    crossbars: Crossbars, ranges: InputRanges, modules: dict[str, Module]
+) -> Crossbars:
+    """Return newly loaded crossbars with their scales started again, and aihwkit's input ranges.
+
+    Where a layer's tiles hold other inputs than aihwkit's did, as a convolution's do, each tile
+    gets the largest of the layer's ranges.
+    """
+    changed = {path: restarted(path, crossbar) for path, crossbar in crossbars.items()}
+    for (path, index), given in ranges.items():
+        if path in changed and (old := changed[path].input_range) is not None:
+            new = np.zeros(old.shape)
+            has_same_tiles = len(given) == new.shape[-1] and modules[path].kind != "conv"
+            new[index] = given if has_same_tiles else given.max()
+            changed[path] = with_ranges("input_range", changed[path], new)
+    return changed

@@ -133,7 +133,7 @@ def from_dict(config: Mapping[str, object]) -> Setup:
     rule = make_rule(device, pulses=pulses, count_pulses=_counts_pulses(section["device"]))
     if "update" in section and not (has_only_weights(rule.device) and len(rule.stages) == 1):
         make_pulses(section, "update", needs_pulses=True)  # This refuses a type without pulses.
-    return Setup(tile, rule.replace(rule.acting_pulses()), seed)
+    return Setup(tile, rule.replace(rule.pulses_in_effect()), seed)
 
 
 def _counts_pulses(device: object) -> bool:
@@ -215,3 +215,8 @@ def _fields_of(part: object) -> Fields:
     names += vars(part).keys() - ignored
     fields = {name: _as_data(getattr(part, name)) for name in names if not name.startswith("_")}
     return {"class": _base_class(part) or class_name, **fields}
+
+
+def rule_of(setup: Setup) -> Rule | Constraints:
+    """Return the config of a setup's in-memory algorithm, or of its hardware-aware training."""
+    return setup._rule

@@ -11,7 +11,7 @@ from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import processes
 from jaxanalog._src.base.layout import Axes
-from jaxanalog._src.frontends.adapters import is_nnx
+from jaxanalog._src.frontends.front_end import is_nnx
 from jaxanalog._src.hardware.devices.ideal import Ideal
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.model.conversion.tile_rules import joined
@@ -108,7 +108,7 @@ def _nnx_layers(
     """Yield an NNX model's analog layers. A shared weight has the one name that it is saved by."""
     from flax import nnx  # Flax is imported only for its own models.
 
-    from jaxanalog._src.frontends.nnx.nnx_crossbars import analog_layers, placed_weights
+    from jaxanalog._src.frontends.nnx.module_graph import analog_layers, placed_weights
 
     found = analog_layers(model)
     shared = [

@@ -12,13 +12,13 @@ from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import processes
 from jaxanalog._src.storage.checkpoint import (
     array_store,
-    changed_devices,
+    changed_hardware,
     folders,
     hardware_record,
     leaf_names,
     state_parts,
 )
-from jaxanalog._src.storage.checkpoint.changed_layers import ChangedLayers
+from jaxanalog._src.storage.checkpoint.changed_hardware import ChangedLayers
 from jaxanalog._src.storage.checkpoint.filling import Filler
 from jaxanalog._src.storage.checkpoint.state_parts import MODEL, OPTIMIZER
 from jaxanalog._src.storage.config_tables import Table
@@ -185,7 +185,7 @@ def load(
             took_other_tiles = choice == "saved" and layers.has_other_tiles
         elif took_other_tiles or state_parts.is_transformation(tree):
             tree = state_parts.initial_optimizer(model, parts[MODEL], tree)
-        tree = changed_devices.on_chosen(part, tree, saved_hardware, choice, filler.exceptions)
+        tree = changed_hardware.on_chosen(part, tree, saved_hardware, choice, filler.exceptions)
         parts[part] = filler.filled(part, tree)
         if "is_complex" not in saved.hardware and part != OPTIMIZER:
             real = hardware_record.matrices_saved_as_real(part, parts[part])

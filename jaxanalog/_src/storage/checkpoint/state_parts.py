@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import jax
 
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.frontends.adapters import is_nnx
+from jaxanalog._src.frontends.front_end import is_nnx
 from jaxanalog._src.storage.checkpoint.leaf_names import is_graph, nodes
 from jaxanalog._src.tile.tile_state import TileState
 

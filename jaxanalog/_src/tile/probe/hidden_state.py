@@ -14,7 +14,7 @@ from jaxanalog._src.hardware.devices import physics
 from jaxanalog._src.hardware.devices.sampling import symmetry_point
 from jaxanalog._src.tile.probe.kernel_access import Owner, kernel_at, kernels, shaped, with_kernels
 from jaxanalog._src.write.device_state import ONLY, AlgorithmState, DeviceState, Fixed
-from jaxanalog._src.write.optim.algorithms.rule import Rule, by_name
+from jaxanalog._src.write.optim.algorithms.rule import Rule, dotted_names
 
 Named = TypeVar("Named", Fixed, AlgorithmState)
 _POINT = "symmetry_point"
@@ -61,7 +61,7 @@ def hidden(chip: Owner, path: str | None = None) -> dict[str, Array]:
 
 
 def _all_by_name(rule: Rule, fixed: Fixed, state: AlgorithmState) -> dict[str, Array]:
-    return by_name(fixed) | by_name(state) | by_name(_symmetry_points(rule, fixed))
+    return dotted_names(fixed) | dotted_names(state) | dotted_names(_symmetry_points(rule, fixed))
 
 
 def _symmetry_points(rule: Rule, fixed: Fixed) -> Fixed:
@@ -125,7 +125,7 @@ def set_hidden(chip: Owner, values: Mapping[str, ArrayLike], path: str | None = 
 
 def _replaced(tree: Named, new: Mapping[str, Array]) -> Named:
     """Return a tree with the leaves that `new` names replaced."""
-    leaves = [new.get(name, old) for name, old in by_name(tree).items()]
+    leaves = [new.get(name, old) for name, old in dotted_names(tree).items()]
     replaced: Named = jax.tree.unflatten(jax.tree.structure(tree), leaves)
     return replaced
 
@@ -152,7 +152,7 @@ def pulse_counts(chip: Owner, path: str | None = None) -> dict[str, Array]:
             "chip holds no pulse counts; pass count_pulses=True to the optimizer, or to"
             " ja.tile.update, which then returns them"
         )
-    return by_name(counts)
+    return dotted_names(counts)
 
 
 def set_weights(key: Array, chip: Owner, weights: ArrayLike, path: str | None = None) -> Owner:

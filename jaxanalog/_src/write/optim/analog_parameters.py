@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxanalog._src.base.arrays import PyTree, is_float, is_key
 from jaxanalog._src.base.jax import meshes
+from jaxanalog._src.read import analog_weight
 from jaxanalog._src.read.crossbar import Crossbar, Placement
 from jaxanalog._src.read.tile_config import TileConfig
 from jaxanalog._src.read.weight_scales import by_weight
@@ -60,7 +61,7 @@ def placement_of(parameter: PyTree) -> Placement | None:
     placement: Placement | None = (
         parameter.get_metadata().get("placement")
         if is_variable(parameter)
-        else getattr(parameter, "_placement", None)
+        else analog_weight.placement_of(parameter)
     )
     return placement
 

@@ -120,7 +120,7 @@ def drawn_in_shards(
         return jax.tree.map(lambda a: meshes.placed(a, placing(a.shape), mesh), drawn)
 
     if isinstance(sharding, NamedSharding):
-        shapes = run.eval_shape(w, *arguments)  # type: ignore[no-untyped-call]
+        shapes = run.eval_shape(w, *arguments)
         places = jax.tree.map(lambda a: sharding.update(spec=partition(placing(a.shape))), shapes)
         run = jax.jit(run, out_shardings=places)
     drawn: T = run(w, *arguments)
@@ -164,7 +164,7 @@ def update_in_shards(
         seed = prng.fork(seed, "shard", number)
         w, state, counts = update(seed, rows, devices, w, change, scale, rate)
         # Counters are not split. They agree, unless some tiles had nothing to write.
-        state = jax.tree.map(lambda a: a if a.ndim == w.ndim else lax.pmax(a, axes), state)  # type: ignore[no-untyped-call]
+        state = jax.tree.map(lambda a: a if a.ndim == w.ndim else lax.pmax(a, axes), state)
         return w, dataclasses.replace(state, periphery=periphery), counts
 
     def specs_of(tree: PyTree) -> PyTree:

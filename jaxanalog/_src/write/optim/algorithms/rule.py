@@ -168,7 +168,7 @@ class Rule(Config, abc.ABC):
 
     def checked(self) -> Self:
         """Return the rule, unless it has settings of pulses that no device gets."""
-        for name, in_effect in self.acting_pulses().items():
+        for name, in_effect in self.pulses_in_effect().items():
             if (given := getattr(self, name)) != in_effect:
                 raise ValueError(
                     f"{name} is {given}, but an Ideal device takes the exact change and gets no"
@@ -176,7 +176,7 @@ class Rule(Config, abc.ABC):
                 )
         return self
 
-    def acting_pulses(self) -> dict[str, Pulses]:
+    def pulses_in_effect(self) -> dict[str, Pulses]:
         """Return each `Pulses` setting that only Ideal devices get, without its idle fields."""
         first, *others = self.stages.values()
         found = {}
@@ -408,7 +408,7 @@ def counted_between(old: Array, new: Array, rows: Rows, wrap: int) -> Array:
     return moved.sum(dtype=float)
 
 
-def by_name(tree: Fixed | AlgorithmState | KernelCounts) -> dict[str, Array]:
+def dotted_names(tree: Fixed | AlgorithmState | KernelCounts) -> dict[str, Array]:
     """Return the leaves under the dotted names that `ja.probe` shows, such as "fast.step_up"."""
     leaves = jax.tree.leaves_with_path(tree)
     return {".".join(k.key for k in keys if k.key != ONLY): leaf for keys, leaf in leaves}
@@ -420,7 +420,7 @@ def _check_steps(stage: Stage, w: Array) -> None:
     largest = 1.0 if checks.is_traced(peak) else float(peak)
     for device in stage.devices:
         reach = min(max(abs(device.w_min), abs(device.w_max)), largest)
-        least = 16 * float(jnp.finfo(w.dtype).eps) * reach  # type: ignore[no-untyped-call]
+        least = 16 * float(jnp.finfo(w.dtype).eps) * reach
         is_pulsed = not isinstance(device, Ideal) and stage.pulses.scheme not in WITHOUT_PULSES
         if is_pulsed and device.step < least:
             raise ValueError(

@@ -156,7 +156,7 @@ def register(node_type: type, front_end: FrontEnd) -> None:
 register(TileState, TileFrontEnd())
 
 
-def adapter_of(model: PyTree) -> FrontEnd:
+def front_end_of(model: PyTree) -> FrontEnd:
     """Return the front end of a model. Flax is imported only for its own models."""
     if front_end := _by_nodes(model):
         return front_end
@@ -174,7 +174,7 @@ def network_of(code: object, args: Arguments) -> tuple[Network, Arguments]:
     An NNX module is both code and model. Any other code takes its model as the first argument.
     """
     if is_nnx(code):
-        return adapter_of(code).network(code, code), args
+        return front_end_of(code).network(code, code), args
     model = args[0] if args else None
     return (_by_nodes(model) or _linen()).network(code, model), args[1:]
 

@@ -1,1 +1,0 @@
-"""What is analog in a model."""
