@@ -26,12 +26,12 @@ from jaxanalog._src.analysis.summarize import Summary, summary
 from jaxanalog._src.analysis.sweep.sensitivity import Sensitivity, sensitivity
 from jaxanalog._src.analysis.sweep.sweeping import SweepTable, sweep
 from jaxanalog._src.base.jax.replicas import independent_chips
+from jaxanalog._src.base.quantization import quantize
 from jaxanalog._src.model.conversion.tile_rules import DigitalLayerWarning
 from jaxanalog._src.model.pytorch.torch_layout import TorchLayout
 from jaxanalog._src.read.analog_weight import AnalogWeight
 from jaxanalog._src.read.input_ranges import InputRange
 from jaxanalog._src.read.io_config import IO
-from jaxanalog._src.read.quantization import quantize
 from jaxanalog._src.read.slicing import Slicing
 from jaxanalog._src.read.tile_config import TileConfig
 from jaxanalog._src.read.weight_noise import WeightNoise

@@ -1,8 +1,13 @@
 """The rooms keep to themselves. import-linter checks their order."""
 
 import ast
+import sys
 from collections import Counter, defaultdict
 from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
 
 import jaxanalog
 
@@ -68,3 +73,17 @@ def test_public_modules_only_name_what_they_export():
         kinds = ast.FunctionDef | ast.ClassDef
         names = [n.name for n in ast.parse(path.read_text("utf-8")).body if isinstance(n, kinds)]
         assert set(names) <= {"__getattr__"}, path.name
+
+
+def test_a_dense_forward_pass_runs_six_files_beside_configs_and_base():
+    tile, files = jaxanalog.presets.training_tile, set()
+    layer = jaxanalog.nnx.AnalogLinear(13, 7, tile=tile, rngs=nnx.Rngs(0))
+    jax.clear_caches()
+    sys.setprofile(lambda frame, event, argument: files.add(frame.f_code.co_filename))
+    try:
+        jax.eval_shape(lambda layer, x: layer(x), layer, jnp.ones((2, 13)))
+    finally:
+        sys.setprofile(None)
+    ours = [p.relative_to(PACKAGE / "_src") for p in map(Path, files) if PACKAGE in p.parents]
+    names = {path.stem for path in ours if path.parts[0] != "base"} - {"io_config", "tile_config"}
+    assert names == {"nnx_linear", "geometry", "crossbar", "product", "passes", "periphery"}

@@ -1,4 +1,4 @@
-"""The formulas of docs/scaling.md, against the compiler's figures on 8 simulated devices.
+"""The formulas of docs/how-to/scaling.md, against the compiler's figures on 8 simulated devices.
 
 PYTHONPATH=tests/helpers python benchmarks/validation/scaling.py
 """

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxanalog._src.base.quantization import straight_through
 from jaxanalog._src.read.io_config import IO, dac, serial_passes
-from jaxanalog._src.read.quantization import straight_through
 
 
 def first_pass_share(io: IO) -> float:

@@ -4,10 +4,9 @@ A count of conversions carries its converter's bits in its name, as in "output_c
 """
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import NamedTuple, ParamSpec, TypeVar
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +19,8 @@ from jaxanalog._src.base.layout import Split
 from jaxanalog._src.read import tracing_modes
 from jaxanalog._src.read.io_config import IO, adc, dac, serial_passes
 
-P = ParamSpec("P")
-T = TypeVar("T")
 Events = dict[str, Array | float]
 """Counts by the name of the event, such as "reads"."""
-SIMULATION = "analog_simulation"
-"""The name scope of arithmetic that stands for physics, and so is no digital work."""
 OUTSIDE_MODEL = "\0"
 """The path of a layer that is no part of the model that is being counted."""
 
@@ -64,17 +59,6 @@ def reported(
     values = jnp.stack([jnp.asarray(value, float) for value in events.values()])
     one = taps.tap(Report(path, tuple(events), arrays), result[(0,) * result.ndim], values)
     return result * one
-
-
-def simulation(function: Callable[P, T]) -> Callable[P, T]:
-    """Put a function's arithmetic in the scope `SIMULATION`."""
-
-    @functools.wraps(function)
-    def scoped(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.named_scope(SIMULATION):
-            return function(*args, **kwargs)
-
-    return scoped
 
 
 def converters(io: IO) -> tuple[str, str]:

@@ -11,7 +11,7 @@ from jax import Array
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.frozen_config import Config, continuous, setting
 from jaxanalog._src.base.overrides import is_on
-from jaxanalog._src.read.quantization import MAX_BITS, ROUNDINGS, Rounding, steps_of
+from jaxanalog._src.base.quantization import MAX_BITS, ROUNDINGS, Rounding, steps_of
 
 _DEFAULT_REREADS = 10
 _MOST_SERIAL_BITS = 22

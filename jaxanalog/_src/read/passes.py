@@ -11,11 +11,18 @@ from jax import Array, lax
 
 from jaxanalog._src.base import prng
 from jaxanalog._src.base.arrays import map_arrays
-from jaxanalog._src.base.jax import meshes
+from jaxanalog._src.base.jax import meshes, name_scopes
 from jaxanalog._src.base.layout import Layout, Split
 from jaxanalog._src.base.overrides import overridden
 from jaxanalog._src.hardware.memories.custom import CustomMemory
-from jaxanalog._src.read import cost_events, input_ranges, programmed_layer, slicing, wires
+from jaxanalog._src.read import (
+    cost_events,
+    input_ranges,
+    programmed_layer,
+    slicing,
+    tracing_modes,
+    wires,
+)
 from jaxanalog._src.read.crossbar import Crossbar
 from jaxanalog._src.read.io_config import IO, full_input
 from jaxanalog._src.read.periphery import (
@@ -170,8 +177,10 @@ def _slice_unit(crossbar: Crossbar) -> Array:
 
 def _counted(crossbar: Crossbar, is_forward: bool, result: Array, repeats: Array | None) -> Array:
     """Return a pass's result, and report its events if the layer is being counted."""
-    if (path := cost_events.path_of(crossbar.label)) is None or not len(result):
+    if not tracing_modes.counting.value or not len(result):
         return result
+    path = cost_events.path_of(crossbar.label)
+    assert path is not None
     tile, wide, rows = crossbar.placement.tile, crossbar.placement.wide_layout, len(result)
     layout = crossbar.placement.layout
     if tile.bypass:
@@ -190,7 +199,7 @@ def _counted(crossbar: Crossbar, is_forward: bool, result: Array, repeats: Array
 
 
 @functools.partial(jax.jit, static_argnums=0)
-@cost_events.simulation
+@name_scopes.simulation
 def forward(
     call: Call, seeds: Seeds, crossbar: Crossbar, mask: Array | None, x: Array
 ) -> tuple[Array, Array | None]:
@@ -214,7 +223,7 @@ def forward(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-@cost_events.simulation
+@name_scopes.simulation
 def backward(
     call: Call,
     seeds: Seeds,

@@ -17,6 +17,7 @@ from jaxanalog._src.base.arrays import SetBits, abs_max, pack_flags, root
 from jaxanalog._src.base.jax import loops
 from jaxanalog._src.base.layout import Split
 from jaxanalog._src.base.overrides import is_on, overridden
+from jaxanalog._src.base.quantization import level, straight_through
 from jaxanalog._src.read import bit_serial, tracing_modes
 from jaxanalog._src.read.io_config import (
     IO,
@@ -27,7 +28,6 @@ from jaxanalog._src.read.io_config import (
     most_reduction,
     rereads,
 )
-from jaxanalog._src.read.quantization import level, straight_through
 
 FORWARD, BACKWARD = (2, 0, 3, 1, 4), (2, 3, 0, 4, 1)
 """The transpositions from `Layout.to_tiles` to `[groups, source tiles, target tiles, ...]`."""

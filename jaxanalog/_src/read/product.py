@@ -17,15 +17,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxanalog._src.base import fingerprints, prng
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.base.jax import meshes, replicas
-from jaxanalog._src.read import (
-    cost_events,
-    input_ranges,
-    passes,
-    programmed_layer,
-    tracing_modes,
-    wires,
-)
+from jaxanalog._src.base.jax import meshes, name_scopes, replicas
+from jaxanalog._src.read import input_ranges, passes, programmed_layer, tracing_modes, wires
 from jaxanalog._src.read.crossbar import Crossbar
 from jaxanalog._src.read.io_config import is_random
 from jaxanalog._src.read.passes import Call, Seeds
@@ -36,7 +29,7 @@ from jaxanalog._src.traces.row_batches import Inputs, Unfold, outer
 
 READS, WEIGHTS = "noise", "weight_noise"
 """The names of the two streams of keys: for the reads, and for the weight noise."""
-_fingerprint = cost_events.simulation(fingerprints.of)
+_fingerprint = name_scopes.simulation(fingerprints.of)
 OUTLINE = "analog_outline"
 """The name of what stands for a product while `tracing_modes.outlining` is on."""
 

@@ -11,8 +11,9 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxanalog._src.base import checks, prng
 from jaxanalog._src.base.arrays import map_arrays
+from jaxanalog._src.base.jax import name_scopes
 from jaxanalog._src.hardware.memories.memory import Memory
-from jaxanalog._src.read import compensation, cost_events, weight_encoding, wires
+from jaxanalog._src.read import compensation, weight_encoding, wires
 from jaxanalog._src.read.crossbar import Crossbar, Programming
 
 _AGED = 2
@@ -175,7 +176,7 @@ def _program(seed: Array, crossbar: Crossbar) -> Programming:
 
 
 @jax.jit
-@cost_events.simulation
+@name_scopes.simulation
 def program(seed: Array, crossbar: Crossbar) -> Programming:
     """Return the programming of a crossbar's weights into the memory of its placement."""
     return crossbar.over_stack_seeded(_program, seed)
@@ -189,7 +190,7 @@ def _drift(seed: Array, crossbar: Crossbar, seconds: Array) -> Programming:
 
 
 @jax.jit
-@cost_events.simulation
+@name_scopes.simulation
 def drift(seed: Array, crossbar: Crossbar, seconds: Array) -> Programming:
     """Return a crossbar's programming as it is so many seconds after it was written."""
     return crossbar.over_stack_seeded(_drift, seed, jnp.broadcast_to(seconds, crossbar.stack))
@@ -205,7 +206,7 @@ def _select(condition: Array, if_true: Programming, if_false: Programming) -> Pr
 
 
 @jax.jit
-@cost_events.simulation
+@name_scopes.simulation
 def rewritten(crossbar: Crossbar) -> Programming:
     """Return the programming of the crossbar's weights on the same devices, at the same age."""
 
@@ -221,7 +222,7 @@ def rewritten(crossbar: Crossbar) -> Programming:
 
 
 @jax.jit
-@cost_events.simulation
+@name_scopes.simulation
 def measured(crossbar: Crossbar, conductances: Array) -> Programming:
     """Return a crossbar's programming with measured conductances in place of the simulated ones.
 

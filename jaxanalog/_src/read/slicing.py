@@ -17,9 +17,9 @@ from jaxanalog._src.base import checks
 from jaxanalog._src.base.frozen_config import Config, required, setting
 from jaxanalog._src.base.layout import Axes, Layout, Split
 from jaxanalog._src.base.overrides import overridden
+from jaxanalog._src.base.quantization import straight_through
 from jaxanalog._src.hardware.memories.conductance_mappings import FromZero, Pairs, SingleDevice
 from jaxanalog._src.hardware.memories.memory import Memory
-from jaxanalog._src.read.quantization import straight_through
 from jaxanalog._src.read.weight_scales import peaks
 
 _MOST_BITS = 22

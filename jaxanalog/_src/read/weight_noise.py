@@ -9,9 +9,9 @@ from jaxanalog._src.base import checks, prng
 from jaxanalog._src.base.frozen_config import Config, continuous, setting
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.base.overrides import is_on
+from jaxanalog._src.base.quantization import ROUNDINGS, Rounding, level
 from jaxanalog._src.hardware.memories.memory import Memory, check_memory, coefficients, polynomial
 from jaxanalog._src.read import weight_encoding
-from jaxanalog._src.read.quantization import ROUNDINGS, Rounding, level
 from jaxanalog._src.read.weight_scales import peaks
 
 _NOISES = ("additive", "multiplicative", "polynomial", "memory")

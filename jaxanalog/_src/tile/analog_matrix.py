@@ -8,12 +8,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxanalog._src.base import checks
+from jaxanalog._src.base.jax.name_scopes import SIMULATION
+from jaxanalog._src.base.quantization import straight_through
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.read import tracing_modes
-from jaxanalog._src.read.cost_events import SIMULATION
 from jaxanalog._src.read.crossbar import OVERRIDES
 from jaxanalog._src.read.io_config import IO
-from jaxanalog._src.read.quantization import straight_through
 from jaxanalog._src.read.tile_config import TileConfig, check_tile, is_perturbed, needs_key
 from jaxanalog._src.tile import bare_tile, tile_crossbars
 from jaxanalog._src.tile.tile_state import TileState

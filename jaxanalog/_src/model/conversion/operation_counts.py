@@ -14,7 +14,7 @@ from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import taps
 from jaxanalog._src.base.jax.interpreter import Interpreter
 from jaxanalog._src.base.jax.jaxprs import Cond, Nested, Program, Scan, type_of
-from jaxanalog._src.read.cost_events import SIMULATION
+from jaxanalog._src.base.jax.name_scopes import SIMULATION
 
 
 class Site(NamedTuple):

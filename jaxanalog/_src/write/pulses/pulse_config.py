@@ -7,7 +7,7 @@ import jax
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.frozen_config import Config, setting
-from jaxanalog._src.read.quantization import ROUNDINGS, Rounding
+from jaxanalog._src.base.quantization import ROUNDINGS, Rounding
 
 MAX_LENGTH = 2**16
 SCHEMES = ("stochastic", "mean_count", "implicit", "none", "floating_point")

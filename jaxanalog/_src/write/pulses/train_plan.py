@@ -12,8 +12,8 @@ from jax import Array
 from jaxanalog._src.base import prng
 from jaxanalog._src.base.arrays import abs_max, only_where
 from jaxanalog._src.base.jax import loops
+from jaxanalog._src.base.quantization import level
 from jaxanalog._src.read.line_reads import INPUTS, across
-from jaxanalog._src.read.quantization import level
 from jaxanalog._src.write.pulses.drives import Batch, LineWrite
 from jaxanalog._src.write.pulses.pulse_config import MAX_LENGTH, Pulses, loop_sizes
 

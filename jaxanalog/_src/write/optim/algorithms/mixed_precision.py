@@ -13,10 +13,10 @@ from jaxanalog._src.base import checks, prng
 from jaxanalog._src.base.arrays import PyTree, abs_max, when
 from jaxanalog._src.base.frozen_config import setting
 from jaxanalog._src.base.layout import Layout, Split
+from jaxanalog._src.base.quantization import ROUNDINGS, Rounding, level
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.read import cost_events
 from jaxanalog._src.read.line_reads import AXES, Selection, sizes_of
-from jaxanalog._src.read.quantization import ROUNDINGS, Rounding, level
 from jaxanalog._src.traces.paths import content, map_parameters, parameters, with_content
 from jaxanalog._src.traces.row_batches import Rows, dense
 from jaxanalog._src.traces.trace import digital_part, no_rows, rows_of

@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from jaxanalog._src.base import checks, prng
 from jaxanalog._src.base.arrays import choose, map_arrays
 from jaxanalog._src.base.frozen_config import Config, required, setting
-from jaxanalog._src.base.jax import replicas
+from jaxanalog._src.base.jax import name_scopes, replicas
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.hardware.devices import physics
 from jaxanalog._src.hardware.devices.device import Device, DeviceArrays
@@ -302,7 +302,7 @@ class Rule(Config, abc.ABC):
     # The engine.
 
     @functools.partial(jax.jit, static_argnums=0)
-    @cost_events.simulation
+    @name_scopes.simulation
     def update(
         self,
         seed: Array,
