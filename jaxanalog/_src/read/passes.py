@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -207,6 +208,7 @@ def forward(
 
     If the tile's config needs to know, also return which outputs are at their ADC's bound.
     """
+    chex.assert_rank(x, 3)
     placement, wide = crossbar.placement, crossbar.placement.wide_layout
     if _is_digital(call, crossbar, placement.tile.forward) or not len(x):
         x = jnp.pad(x, ((0, 0), (0, 0), (0, placement.has_bias)), constant_values=1)
@@ -235,6 +237,7 @@ def backward(
     """Return the inputs' errors `[rows, groups, n_in]` for the outputs' errors `d[rows, n_out]`."""
     placement = crossbar.placement
     layout, wide = placement.layout, placement.wide_layout
+    chex.assert_shape(d, (None, layout.n_out))
     d, n_in, sliced = layout.by_group(d), layout.n_in - placement.has_bias, placement.tile.slicing
     if _is_digital(call, crossbar, placement.tile.backward) or not len(d):
         z = _digital("rgo,igo->rgi", call, crossbar, mask, d)[..., :n_in]

@@ -7,6 +7,7 @@ if it clips. Arrays are `[groups, source tiles, target tiles, rows or sources, l
 from collections.abc import Callable
 from typing import NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -281,6 +282,7 @@ def _lopsided(a: Array, asymmetry: float | None) -> Array:
 
 def read_tiles(seed: Array, x: Array, w: Array, io: IO, wiring: Wiring) -> Reading:
     """Read rows, with `w` as `[groups, source tiles, target tiles, sources, lines]`."""
+    chex.assert_rank([x, w], 5)
     rows, scale = _scaled(x, io)
 
     def attempt(rows: _Rows, halvings: Array | int, count: Array | int) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ import functools
 import zlib
 from dataclasses import replace
 
+import chex
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -202,6 +203,7 @@ def is_simulated(programming: Programming) -> Array:
 
 
 def _select(condition: Array, if_true: Programming, if_false: Programming) -> Programming:
+    chex.assert_trees_all_equal_shapes(if_true, if_false)
     return map_arrays(functools.partial(jnp.where, condition), if_true, if_false)
 
 
