@@ -252,6 +252,20 @@ def test_a_pickled_batch_is_read_by_its_structure(tmp_path):
             datasets.load(str(tmp_path))
 
 
+def test_a_pickled_batch_cannot_make_numpy_read_other_memory(tmp_path):
+    mine = np.zeros(3072, np.uint8)
+    interface = {"__array_interface__": mine.__array_interface__}
+
+    def body(value):
+        return pickle.dumps(value, 2)[2:-1]
+
+    data = b"c_codecs\nencode\n" + body(interface) + b"b"  # An allowed function, with attributes.
+    raw = b"\x80\x02}" + body("data") + data + b"s" + body("labels") + body([1]) + b"s."
+    (write_cifar(tmp_path, 4) / "test_batch").write_bytes(raw)
+    with refused("test_batch in .*not an array or a list of numbers"):
+        datasets.load(str(tmp_path))
+
+
 def test_augmenting_shifts_and_mirrors():
     image = np.zeros((1, 8, 8, 1), "f")
     image[0, 3, 1] = 1

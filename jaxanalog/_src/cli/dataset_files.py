@@ -176,7 +176,11 @@ def _unpickled_batch(name: str, raw: bytes) -> tuple[np.ndarray, np.ndarray]:
     def as_array(value: object) -> np.ndarray:
         if isinstance(value, bytes | bytearray):
             return np.frombuffer(value, np.uint8)
-        return value.array if isinstance(value, _PickledArray) else np.array(value)
+        # A pickle can set any attribute of a stand-in, and NumPy would obey `__array_interface__`.
+        array = value.array if isinstance(value, _PickledArray) else value
+        if type(array) is not np.ndarray and not _is_plain_numbers(array):
+            raise _NotABatchError("its 'data' or 'labels' is not an array or a list of numbers")
+        return np.array(array)
 
     try:
         batch = _BatchUnpickler(io.BytesIO(raw), encoding="bytes").load()
@@ -193,6 +197,12 @@ def _unpickled_batch(name: str, raw: bytes) -> tuple[np.ndarray, np.ndarray]:
         raise ValueError(f"{name} is truncated or damaged; {_AGAIN}") from None
 
 
+def _is_plain_numbers(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain_numbers, value))
+    return isinstance(value, int | float)
+
+
 class _NotABatchError(Exception):
     """A pickle holds something other than a batch of CIFAR-10."""
 
@@ -200,7 +210,7 @@ class _NotABatchError(Exception):
 class _PickledType:
     """Stands in for `numpy.dtype` in a pickle, and accepts only the types of numbers."""
 
-    def __init__(self, code: str, *flags: object) -> None:
+    def __init__(self, code: str | np.dtype, *flags: object) -> None:
         self.dtype = np.dtype(code)
         if self.dtype.kind not in "iuf":
             raise _NotABatchError(f"it has an array of type {self.dtype}")
@@ -217,7 +227,8 @@ class _PickledArray:
 
     def __setstate__(self, state: tuple[int, tuple[int, ...], _PickledType, bool, bytes]) -> None:
         _, shape, kind, is_fortran, data = state
-        self.array = np.frombuffer(data, kind.dtype).reshape(
+        # The type is checked again, since a pickle can also set attributes of these classes.
+        self.array = np.frombuffer(data, _PickledType(kind.dtype).dtype).reshape(
             shape, order="F" if is_fortran else "C"
         )
 
