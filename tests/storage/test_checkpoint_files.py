@@ -178,3 +178,19 @@ def test_bad_input_changes_nothing(folder, call, message):
     with refused(message):
         call(folder)
     assert steps(folder) == [9, 10]
+
+
+def test_a_folder_with_brackets_is_refused_before_anything_is_written(tmp_path):
+    with refused("brackets.*use another folder"):
+        save(tmp_path / "run[1]" / "checkpoints", TREE)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_deletion_that_is_cut_short_leaves_no_part_of_a_step(tmp_path, monkeypatch):
+    save(tmp_path, TREE)
+    with monkeypatch.context() as patch:
+        patch.setattr("shutil.rmtree", lambda *args, **options: None)
+        save(tmp_path, TREE, keep=1)
+    assert steps(tmp_path) == [1]
+    save(tmp_path, TREE, keep=1)
+    assert [path.name for path in tmp_path.iterdir()] == ["step-2"]

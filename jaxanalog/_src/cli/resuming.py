@@ -77,7 +77,7 @@ class Checkpoints:
     def __init__(
         self, run: Path, experiment: Experiment, data_checksum: int, comparison: Comparison
     ) -> None:
-        self._folder, self._comparison = folders.as_path(run / "checkpoints"), comparison
+        self._folder, self._comparison = folders.as_destination(run / "checkpoints"), comparison
         self._experiment, self._data_checksum, self._step = experiment, data_checksum, 0
 
     def _parts(self) -> tuple[PyTree, PyTree, PyTree]:

@@ -95,6 +95,17 @@ def as_path(folder: Folder) -> epath.Path:
     return path
 
 
+def as_destination(folder: Folder) -> epath.Path:
+    """Return `as_path(folder)`, if a checkpoint that is saved there can be loaded again."""
+    path = as_path(folder)
+    if re.search(r"\[.+\]", str(path)):  # Orbax looks for its own files with a glob pattern.
+        raise ValueError(
+            f"folder is {str(path)!r}, and Orbax cannot save under a name with [brackets]; use"
+            " another folder"
+        )
+    return path
+
+
 def is_remote(path: epath.Path) -> bool:
     """Return whether a path lies in a bucket."""
     return "://" in str(path)

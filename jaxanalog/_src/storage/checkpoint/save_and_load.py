@@ -54,7 +54,7 @@ def save(
         metadata: Anything that JSON can hold, such as the place in the data.
         keep: How many of the latest checkpoints stay, once this one is whole. By default all.
     """
-    path = folders.as_path(folder)
+    path = folders.as_destination(folder)
     step = checks.optional(checks.integer)("step", step, at_least=0)
     keep = checks.optional(checks.integer)("keep", keep, at_least=1)
     if state_parts.is_transformation(optimizer):

@@ -26,6 +26,8 @@ from jaxanalog._src.storage.checkpoint.folders import ARRAYS, HARDWARE, of_step,
 
 _COMMIT_MARKER, _STEP_METADATA = "commit_success.txt", "_CHECKPOINT_METADATA"
 """Files that Orbax adds to a folder that it commits. Format 1 has neither beside index.json."""
+_DOOMED = f"step-0.old{atomic_files.PARTIAL}"
+"""The folder into which Orbax moves old steps, so that none is ever seen half deleted."""
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.EROFS)
 
 
@@ -93,6 +95,9 @@ def add_step(
             f"{final} could not be written ({error.strerror or error}){earlier}; free some space,"
             " or use a folder that can be written"
         ) from error
+    if not folders.is_remote(folder):
+        with contextlib.suppress(OSError):  # There may be none. Otherwise the next save clears it.
+            processes.on_first(lambda: shutil.rmtree(folder / _DOOMED))
     return final
 
 
@@ -120,6 +125,7 @@ def _manager(folder: epath.Path, commit: type, keep: int | None) -> ocp.Checkpoi
         preservation_policy=policies.AnyPreservationPolicy(
             [policies.LatestN(keep), policies.CustomSteps(foreign)]
         ),
+        todelete_subdir=None if folders.is_remote(folder) else _DOOMED,
         create=False,
         enable_async_checkpointing=False,
         lightweight_initialize=True,
