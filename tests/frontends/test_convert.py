@@ -179,6 +179,23 @@ def test_a_subclass_may_reach_its_parent_in_any_way():
         assert list(tiles_of(ja.nnx.convert(model, IDEAL))) == ["0", "1"]
 
 
+def test_a_subclass_that_computes_with_its_kernel_in_any_other_way_is_refused():
+    class Distance(nnx.Linear):
+        def describe(self):
+            return super().__repr__()
+
+        def __call__(self, x):
+            return jnp.abs(x[..., None] - self.kernel[None]).sum(-2)
+
+    class Skippable(nnx.Linear):
+        def __call__(self, x, skip):
+            return x[:, : self.kernel.shape[1]] if skip else super().__call__(x)
+
+    with refused("Distance computes with its kernel itself"):
+        ja.nnx.convert(Distance(4, 4, rngs=nnx.Rngs(0)), IDEAL)(X)
+    assert_close(ja.nnx.convert(Skippable(4, 4, rngs=nnx.Rngs(0)), IDEAL)(X, True), X)
+
+
 def test_a_programmed_subclass_may_not_swap_its_kernel():
     class Centred(nnx.Linear):
         def __call__(self, x):

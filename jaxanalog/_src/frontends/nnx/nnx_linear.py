@@ -27,7 +27,7 @@ from jaxanalog._src.frontends.nnx.variables import (
     WeightScale,
     mark,
 )
-from jaxanalog._src.read import product, programmed_layer
+from jaxanalog._src.read import product, programmed_layer, tracing_modes
 from jaxanalog._src.read.cost_events import Label
 from jaxanalog._src.read.crossbar import ATTACHMENTS, TILE_ARRAYS, Crossbar, Placement
 from jaxanalog._src.read.geometry import Geometry
@@ -42,14 +42,22 @@ ATTRIBUTES = (
     *ATTACHMENTS,
 )
 """The attributes that an analog layer can have beyond its twin's, apart from `deterministic`."""
-_SUBCLASS_CALL: contextvars.ContextVar[tuple[object, object]] = contextvars.ContextVar(
-    "subclass_call", default=(None, None)
-)
-"""The layer whose subclass's `__call__` is running, and the kernel that it had on entry."""
 _REMEDY = (
     "change a layer's tile with ja.inference.configure, and in nnx.scan or nnx.vmap map over each"
     " ja.nnx.TileVariable as over the parameters"
 )
+
+
+@dataclasses.dataclass
+class _SubclassCall:
+    """A running `__call__` of a user's subclass of an analog layer."""
+
+    layer: object
+    kernel_on_entry: object
+    has_used_tiles: bool = False
+
+
+_SUBCLASS_CALL = contextvars.ContextVar[_SubclassCall | None]("subclass_call", default=None)
 
 
 class Stream(nnx.RngStream):
@@ -171,17 +179,41 @@ class AnalogLayer(nnx.Module):
 
     @classmethod
     def _methods_around(cls, subclass: type[nnx.Linear]) -> dict[str, Callable[..., object]]:
-        """Return a wrapper of a converted subclass's `__call__` that notes the kernel on entry."""
+        """Return a wrapper of a converted subclass's `__call__`, which watches its kernel's use."""
 
         @functools.wraps(subclass.__call__)
         def call(self: PyTree, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
-            token = _SUBCLASS_CALL.set((self, self._params()[0].get_raw_value()))
+            running = _SubclassCall(self, self._params()[0].get_raw_value())
+            token = _SUBCLASS_CALL.set(running)
             try:
-                return subclass.__call__(self, *args, **kwargs)
+                result = subclass.__call__(self, *args, **kwargs)
+                # An embedding's call is a lookup, and an outline is checked by `product_check`.
+                is_due = cls._KERNEL == "kernel" and not tracing_modes.outlining.value
+                if is_due and not running.has_used_tiles:
+                    self._refuse_own_product(lambda copy: subclass.__call__(copy, *args, **kwargs))
+                return result
             finally:
                 _SUBCLASS_CALL.reset(token)
 
         return {"__call__": call} if subclass.__call__ is not cls.__bases__[-1].__call__ else {}
+
+    def _refuse_own_product(self, call: Callable[[PyTree], object]) -> None:
+        """Refuse a subclass's call that has not read the tiles, if it computes with the kernel."""
+
+        def run(kernel: Array) -> object:
+            copy = nnx.clone(self)
+            copy._params()[0].set_raw_value(kernel)
+            return call(copy)
+
+        try:
+            program = jax.make_jaxpr(run)(self._params()[0][...]).jaxpr
+        except Exception:  # `product_check` has warned that the call cannot be traced.
+            return
+        if any(var is program.invars[0] for eqn in program.eqns for var in eqn.invars):
+            raise ValueError(
+                f"{type(self).__name__} computes with its kernel itself, so its tiles are not read;"
+                " get the product from super().__call__, or keep the layer digital with a rule"
+            )
 
     # The layer as a crossbar.
 
@@ -244,6 +276,8 @@ class AnalogLayer(nnx.Module):
     def _weights(self, rngs: nnx.Rngs | None) -> Weights:
         """Return all that `read` needs for one call. `rngs` replaces the layer's stream."""
         crossbar, bias = self._crossbar(), self._params()[1]
+        if running := _SUBCLASS_CALL.get():
+            running.has_used_tiles = True
         if crossbar.programming is not None:
             self._refuse_new_weights(crossbar)
         return Weights(
@@ -300,8 +334,9 @@ class AnalogLayer(nnx.Module):
 
     def _refuse_new_weights(self, crossbar: Crossbar) -> None:
         """Refuse a programmed layer that is known to have other weights than its devices."""
-        name, (layer, kernel_on_entry) = type(self).__name__, _SUBCLASS_CALL.get()
-        if layer is self and kernel_on_entry is not self._params()[0].get_raw_value():
+        name, running, kernel = type(self).__name__, _SUBCLASS_CALL.get(), self._params()[0]
+        is_running = running is not None and running.layer is self
+        if running and is_running and running.kernel_on_entry is not kernel.get_raw_value():
             raise ValueError(
                 f"{name} changes its kernel in each call, but its devices are written once; put the"
                 " result into a plain layer before you program it"
