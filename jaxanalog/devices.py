@@ -1,6 +1,6 @@
 """Devices for training in memory, each described by its response to one pulse.
 
-Steps and bounds are in weight units. `Device` has the settings that all share, and shows how to
+Steps and bounds are in device units. `Device` has the settings that all share, and shows how to
 write a family of your own.
 """
 

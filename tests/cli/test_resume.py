@@ -129,13 +129,13 @@ def test_two_processes_stop_together_and_resume_on_other_devices(finished, capsy
     options = [*SMALL, "--set=data.augment=true", "--output=run"]
     first, second = resumes.in_two_processes(options, signal_after=9)
     assert (first.returncode, second.returncode) == (143, 143), first.stderr + second.stderr
-    assert "on 2 devices" in first.stdout
+    assert "on 2 JAX devices" in first.stdout
     assert "saved after step 9" in first.stderr
     assert resumes.own_lines(second) == []
     assert resumes.replica_checksum(first) == resumes.replica_checksum(second)
 
     assert main(["run", "--resume", "run"]) == 0
-    assert "on 8 devices" in capsys.readouterr().out
+    assert "on 8 JAX devices" in capsys.readouterr().out
     for split, whole in zip(rows("run"), rows(finished), strict=True):
         for name, tolerance in [("digital_train_loss", 1e-5), ("analog_train_loss", 0.05)]:
             assert float(split[name]) == pytest.approx(float(whole[name]), rel=tolerance)

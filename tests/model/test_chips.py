@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx, serialization
-from support import KEY, assert_close, normal, refused
+from support import KEY, assert_close, keys, normal, refused
 
 import jaxanalog as ja
 
@@ -118,3 +118,32 @@ def test_the_compensation_restores_the_scale_whatever_the_periphery(io):
 def test_translations_keep_aihwkits_single_reads():
     single = PCM.replace(compensation_reads="single")
     assert ja.aihwkit.preset("StandardHWATrainingPreset").memory == single
+
+
+def test_the_compensation_reads_through_a_periphery_that_distorts():
+    """A saturating output shrinks less than its weights do, and so needs a smaller gain."""
+    tile, x = ja.TileConfig(forward=ja.IO(out_nonlinearity=1.0)), jnp.eye(4)
+    halving = ja.memories.CustomMemory(
+        drift=lambda key, written, seconds: written.conductance / 2, compensation="global"
+    )
+    state = ja.tile.drift(KEY, ja.tile.init(None, jnp.ones((4, 3)), tile), 1.0, halving)
+    assert_close(ja.tile.forward(None, state, x), np.full((4, 3), 0.5))
+
+
+@pytest.mark.parametrize("field", ["out_nonlinearity", "in_asymmetry", "ir_drop"])
+def test_calibrated_adc_ranges_refuse_any_effect_that_changes_their_inputs(field):
+    io = ja.IO(adc_bits=6, adc_bound=10.0, **{field: 0.5})
+    state = ja.tile.init(None, jnp.ones((4, 3)), ja.TileConfig(forward=io, adc_range="column"))
+    state = ja.inference.calibrate(state, jnp.ones((2, 4)))
+    with refused("adc_range of the layer was calibrated for other"):
+        ja.inference.configure(state, {f"forward.{field}": None})
+    assert_close(ja.inference.configure(state, {"forward.adc_bits": 8}).weights, state.weights)
+
+
+def test_a_programmed_nnx_model_serialises_as_plain_data():
+    layer = ja.nnx.AnalogLinear(3, 2, rngs=nnx.Rngs(0))
+    layer.eval()
+    one, other = (ja.nnx.program(layer, ja.presets.pcm_memory, key=key) for key in keys(2))
+    stored = serialization.msgpack_serialize(nnx.to_pure_dict(nnx.state(one)))
+    nnx.update(other, serialization.msgpack_restore(stored))
+    assert_close(other(jnp.eye(3)), one(jnp.eye(3)), 0)

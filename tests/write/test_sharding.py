@@ -130,7 +130,7 @@ def test_a_split_model_is_calibrated_programmed_and_probed_as_a_whole_one():
         model = ja.inference.calibrate(model, [x])
         model.eval()
         chip = ja.nnx.drift(model, seconds=100, key=KEY, memory=ja.presets.pcm_memory)
-        return chip(x), chip.layers[0].chip.get_value().weights, ja.probe.read_weights(KEY, emptied)
+        return chip(x), chip.layers[0].chip["weights"], ja.probe.read_weights(KEY, emptied)
 
     with jax.set_mesh(mesh := mesh_of("explicit", model=2)):
         found = results(*annotated_start(split, mesh))

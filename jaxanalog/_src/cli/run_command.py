@@ -189,7 +189,7 @@ def _run_experiment(
         if resume:
             checkpoints.restore(say)
             processes.on_first(lambda: _note_pixels(experiment, folder))
-        where = f", on {len(devices)} devices" if mesh else ""
+        where = f", on {len(devices)} JAX devices" if mesh else ""
         if comparison.progress.step < comparison.steps:
             say(
                 f"Training on {len(dataset.train.labels):,} examples and testing on"

@@ -1,7 +1,8 @@
 """The protocol that front ends implement, and the choice of the front end for a model.
 
 A front end knows where one framework keeps its layers and its keys. Operations on whole models are
-written against `FrontEnd`, and never ask which framework a model is from.
+written against `FrontEnd`. Only checkpoints and cost counts ask whether a model is NNX's, since its
+variables can be shared and are changed in place.
 
 To add a front end, subclass `FrontEnd` in a file of its own and call `register` there.
 """

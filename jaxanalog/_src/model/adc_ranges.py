@@ -7,7 +7,8 @@ from jax import Array
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.model.programming import named
-from jaxanalog._src.read.crossbar import BEFORE_THE_ADC, Crossbar
+from jaxanalog._src.read.crossbar import Crossbar
+from jaxanalog._src.read.io_config import BEFORE_THE_ADC
 
 FIELDS = tuple(f"forward.{name}" for name in BEFORE_THE_ADC)
 """The settings of the periphery whose change makes calibrated ADC ranges wrong."""

@@ -15,6 +15,7 @@ from jaxanalog._src.base import checks
 from jaxanalog._src.base.layout import Layout, Split
 from jaxanalog._src.base.overrides import overridden
 from jaxanalog._src.read.crossbar import Crossbar
+from jaxanalog._src.read.io_config import distorts
 from jaxanalog._src.read.line_reads import INPUTS, Selection, read_lines
 
 _FAINTEST = 1e-4
@@ -45,8 +46,8 @@ def gain(seeds: tuple[Array, Array], crossbar: Crossbar, start: Array, now: Arra
 
     if method == "exact_reference":
         before, after = start, read((seeds[1], now))
-    elif is_averaged:  # The periphery's gain is the same in both readings.
-        before, after = start, now
+    elif is_averaged and not distorts(crossbar.placement.tile.forward):
+        before, after = start, now  # The periphery's gain is the same in both readings.
     else:  # One loop, so that the periphery is compiled once.
         before, after = lax.map(read, (jnp.stack(seeds), jnp.stack([start, now])))
     if callable(method):

@@ -20,7 +20,7 @@ from jaxanalog._src.base.overrides import overridden
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.read import slicing, weight_scales
 from jaxanalog._src.read.cost_events import Label
-from jaxanalog._src.read.io_config import is_varied
+from jaxanalog._src.read.io_config import BEFORE_THE_ADC, is_varied
 from jaxanalog._src.read.tile_config import TileConfig
 
 T = TypeVar("T")
@@ -36,11 +36,6 @@ _FIELDS = {name: name for name in (*TILE_ARRAYS, "observer", "label")} | {
     OVERRIDES: "overrides",
 }
 """The field of `Crossbar` that each variable goes into."""
-BEFORE_THE_ADC = (
-    *("input_scaling", "max_input", "assumed_max_weight", "dac_bound"),
-    *("two_pass", "bit_serial", "bits_per_pass", "adc_bound"),
-)
-"""The settings of `IO` that set the size of an ADC's inputs, as a share of its bound."""
 
 
 class ArraySpec(NamedTuple):
@@ -255,13 +250,20 @@ class Crossbar:
 
     @property
     def variables(self) -> dict[str, PyTree]:
-        """The fields that are set, beside the weights, under the names that front ends store."""
+        """The fields that are set, beside the weights, in the form that front ends store.
+
+        The programming is a dict there, so that Flax can serialise it as plain data.
+        """
         found = {name: getattr(self, field) for name, field in _FIELDS.items()}
+        found[PROGRAMMING] = self.programming and dict(vars(self.programming))
         return {name: value for name, value in found.items() if value is not None}
 
     def with_variables(self, variables: Mapping[str, PyTree]) -> "Crossbar":
         """Return the crossbar with fields set from a front end's variables. None removes one."""
-        return replace(self, **{_FIELDS[name]: value for name, value in variables.items()})
+        fields = {_FIELDS[name]: value for name, value in variables.items()}
+        if stored := variables.get(PROGRAMMING):
+            fields["programming"] = Programming(**stored)
+        return replace(self, **fields)
 
     def with_tile(self, tile: TileConfig) -> "Crossbar":
         """Return the crossbar under another config, with its arrays as they are."""

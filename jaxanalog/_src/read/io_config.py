@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxanalog._src.base import checks
-from jaxanalog._src.base.frozen_config import Config, continuous, setting
+from jaxanalog._src.base.frozen_config import Config, changed_fields, continuous, setting
 from jaxanalog._src.base.overrides import is_on
 from jaxanalog._src.base.quantization import MAX_BITS, ROUNDINGS, Rounding, steps_of
 
@@ -95,7 +95,7 @@ class IO(Config):
             read voltage. Negative draws count as 0.
         series_resistance: `r`, in 1 over output units. With `f(u) = u / (1 + r |u|)` and
             `b = reference_weight sum(v)`, a line gives `(1 - o) f(u + b) - (1 + o) f(b)`.
-        reference_weight: The conductance, in weight units, that each line's reference cells have.
+        reference_weight: The conductance, in device units, that each line's reference cells have.
         two_pass: Read the positive and the negative inputs apart, and add the results before the
             ADC ("analog") or after it ("digital").
         bit_serial: Apply the magnitude of the DAC's code a few bits at a time, with its sign. Each
@@ -222,9 +222,30 @@ _NEEDS = {
     "max_rereads": ["bound_management"],
     "reread_negative": ["bound_management"],
 }
+"""The fields that do nothing without one of some others, and are then refused."""
 VARIATIONS = tuple(
     f"{name}_variation" for name in ("out_noise", "out_nonlinearity", "offset", "polarity")
 )
+"""The effects that are drawn once for each line or device, and so need a stored seed."""
+
+# A new field is in neither of the next two lists, which is the safe choice.
+_SIZE_KEEPING = (
+    *("dac_bits", "dac_steps", "dac_rounding", "in_noise", "read_noise", "read_noise_kind"),
+    *("adc_bits", "adc_steps", "adc_rounding", "adc_function", "out_noise", "out_noise_variation"),
+    *("out_gain", "min_input_steps", "bound_management", "max_rereads", "reread_negative"),
+)
+"""The fields that leave the size of an ADC's mean input as it is."""
+_PROPORTIONAL = (
+    *_SIZE_KEEPING,
+    *("input_scaling", "max_input", "assumed_max_weight", "dac_bound", "dac_function", "adc_bound"),
+    *("two_pass", "bit_serial", "bits_per_pass", "ir_drop", "wire_conductance"),
+)
+"""The fields under which the mean reading of one driven line stays proportional to each weight.
+
+IR drop counts among them, since one line's current is too small a load to matter.
+"""
+BEFORE_THE_ADC = tuple(f.name for f in dataclasses.fields(IO) if f.name not in _SIZE_KEEPING)
+"""The fields whose change makes calibrated ADC ranges wrong."""
 
 
 def dac(io: IO) -> Converter:
@@ -279,8 +300,13 @@ def is_varied(io: IO) -> bool:
     return any(is_on(getattr(io, name)) for name in VARIATIONS)
 
 
+def distorts(io: IO) -> bool:
+    """Return whether reading one driven line can give other than a multiple of its weights."""
+    return not changed_fields(io).keys() <= set(_PROPORTIONAL)
+
+
 def couples_lines(io: IO) -> bool:
-    """Return whether the read of one line depends on the others, or on its place among them."""
+    """Return whether a driven line's reading depends on the undriven lines, or on its place."""
     return is_on(io.in_noise) or is_on(io.ir_drop) or is_varied(io) or bool(io.dac_function)
 
 

@@ -95,7 +95,12 @@ class Wiring(NamedTuple):
 
 
 class Read(NamedTuple):
-    """One attempt at reading rows, from the DAC to the ADC. The first `attempt` is number 0."""
+    """One attempt at reading rows, from the DAC to the ADC. The first `attempt` is number 0.
+
+    The stages are `currents` (the DAC and the input lines), `_sum` (the array), `shaped` (what
+    reaches the ADC, which calibration measures) and `_finish` (output noise and the ADC). Smaller
+    tiles are padded, so an effect that mixes lines must first mask them with `Split.used`.
+    """
 
     seed: Array
     attempt: Array | int

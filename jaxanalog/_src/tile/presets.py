@@ -44,7 +44,7 @@ Bounds and noise are in the tile's own units, in which an input of 1 on a weight
 output of 1."""
 _MEMORY_UNITS = "Conductances are in microsiemens, and times in seconds since programming."
 _DEVICE_UNITS = """\
-Steps and bounds are in weight units. Most variations, and the cycle noise, are standard deviations
+Steps and bounds are in device units. Most variations, and the cycle noise, are standard deviations
 as a share of what they vary; write noise is in steps."""
 
 

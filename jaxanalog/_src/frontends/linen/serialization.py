@@ -10,14 +10,13 @@ from jax.tree_util import keystr
 
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.read.analog_weight import AnalogWeight, attachments_of, with_attachments
-from jaxanalog._src.read.crossbar import PROGRAMMING, Programming
+from jaxanalog._src.read.crossbar import PROGRAMMING
 from jaxanalog._src.write.device_state import AlgorithmState, CellState, DeviceState, PulseCounts
 from jaxanalog._src.write.optim.hardware_aware import HardwareAwareState
 from jaxanalog._src.write.optim.pulsed_state import PulsedState
 
 T = TypeVar("T")
 _STATES = (
-    Programming,
     PulsedState,
     HardwareAwareState,
     DeviceState,

@@ -13,7 +13,7 @@ class ConstantStep(Device):
 
         up = step_up        down = -step_down
 
-    Steps are in weight units. Source: Gokmen and Vlasov, Front. Neurosci. 10, 333 (2016). `Device`
+    Steps are in device units. Source: Gokmen and Vlasov, Front. Neurosci. 10, 333 (2016). `Device`
     lists the fields.
     """
 

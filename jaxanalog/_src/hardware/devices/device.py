@@ -64,9 +64,9 @@ class Device(Config, abc.ABC):
     `jaxanalog/devices.py`. Config files, the command and the contract tests then find it by name.
 
     Attributes:
-        step: The scale of one pulse's change, in weight units.
-        w_min: The nominal lower bound, in weight units.
-        w_max: The nominal upper bound, in weight units.
+        step: The scale of one pulse's change, in device units.
+        w_min: The nominal lower bound, in device units.
+        w_max: The nominal upper bound, in device units.
         asymmetry: The share by which down steps (if positive) or up steps (if negative) are
             smaller than `step`.
         step_variation: Device-to-device standard deviation of both steps, as a share of `step`.
@@ -85,22 +85,22 @@ class Device(Config, abc.ABC):
         write_noise_on_set: Whether setting the weights directly leaves write noise too.
         stuck_fraction: The probability that a device is stuck at a value that no pulse changes.
         stuck_range: Stuck values are uniform within the device's bounds, and within
-            `+-stuck_range` weight units if it is given.
-        reference_offset: The mean of a fixed reference, in weight units. The weight is the
+            `+-stuck_range` device units if it is given.
+        reference_offset: The mean of a fixed reference, in device units. The weight is the
             device's value less its reference; the response and the bounds apply to the value.
-        reference_variation: Device-to-device standard deviation of the reference, in weight units.
+        reference_variation: Device-to-device standard deviation of the reference, in device units.
         subtract_symmetry_point: Add to the reference the value at which up and down steps cancel.
             A device that has none between its bounds is left as it is.
         symmetry_pairs: Estimate the symmetry point by this many pairs of pulses from 0. None
             finds it exactly.
         reset_value: The weight that a reset gives, and towards which a device decays.
-        reset_variation: Device-to-device standard deviation of `reset_value`, in weight units.
+        reset_variation: Device-to-device standard deviation of `reset_value`, in device units.
         reset_adds_symmetry_point: Add a subtracted symmetry point to `reset_value`, as aihwkit 1.2
             does.
-        reset_noise: Reset-to-reset standard deviation of `reset_value`, in weight units.
+        reset_noise: Reset-to-reset standard deviation of `reset_value`, in device units.
         lifetime: Each optimizer step takes `1 / lifetime` of the way to the reset value.
         lifetime_variation: Device-to-device standard deviation of `lifetime`, as a share of it.
-        diffusion: Standard deviation added at each optimizer step, in weight units.
+        diffusion: Standard deviation added at each optimizer step, in device units.
         diffusion_variation: Device-to-device standard deviation of `diffusion`, as a share of it.
         drift: How weights drift when `ja.probe.age` lets time pass.
     """
@@ -173,7 +173,7 @@ class Device(Config, abc.ABC):
     def response(self, w: Array, own: DeviceArrays) -> tuple[Array, Array]:
         """Return the mean change of `w` under one up pulse, and under one down pulse.
 
-        Both changes are signed, in weight units. `own` holds each device's `step_up`, `step_down`,
+        Both changes are signed, in device units. `own` holds each device's `step_up`, `step_down`,
         `w_min` and `w_max`, and the family's parameters and hidden states. All arrays have one
         shape, and each element is a device.
         """

@@ -23,14 +23,14 @@ class Drift(Config):
     Attributes:
         exponent: The mean exponent.
         onset: The time at which drift starts, in seconds.
-        rest: The weight towards which devices drift, in weight units.
+        rest: The weight towards which devices drift, in device units.
         exponent_variation: Device-to-device standard deviation of the exponent, as a share of it.
         exponent_noise: Standard deviation of the exponent each time that time passes, as a share.
         exponent_slope: How much the exponent falls for each e-fold of conductance.
-        zero_conductance: The weight at which the conductance would be zero, in weight units.
-        unit_conductance: The conductance at which `exponent` holds, in weight units.
-        noise: Standard deviation added after the drift, in weight units.
-        tolerance: A change by more than this many weight units counts as a write.
+        zero_conductance: The weight at which the conductance would be zero, in device units.
+        unit_conductance: The conductance at which `exponent` holds, in device units.
+        noise: Standard deviation added after the drift, in device units.
+        tolerance: A change by more than this many device units counts as a write.
     """
 
     exponent: float = setting(0.05, checks.number, above=0)

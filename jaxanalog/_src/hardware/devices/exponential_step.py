@@ -23,7 +23,7 @@ class ExponentialStep(Device):
         down = -step_down max(1 - amplitude_down exp(-steepness_down s), 0)
 
     A pulse's standard deviation is `cycle_noise (|its step| + noise_floor + noise_slope |w|)`.
-    Steps are in weight units. Source: aihwkit 1.2's fit to the ReRAM of Gong et al., Nat. Commun.
+    Steps are in device units. Source: aihwkit 1.2's fit to the ReRAM of Gong et al., Nat. Commun.
     9, 2102 (2018). `Device` lists the other fields.
 
     Attributes:
@@ -33,7 +33,7 @@ class ExponentialStep(Device):
         steepness_down: The e-folds by which the down step's loss grows for each unit of `-s`.
         stretch: The change of `s` over half the range.
         shift: The value of `s` at `w = 0`.
-        noise_floor: Noise that does not depend on the step, in weight units.
+        noise_floor: Noise that does not depend on the step, in device units.
         noise_slope: Noise that grows with the weight, as a share of the weight.
     """
 

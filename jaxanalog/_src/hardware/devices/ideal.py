@@ -17,7 +17,7 @@ class Ideal(Device):
 
         w = w - rate x d
 
-    It can still decay, diffuse, drift and be reset. `step`, in weight units, is only the amount
+    It can still decay, diffuse, drift and be reset. `step`, in device units, is only the amount
     in which buffered algorithms and mixed precision write to it. Other settings of `Device` are
     refused.
     """

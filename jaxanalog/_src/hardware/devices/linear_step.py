@@ -18,7 +18,7 @@ class LinearStep(Device):
 
         up = step_up (1 - slope_up w / w_max)        down = -step_down (1 - slope_down w / w_min)
 
-    Steps are in weight units. Towards a bound of zero the step is constant. Source: aihwkit 1.2,
+    Steps are in device units. Towards a bound of zero the step is constant. Source: aihwkit 1.2,
     described in Rasch et al., IEEE AICAS 2021. `Device` lists the other fields.
 
     Attributes:
@@ -30,7 +30,7 @@ class LinearStep(Device):
         slope_bounds: Whether the equations use the "nominal" bounds, or each device's "own".
         reverse_up: Use `w_min - reverse_margin` for `w_max`, so that up steps grow with `w`.
         reverse_down: Use `w_max + reverse_margin` for `w_min`.
-        reverse_margin: Keeps a reversed step from vanishing at its bound, in weight units.
+        reverse_margin: Keeps a reversed step from vanishing at its bound, in device units.
     """
 
     slope_up: float = setting(0.0, checks.number)

@@ -4,7 +4,7 @@
 
 - `w`: the weight, which is the device's value less any reference;
 - the hidden states of the device's family;
-- with write noise, `write_error`: what a read adds to `w` until the next write, in weight units;
+- with write noise, `write_error`: what a read adds to `w` until the next write, in device units;
 - with drift, `drift_seconds`: the time since the last write, `drift_start`: the weight that was
   written then, and `drift_end`: the weight after the last drift, by which a new write is noticed.
 """

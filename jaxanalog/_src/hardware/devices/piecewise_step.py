@@ -32,7 +32,7 @@ class PiecewiseStep(Device):
 
         up = step_up table_up(w)        down = -step_down table_down(w)
 
-    Steps are in weight units. A table's nodes are spaced evenly between each device's own bounds.
+    Steps are in device units. A table's nodes are spaced evenly between each device's own bounds.
     A table can bend anywhere, so every pulse is replayed. Source: aihwkit 1.2. `Device` lists the
     other fields.
 

@@ -19,7 +19,7 @@ class PowerStep(Device):
         up   =  step_up   ((w_max - w) / (w_max - w_min))^power_up
         down = -step_down ((w - w_min) / (w_max - w_min))^power_down
 
-    Steps are in weight units. Each device draws its two powers from `power` as it draws its two
+    Steps are in device units. Each device draws its two powers from `power` as it draws its two
     steps from `step`. Sources: Fusi and Abbott, Nat. Neurosci. 10, 485 (2007); Frascaroli et al.,
     Sci. Rep. 8, 7178 (2018). `Device` lists the other fields.
 

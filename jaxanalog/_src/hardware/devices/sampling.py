@@ -1,12 +1,12 @@
 """Drawing the fixed parameters of an array of devices.
 
-Every device has `step_up`, `step_down`, `w_min` and `w_max`, in weight units, and whatever its
+Every device has `step_up`, `step_down`, `w_min` and `w_max`, in device units, and whatever its
 family's `parameters` adds. These others exist only if their effect is on:
 
-- `reference`: what is subtracted from the device's value to give its weight, in weight units;
-- `reset_value`: the weight after a reset, in weight units;
+- `reference`: what is subtracted from the device's value to give its weight, in device units;
+- `reset_value`: the weight after a reset, in device units;
 - `decay_rate`: the share of the way to the reset value that an optimizer step takes;
-- `diffusion`: the standard deviation that an optimizer step adds, in weight units;
+- `diffusion`: the standard deviation that an optimizer step adds, in device units;
 - `drift_exponent`: the exponent of the power law of `Drift`.
 """
 

@@ -18,7 +18,7 @@ class SoftBounds(Device):
 
         up = step_up (1 - w / w_max)        down = -step_down (1 - w / w_min)
 
-    Steps are in weight units. Towards a bound of zero the step is constant. Source: Fusi and
+    Steps are in device units. Towards a bound of zero the step is constant. Source: Fusi and
     Abbott, Nat. Neurosci. 10, 485 (2007), in the form that aihwkit 1.2 gives it. `Device` lists the
     other fields.
 

@@ -38,7 +38,7 @@ class StepTable(Device):
 
     A table has a row for each node, spaced evenly between a device's own bounds. The rows' `mean`
     and standard `deviation` are interpolated, and `z` is an entry of the nearest row, standardised.
-    Steps are in weight units, and every pulse is replayed. The idea is that of the lookup tables of
+    Steps are in device units, and every pulse is replayed. The idea is that of the lookup tables of
     CrossSim 2.0, and `ja.fit.device(..., table=True)` makes one. `Device` lists the other fields.
 
     Attributes:

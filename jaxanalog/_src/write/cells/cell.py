@@ -29,7 +29,7 @@ class Cell(Config, abc.ABC):
 
         weight = sum(gain * value for each device)
 
-    Values, steps and bounds are in weight units. A cell serves wherever a device is asked for.
+    Values, steps and bounds are in device units. A cell serves wherever a device is asked for.
 
     >>> import jaxanalog as ja
     >>> cell = ja.cells.ReferencePair(device=ja.devices.ConstantStep(step=0.01))
@@ -47,7 +47,7 @@ class Cell(Config, abc.ABC):
 
     @property
     def nominal_step(self) -> float:
-        """The mean of the devices' nominal steps, whatever their gains, in weight units."""
+        """The mean of the devices' nominal steps, whatever their gains, in device units."""
         steps = [device.nominal_step for device, _ in self.members.values()]
         return steps[0] if len(set(steps)) == 1 else sum(steps) / len(steps)
 

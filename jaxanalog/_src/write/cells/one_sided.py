@@ -28,7 +28,7 @@ class OneSidedPair(Cell):
 
         weight = plus - minus
 
-    Both are in weight units, and both fill up in time. So a refresh reads them, resets each pair
+    Both are in device units, and both fill up in time. So a refresh reads them, resets each pair
     that is nearly full, and writes the difference that it read back to one of the two, in one
     open-loop step. Source: Nandakumar et al., Front. Neurosci. 14, 406 (2020), in the form that
     aihwkit 1.2 gives it.

@@ -48,7 +48,7 @@ class ReferencePair(_OneWritten):
 
         weight = device - reference
 
-    Both are in weight units. The reference starts at zero, and can decay, drift and be reset like
+    Both are in device units. The reference starts at zero, and can decay, drift and be reset like
     any device. Set it with `ja.probe.set_hidden`. Source: Kim et al., "Zero-shifting technique for
     deep neural network training on resistive cross-point arrays", arXiv:1907.10228 (2019).
 
@@ -71,7 +71,7 @@ class Parallel(_OneWritten):
 
         weight = gains[0] device0 + gains[1] device1 + ...
 
-    The devices' values are in weight units. Trains are planned for the mean of their nominal steps.
+    The devices' values are in device units. Trains are planned for the mean of their nominal steps.
     So with `n` devices at the default gains, writing only one at a time learns at `1 / n` of the
     rate. Source: Boybat et al., Nat. Commun. 9, 2514 (2018), in aihwkit 1.2's form.
 

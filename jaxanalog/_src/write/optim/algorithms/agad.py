@@ -33,7 +33,7 @@ def agad(
 
         H[line] <- H[line] + gain chopper (A[line] - baseline[line])
 
-    The fast array `A` and the baseline are in weight units, and the buffer `H` is in pulses. `gain`
+    The fast array `A` and the baseline are in device units, and the buffer `H` is in pulses. `gain`
     is the factor on `A[line]` in `ja.optim.ttv2`, whose arguments and settings this also takes.
     Nothing is written until every line has been read once after the first flip. Source: Rasch et
     al., Nat. Commun. 15, 7133 (2024).

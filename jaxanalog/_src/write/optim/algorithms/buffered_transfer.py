@@ -33,7 +33,7 @@ def buffered_transfer(
 
         H[line] <- H[line] + transfer_rate learning_rate A[line] / (threshold step)
 
-    `A` is the fast array and `step` the slow array's nominal step, both in weight units, so `H` is
+    `A` is the fast array and `step` the slow array's nominal step, both in device units, so `H` is
     in pulses. Where `|H| >= 1`, the slow array gets `trunc(H)` pulses, up to the length of the
     transfer's trains. Source: Gokmen, Front. Artif. Intell. 4, 699148 (2021).
 

@@ -36,7 +36,7 @@ def chopped_ttv2(
         A <- A - rate (chopper x).T @ d
         H[line] <- H[line] + gain chopper[line] A[line]
 
-    Each `chopper` is 1 or -1. The fast array `A` is in weight units, and the buffer `H` in pulses.
+    Each `chopper` is 1 or -1. The fast array `A` is in device units, and the buffer `H` in pulses.
     `rate` and `gain` are the factors in the equations of `ja.optim.ttv2`, whose arguments and
     settings this also takes. Source: Rasch et al., Nat. Commun. 15, 7133 (2024).
 

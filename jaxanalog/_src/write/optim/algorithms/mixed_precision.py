@@ -55,7 +55,7 @@ def mixed_precision(
         buffer <- buffer + inner's update of the gradient x.T @ d
         n = trunc(buffer / threshold);  buffer <- buffer - n threshold
 
-    The buffer is in weight units. Each line is then written, open loop, with a train for
+    The buffer is in device units. Each line is then written, open loop, with a train for
     `n threshold`. Source: Nandakumar et al., Front. Neurosci. 14, 406 (2020).
 
     Args:
@@ -68,7 +68,7 @@ def mixed_precision(
         **settings: The keyword arguments below, and `ja.optim.sgd`'s `pulses` and `count_pulses`.
 
     Keyword Args:
-        threshold: The content that is worth a write, in weight units; the device's nominal step.
+        threshold: The content that is worth a write, in device units; the device's nominal step.
         write_scale: A factor on what is written; 1.
         transfer_period: The batches between transfers, or 0 for none; 1.
         transfer_lines: Whether a train writes one of the "outputs", or one of the "inputs".

@@ -30,7 +30,7 @@ def sgd(
 
         W <- W - learning_rate x.T @ d
 
-    That is the mean update on a constant-step device, in weight units, for inputs `x` and errors
+    That is the mean update on a constant-step device, in device units, for inputs `x` and errors
     `d`. Source: Gokmen and Vlasov, Front. Neurosci. 10, 333 (2016).
 
     The gradients must come from `ja.value_and_grad`, and `update` needs `params`. It returns

@@ -36,7 +36,7 @@ def tiki_taka(
         C[line] <- C[line] + transfer_rate learning_rate A[line]
         weights = fast_gain A + slow_gain C
 
-    Both arrays are in weight units. `A` must relax to zero when the gradient is noise, so its
+    Both arrays are in device units. `A` must relax to zero when the gradient is noise, so its
     symmetry point belongs there. With one line a batch, a tile learns slowly: use small batches or
     `transfer_unit="rows"`. Source: Gokmen and Haensch, Front. Neurosci. 14, 103 (2020).
 

@@ -37,7 +37,7 @@ def ttv2(
         H[line] <- H[line] + transfer_rate learning_rate A[line] / (threshold step)
                              * lines transfer_period / threshold_rows
 
-    `A` and its nominal `step` are in weight units, `H` is in pulses, and `lines` is the number of
+    `A` and its nominal `step` are in device units, `H` is in pulses, and `lines` is the number of
     lines in the tile. An offset in `A`'s reference is taken for gradient; `chopped_ttv2` and `agad`
     remove it. Sources: Gokmen, Front. Artif. Intell. 4, 699148 (2021); Rasch et al., Nat. Commun.
     15, 7133 (2024).
