@@ -206,8 +206,9 @@ def test_and_a_scan_that_lies_deep_in_a_model(lift):
     assert_close(first, second)
 
 
-@pytest.mark.parametrize("front_end", ["nnx", "linen", "tile"])
+@pytest.mark.parametrize("front_end", ["nnx", "linen"])
 def test_equal_errors_of_different_inputs_have_their_own_backward_noise(front_end):
+    """A bare tile's gradient is `ja.tile.backward`, which sees the errors alone."""
     read = reader(front_end, READS)
     slopes = jax.grad(lambda x: read(x).sum())
     for found in (jax.vmap(slopes)(XS), [jax.jit(slopes)(x) for x in XS]):

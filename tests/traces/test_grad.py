@@ -125,8 +125,7 @@ def test_a_trace_holds_the_noisy_errors_that_arrived():
         return ja.tile.mvm(KEY, second, ja.tile.mvm(KEY, first, X[0])).sum()
 
     rows = rows_of(ja.grad(loss)(state, state).kernel)
-    hidden = ja.tile.mvm(KEY, state, X[0])
-    assert_close(rows.d, jax.grad(lambda h: ja.tile.mvm(KEY, state, h).sum())(hidden))
+    assert_close(rows.d, ja.tile.backward(KEY, state, jnp.ones((4, 5))))
     assert abs(rows.d - state.weights.sum(1)[None]).max() > 0.05
 
 

@@ -45,6 +45,8 @@ class Caller(NamedTuple):
         store: Keeps input ranges and their counts, by name. They warm up only if it is given.
         holds_weight_noise: Whether calls with one key share their weight noise, as the steps of a
             sequence do. Otherwise other inputs get another draw.
+        has_lone_backward: Whether the backward pass can also be called without the forward one, and
+            must then give the same. Its noise then follows the errors, and not the inputs too.
     """
 
     name: str
@@ -53,6 +55,7 @@ class Caller(NamedTuple):
     to_evaluate: str
     store: Callable[[dict[str, Array]], None] | None = None
     holds_weight_noise: bool = True
+    has_lone_backward: bool = False
 
 
 class Weights(NamedTuple):
@@ -380,7 +383,8 @@ def call_seeds(caller: Caller, crossbar: Crossbar, x: Array, is_noisy: bool) -> 
         pair = prng.seeds(keys[READS], 2)
         forward, backward = (prng.fork(seed, weights, batch.number) for seed in pair)
         forward = fingerprints.forked(forward, inputs) if is_random(tile.forward) else forward
-        backward = fingerprints.forked(backward, inputs) if is_random(tile.backward) else backward
+        if is_random(tile.backward) and not caller.has_lone_backward:
+            backward = fingerprints.forked(backward, inputs)
     if not (is_noisy and tile.weight_noise):
         return Seeds(forward, backward, noise)
     noise = prng.fork(prng.seeds(keys[WEIGHTS]), "weight noise", weights)

@@ -159,7 +159,9 @@ def _samples(rows: Array) -> int:
 
 def _caller(key: Array | None, training: bool) -> Caller:
     training, remedy = checks.flag("training", training), "pass training=False"
-    return Caller("the tile", lambda stream: checks.key("key", key), training, remedy)
+    return Caller(
+        "the tile", lambda stream: checks.key("key", key), training, remedy, has_lone_backward=True
+    )
 
 
 @overload
