@@ -168,7 +168,7 @@ def _read_workbook(path: Path, raw: bytes, options: ReadOptions) -> Grid:
             if is_xlsx := "xl/workbook.xml" in archive.namelist():
                 raw = _with_errors_as_text(archive)
         book = calamine.load_workbook(io.BytesIO(raw))
-        sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
+        sheets = {n: book.get_sheet_by_name(n, load_merged_cells=False) for n in book.sheet_names}
     except (calamine.CalamineError, zipfile.BadZipFile) as error:
         raise ValueError(f"{path} cannot be read as a workbook ({error}); save it again") from None
     used = [name for name, sheet in sheets.items() if sheet.height] or list(sheets)[:1]
