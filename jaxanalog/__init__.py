@@ -27,9 +27,13 @@ from jaxanalog._src.analysis.sweep.sensitivity import Sensitivity, sensitivity
 from jaxanalog._src.analysis.sweep.sweeping import SweepTable, sweep
 from jaxanalog._src.base.jax.replicas import independent_chips
 from jaxanalog._src.base.quantization import quantize
+from jaxanalog._src.frontends.function.function_convert import convert
+from jaxanalog._src.frontends.function.tiled_params import to_digital
 from jaxanalog._src.model.conversion.tile_rules import DigitalLayerWarning
 from jaxanalog._src.model.pytorch.torch_layout import TorchLayout
 from jaxanalog._src.read.analog_weight import AnalogWeight
+from jaxanalog._src.read.attention import dot_product_attention
+from jaxanalog._src.read.gain_cells import GainCells
 from jaxanalog._src.read.input_ranges import InputRange
 from jaxanalog._src.read.io_config import IO
 from jaxanalog._src.read.slicing import Slicing
@@ -45,6 +49,7 @@ from jaxanalog._src.write.pulses.pulse_config import Pulses
 
 if _typing.TYPE_CHECKING:
     from jaxanalog import fit, linen, nnx, plot
+    from jaxanalog import torch as torch  # Not in `__all__`, where it would hide PyTorch.
 
 __version__ = "0.1.0"
 
@@ -54,6 +59,7 @@ __all__ = [
     "AnalogWeight",
     "Diagnosis",
     "DigitalLayerWarning",
+    "GainCells",
     "InputRange",
     "Pulses",
     "Saving",
@@ -71,10 +77,12 @@ __all__ = [
     "cells",
     "checkpoint",
     "circuits",
+    "convert",
     "costs",
     "design",
     "devices",
     "diagnose",
+    "dot_product_attention",
     "fit",
     "grad",
     "independent_chips",
@@ -93,12 +101,13 @@ __all__ = [
     "sweep",
     "testing",
     "tile",
+    "to_digital",
     "traces",
     "value_and_grad",
 ]
 
 
 def __getattr__(name: str) -> _typing.Any:
-    if name in ("fit", "linen", "nnx", "plot"):  # These import libraries that take long to load.
+    if name in ("fit", "linen", "nnx", "plot", "torch"):  # Their libraries take long to load.
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

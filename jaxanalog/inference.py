@@ -1,8 +1,9 @@
 """Calibrating and programming a model, and getting measurements into and out of it.
 
-A `model` is an NNX module, Linen's variables, a `ja.tile.TileState`, a `ja.AnalogMatrix`, or a
-list, tuple or dict of modules or of tiles. A function that changes a model returns a new one of the
-same kind. Only `override` changes an NNX module in place.
+A `model` is an NNX module, Linen's variables, the parameters of `ja.convert`, a
+`ja.tile.TileState`, a `ja.AnalogMatrix`, or a list, tuple or dict of modules or of tiles. A
+function that changes a model returns a new one of the same kind. Only `override` changes an NNX
+module in place.
 """
 
 from jaxanalog._src.frontends.inference import (
@@ -13,6 +14,7 @@ from jaxanalog._src.frontends.inference import (
     override,
     program,
     redraw,
+    rescale,
     with_conductances,
 )
 
@@ -24,5 +26,6 @@ __all__ = [
     "override",
     "program",
     "redraw",
+    "rescale",
     "with_conductances",
 ]

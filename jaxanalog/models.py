@@ -1,7 +1,8 @@
 """Operations on all of a model's analog layers.
 
-A `model` is an NNX module, Linen's variables, a `ja.tile.TileState`, or a list, tuple or dict of
-modules or of tiles. A function that changes one returns a new one of the same kind.
+A `model` is an NNX module, Linen's variables, the parameters of `ja.convert`, a
+`ja.tile.TileState`, or a list, tuple or dict of modules or of tiles. A function that changes one
+returns a new one of the same kind.
 
 >>> import jax.numpy as jnp, jaxanalog as ja
 >>> model = {"first": ja.tile.init(None, jnp.ones((3, 2)), ja.TileConfig(max_inputs=2))}
@@ -10,6 +11,7 @@ modules or of tiles. A function that changes one returns a new one of the same k
 {'first/tile_0_0': [[-1.0, -1.0], [-1.0, -1.0]], 'first/tile_1_0': [[-1.0, -1.0]]}
 """
 
+from jaxanalog._src.frontends.function.generation import generate
 from jaxanalog._src.frontends.jax_devices import device, to_device
 from jaxanalog._src.frontends.layer_views import Layer, Tile, layers, map_layers, map_tiles, tiles
 from jaxanalog._src.frontends.weight_access import get_weights, remap, reset, set_weights
@@ -18,6 +20,7 @@ __all__ = [
     "Layer",
     "Tile",
     "device",
+    "generate",
     "get_weights",
     "layers",
     "map_layers",

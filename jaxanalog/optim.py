@@ -8,15 +8,18 @@ from jaxanalog._src.write.optim.algorithms.sgd import sgd
 from jaxanalog._src.write.optim.algorithms.tiki_taka import tiki_taka
 from jaxanalog._src.write.optim.algorithms.ttv2 import ttv2
 from jaxanalog._src.write.optim.compose import clip_by_global_norm, labels, to_dense
+from jaxanalog._src.write.optim.fine_tuning import adapters, distillation_loss
 from jaxanalog._src.write.optim.hardware_aware import hardware_aware
 from jaxanalog._src.write.optim.pulsed_state import PulsedState, settle
 
 __all__ = [
     "PulsedState",
+    "adapters",
     "agad",
     "buffered_transfer",
     "chopped_ttv2",
     "clip_by_global_norm",
+    "distillation_loss",
     "hardware_aware",
     "labels",
     "mixed_precision",

@@ -1,5 +1,6 @@
 """What is analog in a model: `ja.summary`, and the table that it returns."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -25,13 +26,18 @@ from jaxanalog._src.frontends.front_end import network_of
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.model.calibration import observed
 from jaxanalog._src.model.conversion import operation_counts
+from jaxanalog._src.read import tracing_modes
+from jaxanalog._src.read.attention import Arrays
 from jaxanalog._src.read.crossbar import Crossbar
+from jaxanalog._src.read.gain_cells import GainCells
 from jaxanalog._src.read.tile_config import TileConfig
 from jaxanalog._src.tile import presets
 
 
 class Row(NamedTuple):
-    """An analog layer, or a digital weight matrix. Stacked layers are counted together.
+    """An analog layer, a digital weight matrix, or the arrays of an attention's keys or values.
+
+    Stacked layers are counted together.
 
     Attributes:
         shape: The shape of the kernel.
@@ -49,7 +55,7 @@ class Row(NamedTuple):
     tiles: int = 0
     area: float | None = None
     reads: float | None = None
-    tile: TileConfig | None = None
+    tile: TileConfig | GainCells | None = None
     memory: Memory | None = None
 
 
@@ -96,10 +102,10 @@ class Summary:
     def _content(self) -> tuple[list[list[str]], tuple[str, ...]]:
         """Return the table's cells and its notes, which spell out hardware that is no preset."""
         known = {getattr(presets, name): name for name in presets.__all__} | {TileConfig(): "ideal"}
-        legend: dict[TileConfig | Memory, str] = {}
+        legend: dict[TileConfig | GainCells | Memory, str] = {}
 
-        def label(part: TileConfig | Memory) -> str:
-            noun = "tile" if isinstance(part, TileConfig) else "memory"
+        def label(part: TileConfig | GainCells | Memory) -> str:
+            noun = "memory" if isinstance(part, Memory) else "tile"
             return known.get(part) or legend.setdefault(part, f"{noun} {len(legend) + 1}")
 
         cells = [["layer", "shape", "tiles", "area used", "reads per input", "hardware"]]
@@ -156,8 +162,9 @@ def summary(
     counts are for the forward pass of one input, without the repeats of bound management.
 
     Args:
-        model: An NNX module, or a Linen module.
-        args: The arguments of a call; in Linen those of `apply`, which start with the variables.
+        model: An NNX module, a Linen module, or the `apply` of `ja.convert`.
+        args: The arguments of a call; otherwise than in NNX they start with the variables or the
+            parameters.
         batch_size: The number of inputs in `args`; by default the length of the first array, or 1
             if that is a vector.
         costs: A cost table. A copy of the model is then run on the inputs, and the summary shows
@@ -176,7 +183,9 @@ def summary(
     """
     network, args = network_of(model, args)
     crossbars, digital, parameters = network.inventory()
+    args = network.inputs(args)
     reads: dict[str, float] = {}
+    written: dict[str, Row] = {}
     operations = analog = estimate = None
     if args or kwargs:
         size = _batch_size(batch_size, (args, kwargs))
@@ -185,7 +194,9 @@ def summary(
             estimate = check_table("costs", costs).estimate(run / size)
         marked = {p: observed(c, functools.partial(_mark, p)) for p, c in crossbars.items()}
         call, state = network.traceable(marked)
-        counts = operation_counts.count(call, state, args, kwargs)
+        with tracing_modes.summarising(True):
+            counts = operation_counts.count(call, state, args, kwargs)
+        written = _written_rows(counts.arrays, size)
         reads = dict.fromkeys(crossbars, 0.0)
         for path, times, rows in counts.sites:
             reads[path] += times * rows / size
@@ -193,11 +204,12 @@ def summary(
         analog = sum(
             reads[p] * _cells(c) for p, c in crossbars.items() if not c.placement.tile.bypass
         )
+        analog += sum(one.reads * math.prod(one.shape) for one in counts.arrays) / size
     elif batch_size is not None or costs is not None:
         given = f"batch_size is {batch_size}" if costs is None else "costs is given"
         raise ValueError(f"{given}, which needs example inputs; pass them")
 
-    table = {path: Row(shape, math.prod(shape)) for path, shape in digital.items()}
+    table = {path: Row(shape, math.prod(shape)) for path, shape in digital.items()} | written
     table |= {path: _row(crossbar, reads.get(path)) for path, crossbar in crossbars.items()}
     ordered = {path: table[path] for path in sorted(table, key=naturally)}
     return Summary(ordered, parameters, operations, analog, estimate)
@@ -206,6 +218,14 @@ def summary(
 def _mark(path: str, number: Array, crossbar: Crossbar, mask: Array | None, x: Array) -> Array:
     """Return a layer's rows of inputs, with a mark in the traced program that counts them."""
     return operation_counts.mark(path, len(x), x, number)
+
+
+def _written_rows(calls: list[Arrays], size: int) -> dict[str, Row]:
+    """Return the rows of the arrays that attention writes, which hold none of the parameters."""
+    return {
+        one.path: Row(one.shape, 0, times * one.tiles, None, times * one.reads / size, one.cells)
+        for one, times in collections.Counter(calls).items()
+    }
 
 
 def _batch_size(given: int | None, examples: PyTree) -> int:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jaxanalog import aihwkit
 from jaxanalog._src.base import checks, toml_files
-from jaxanalog._src.cli.experiment import Experiment
+from jaxanalog._src.cli.experiment import Experiment, Hardware
 from jaxanalog._src.cli.user_code import Importer, module_of
 from jaxanalog._src.storage import config_tables as tables
 from jaxanalog._src.storage.aihwkit.translate import rule_of
@@ -65,6 +65,16 @@ def load(
         importer.check(field, name)
     importer.check_all_used()
     return experiment
+
+
+def hardware(overrides: Sequence[str], memory: Path | None, modules: Sequence[str]) -> Hardware:
+    """Return the tile and the memory of an evaluation: the defaults, changed as in `load`."""
+    stored = _single_table("memory", memory) if memory else {}
+    changes = _changes(overrides, {"memory": memory})
+    importer = Importer(dict.fromkeys(set(_texts(stored)) - set(_texts(changes)), memory), modules)
+    built: Hardware = tables.build("", Hardware(), tables.nested(stored | changes), importer)
+    importer.check_all_used()
+    return built
 
 
 def _changes(overrides: Sequence[str], files: dict[str, Path | None]) -> Table:

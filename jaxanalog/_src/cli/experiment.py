@@ -107,6 +107,14 @@ class Deployment(Config):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
+class Hardware(Config):
+    """The chips on which a pretrained model is evaluated."""
+
+    tile: TileConfig = presets.inference_tile
+    memory: Memory = setting(presets.pcm_memory, check_memory)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
 class Experiment(Config):
     """One run. Each part is a table of the config file."""
 

@@ -13,11 +13,18 @@ import jax
 
 import jaxanalog
 from jaxanalog._src.base import checks
+from jaxanalog._src.base.extras import MissingExtraError
 from jaxanalog._src.base.jax import processes
 from jaxanalog._src.base.text_table import printable
 from jaxanalog._src.cli import fit_command, presets_command, run_command
+from jaxanalog._src.cli.evaluate import evaluate_command
 
-_COMMANDS = {"run": run_command, "fit": fit_command, "presets": presets_command}
+_COMMANDS = {
+    "run": run_command,
+    "evaluate": evaluate_command,
+    "fit": fit_command,
+    "presets": presets_command,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -50,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _COMMANDS[options.command].run(options)
     except run_command.StoppedError as stop:
         return _fail(processes.shared(stop), str(stop), stop.status)
-    except (ValueError, TypeError, FloatingPointError) as error:
+    except (ValueError, TypeError, FloatingPointError, MissingExtraError) as error:
         return _fail(error, f"error: {error}")
     except BrokenPipeError:  # Whoever reads the output has had enough of it.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -61,7 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (MemoryError, jax.errors.JaxRuntimeError) as error:
         if not isinstance(error, MemoryError) and "out of memory" not in str(error).lower():
             raise
-        return _fail(error, "error: out of memory; use a smaller model or training.batch_size")
+        batch = "--batch-size" if options.command == "evaluate" else "training.batch_size"
+        return _fail(error, f"error: out of memory; use a smaller model or {batch}")
     except KeyboardInterrupt as error:
         return _fail(error, "interrupted", 130)
     return 0

@@ -73,6 +73,10 @@ class FrontEnd(Protocol):
         """Return the model as a function of a batch, or None if the user must say how it runs."""
         return None
 
+    def without_key(self, apply: Callable[..., object], key: Array) -> Callable[..., object]:
+        """Return a user's `apply` as a function of `(model, *batch)`, if it also wants a key."""
+        return apply
+
     def evaluate(self, model: PyTree) -> None:
         """Put all of a model in evaluation mode, in place, if the model keeps a mode."""
         return None
@@ -116,11 +120,19 @@ class Network(Protocol):
     def inventory(self) -> Inventory:
         """Return the analog and the digital weights."""
 
+    def inputs(self, args: Arguments) -> Arguments:
+        """Return the arguments that are the network's inputs, among those after its model."""
+        return args
+
     def call(self, model: PyTree, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """Run the code on `model`, with the arguments that the user gave."""
 
     def traceable(self, crossbars: Crossbars) -> tuple[TracedCall, PyTree]:
         """Return a pure function that runs the model on these crossbars, and its state."""
+
+
+class LayeredNetwork(Network, Protocol):
+    """A network that is made of modules, so that PyTorch's weights can be matched with its own."""
 
     def describe(self) -> state_dicts.Model:
         """Return the modules, parameters and batch statistics, as a state dict needs them."""
@@ -150,7 +162,7 @@ _BY_NODE_TYPE: dict[type, FrontEnd] = {}
 
 
 def register(node_type: type, front_end: FrontEnd) -> None:
-    """Make `front_end` serve each model that is, or contains, a pytree node of this type."""
+    """Make `front_end` serve each model that is or contains a node of this type, and such code."""
     _BY_NODE_TYPE[node_type] = front_end
 
 
@@ -164,8 +176,8 @@ def front_end_of(model: PyTree) -> FrontEnd:
     if isinstance(model, Mapping):  # Linen's variables have no type of their own.
         return _linen()
     raise TypeError(
-        f"model is a {type(model).__name__}; use an NNX module, a TileState, or in Linen the"
-        " variables"
+        f"model is a {type(model).__name__}; use an NNX module, a TileState, the params of"
+        " ja.convert, or in Linen the variables"
     )
 
 
@@ -177,7 +189,8 @@ def network_of(code: object, args: Arguments) -> tuple[Network, Arguments]:
     if is_nnx(code):
         return front_end_of(code).network(code, code), args
     model = args[0] if args else None
-    return (_by_nodes(model) or _linen()).network(code, model), args[1:]
+    front_end = _BY_NODE_TYPE.get(type(code)) or _by_nodes(model) or _linen()
+    return front_end.network(code, model), args[1:]
 
 
 def is_nnx(model: PyTree) -> bool:
@@ -190,7 +203,8 @@ def _by_nodes(model: PyTree) -> FrontEnd | None:
         from jaxanalog._src.frontends.nnx.nnx_front_end import NNXFrontEnd
 
         return NNXFrontEnd()
-    return next((found for kind, found in _BY_NODE_TYPE.items() if _contains(model, kind)), None)
+    kinds = reversed(_BY_NODE_TYPE.items())  # A subclass is registered after its base.
+    return next((found for kind, found in kinds if _contains(model, kind)), None)
 
 
 def _linen() -> FrontEnd:

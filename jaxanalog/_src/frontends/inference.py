@@ -12,7 +12,7 @@ from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.frontends.front_end import front_end_of
 from jaxanalog._src.hardware.memories.memory import Memory
-from jaxanalog._src.model import calibration, programming, reconfiguration
+from jaxanalog._src.model import calibration, programming, reconfiguration, rescaling
 from jaxanalog._src.model.conductance_maps import exported, imported
 from jaxanalog._src.model.programming import Crossbars
 from jaxanalog._src.read.tile_config import TileConfig
@@ -28,8 +28,8 @@ def program(model: M, memory: Memory, *, key: Array) -> M:
     `ja.models.set_weights` writes other weights into its devices.
 
     Args:
-        model: An NNX module in evaluation mode, Linen's variables, a `ja.tile.TileState`, a
-            `ja.AnalogMatrix`, or a container of modules or of tiles.
+        model: An NNX module in evaluation mode, Linen's variables, the parameters of `ja.convert`,
+            a `ja.tile.TileState`, a `ja.AnalogMatrix`, or a container of modules or of tiles.
         memory: The model of the devices, such as `ja.presets.pcm_memory`.
         key: The source of the programming errors. Each layer's errors also depend on its path.
 
@@ -155,25 +155,71 @@ def calibrate(
         adc: How ADC ranges are set, with the choices and the default of `inputs`.
         quantile: The quantile of the magnitudes, by default 0.99995. It is found to about 1 %.
         sigmas: The number of standard deviations, by default 3.
-        apply: `f(model, *batch)`, if calling the model is not enough. In Linen, `module.apply`.
+        apply: `f(model, *batch)`, if calling the model is not enough. In Linen, `module.apply`,
+            and for a converted function the `apply` of `ja.convert`.
 
     >>> import jax.numpy as jnp, jaxanalog as ja
     >>> tile = ja.tile.init(None, jnp.eye(2), ja.TileConfig(input_range=ja.InputRange()))
     >>> ja.inference.calibrate(tile, jnp.array([[0.5, -2.0]]), inputs="max").input_range.tolist()
     [2.0]
     """
+    front_end, methods = front_end_of(model), {"inputs": inputs, "adc": adc}
+    run = _over_batches(model, batches, apply)
+    changed = calibration.calibrate(front_end.crossbars(model), run, methods, quantile, sigmas)
+    return front_end.with_crossbars(model, changed)
+
+
+def rescale(
+    model: M, batches: PyTree, *, share: float = 0.5, apply: Callable[..., object] | None = None
+) -> M:
+    """Return the model with its inputs' outliers moved into its weights, without any training.
+
+    A few large channels take up the DAC's range, and leave the others few levels and much noise. So
+    each input line is divided digitally by a factor, and its row of weights is multiplied by it:
+
+        factor = max|input|**share / max|row of weights|**(1 - share)
+
+    The digital function and the kernels stay as they are. Any input ranges and ADC ranges are
+    calibrated anew on the same batches, as `calibrate` does by default. Source: NORA, Hou et al.,
+    DATE (2025), from a summary: the paper was not opened.
+
+    Args:
+        model: Any model that `calibrate` takes, before it is programmed.
+        batches: An array, or an iterable of arrays or of tuples of arguments.
+        share: How much of the inputs' unevenness goes into the weights, from 0 to 1.
+        apply: As in `calibrate`.
+
+    >>> import jax.numpy as jnp, jaxanalog as ja
+    >>> tile = ja.tile.init(None, jnp.ones((2, 1)))
+    >>> tile = ja.inference.rescale(tile, jnp.array([[1.0, 16.0]]))
+    >>> ja.models.tiles(tile)["tile_0_0"].device_weights.ravel().tolist()
+    [0.25, 1.0]
+    """
+    front_end, data = front_end_of(model), calibration.as_batches(batches)
+    share = checks.number("share", share, at_least=0, at_most=1)
+    run = _over_batches(model, data, apply)
+    changed = rescaling.rescale(front_end.crossbars(model), run, share)
+    if any(c.input_range is not None or c.adc_range is not None for c in changed.values()):
+        changed = calibration.calibrate(changed, run, {"inputs": "auto", "adc": "auto"}, None, None)
+    return front_end.with_crossbars(model, changed)
+
+
+def _over_batches(
+    model: PyTree, batches: PyTree, apply: Callable[..., object] | None
+) -> calibration.Run:
+    """Return the function that sends the batches through a model, for a calibration to watch."""
     front_end, data = front_end_of(model), calibration.as_batches(batches)
     key = jax.random.key(0)  # The digital network draws nothing from it.
     if apply is None and front_end.as_function(model, key) is None:
         raise ValueError(
-            "apply is None, but the model cannot be called; pass apply=module.apply in Linen, and"
-            " otherwise a function of (model, *batch)"
+            "apply is None, but the model cannot be called; pass apply=module.apply in Linen, the"
+            " apply of ja.convert, or else a function of (model, *batch)"
         )
 
-    def call(model: M, *batch: PyTree) -> None:
+    def call(model: PyTree, *batch: PyTree) -> None:
         front_end.evaluate(model)
         if apply is not None:
-            apply(model, *batch)
+            front_end.without_key(apply, key)(model, *batch)
         elif (function := front_end.as_function(model, key)) is not None:
             calibration.call(function, batch)
 
@@ -181,9 +227,7 @@ def calibrate(
         observed = front_end.with_crossbars(model, observing)
         return (watch(call, observed, *batch) for batch in data)
 
-    methods = {"inputs": inputs, "adc": adc}
-    changed = calibration.calibrate(front_end.crossbars(model), run, methods, quantile, sigmas)
-    return front_end.with_crossbars(model, changed)
+    return run
 
 
 def conductances(model: PyTree) -> dict[str, np.ndarray]:

@@ -127,7 +127,7 @@ def tiles(model: PyTree) -> dict[str, Tile]:
 def _matrix(crossbar: Crossbar) -> Array:
     """Return the digital twin's weights, `[*stack, inputs, outputs]`, with any analog bias."""
     kernel, bias = digital(crossbar)
-    twin = dataclasses.replace(crossbar, kernel=kernel, bias=bias)
+    twin = dataclasses.replace(crossbar.as_stored, kernel=kernel, bias=bias)
     matrix: Array = twin.over_stack(lambda layer: layer.matrix)
     return matrix
 
@@ -186,7 +186,9 @@ def map_tiles(function: Callable[[str, Tile], Tile | None], model: M) -> M:
             matrix = matrices[old.layer] if old.layer in matrices else _matrix(crossbars[old.layer])
             part = checked_like(f"weights of {name}", new.weights, old.weights)
             matrices[old.layer] = matrix.at[..., old.rows, old.columns].set(part)
-    changed = {p: crossbars[p].over_stack(Crossbar.with_matrix, m) for p, m in matrices.items()}
+    changed = {
+        p: crossbars[p].as_stored.over_stack(Crossbar.with_matrix, m) for p, m in matrices.items()
+    }
     return set_weights(model, {path: (c.kernel, c.bias) for path, c in changed.items()})
 
 

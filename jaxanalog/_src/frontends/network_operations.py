@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.frontends.front_end import Arguments, Network, front_end_of
+from jaxanalog._src.frontends.front_end import Arguments, LayeredNetwork, front_end_of
 from jaxanalog._src.model.calibration import as_batches
 from jaxanalog._src.model.conversion.tile_rules import join
 from jaxanalog._src.model.programming import rewritten
@@ -19,7 +19,7 @@ Statistics = dict[str, tuple[Array, Array]]
 """Each normalisation layer's mean and variance, by its path."""
 
 
-def from_torch(network: Network, source: object, layout: TorchLayout) -> PyTree:
+def from_torch(network: LayeredNetwork, source: object, layout: TorchLayout) -> PyTree:
     """Return the network's model with the arrays of a state dict, written into any programming."""
     described = network.describe()
     arrays, input_ranges = state_dicts.from_state_dict(described, source, layout)
@@ -30,7 +30,7 @@ def from_torch(network: Network, source: object, layout: TorchLayout) -> PyTree:
     return front_end.with_crossbars(model, rewritten(crossbars, restarted))
 
 
-def to_torch(network: Network, layout: TorchLayout) -> dict[str, np.ndarray]:
+def to_torch(network: LayeredNetwork, layout: TorchLayout) -> dict[str, np.ndarray]:
     """Return a network's parameters and batch statistics as a state dict."""
     described = network.describe()
     arrays = {path: array[...] for path, array in described.arrays.items()}
@@ -38,7 +38,7 @@ def to_torch(network: Network, layout: TorchLayout) -> dict[str, np.ndarray]:
 
 
 def recalibrate_batch_norm(
-    network: Network, batches: PyTree, measure: Callable[[int, Arguments], Statistics]
+    network: LayeredNetwork, batches: PyTree, measure: Callable[[int, Arguments], Statistics]
 ) -> PyTree:
     """Return the network's model with the batch statistics of all the batches together.
 

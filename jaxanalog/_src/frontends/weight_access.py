@@ -50,7 +50,8 @@ def _with_programmed_weights(crossbar: Crossbar) -> Crossbar:
     """Return one programmed layer with the weights that its devices stand for as its kernel."""
     (w, factor), layout = passes.weights_in_read(crossbar), crossbar.placement.layout
     assert factor is not None
-    return crossbar.with_matrix(layout.from_tiles(w * layout.spread(factor)))
+    new = crossbar.with_matrix(layout.from_tiles(w * layout.spread(factor)))
+    return dataclasses.replace(new, weight_clip=None)
 
 
 def set_weights(model: M, weights: NewWeights) -> M:
@@ -191,7 +192,7 @@ def reset(
             init, reconfiguration.layer_key(key, path, "weights"), crossbars[path]
         )
         weights[path] = kernel, None if bias is None else jnp.zeros_like(bias)
-    learned = (OVERRIDES, "input_range", "range_count", "adc_range")
+    learned = (OVERRIDES, "input_scale", "input_range", "range_count", "adc_range")
     fresh = {p: restarted(p, c, *learned) for p, c in crossbars.items()}
     return _with_weights(front_end.with_crossbars(model, fresh), weights)
 

@@ -64,12 +64,12 @@ def _sets(name: str, crossbar: Crossbar) -> np.ndarray:
 
 
 def _observe(
-    path: str, name: str, number: Array, crossbar: Crossbar, mask: Array | None, x: Array
+    path: str, are_inputs: bool, number: Array, crossbar: Crossbar, mask: Array | None, x: Array
 ) -> Array:
     """Report a layer's values to the calibration, which sees them only if the result is used."""
 
     def seen(crossbar: Crossbar, mask: Array | None, x: Array) -> tuple[Array, Array]:
-        values = x if name == "input_range" else passes.adc_inputs(crossbar, mask, x)
+        values = x if are_inputs else passes.adc_inputs(crossbar, mask, x)
         is_real = jnp.resize((x != 0).any((1, 2)), (len(values),))  # Rows of zeros are padding.
         return jax.lax.collapse(values, 1), is_real
 
@@ -80,22 +80,31 @@ def _calibrated(
     crossbars: Crossbars, run: Run, name: str, method: str, quantile: float, sigmas: float
 ) -> Crossbars:
     """Return the crossbars with the ranges `name` set from one run over the data."""
-    found: dict[str, Magnitudes] = {}
-    hooked = {}
+    found = {}
     for path, crossbar in crossbars.items():
-        hook: Callable[..., Array] = _ignore
         if name in crossbar.variables:
             sets = _sets(name, crossbar)
-            size = (
-                crossbar.placement.array_specs[name][0][0]
-                if name == "input_range"
-                else sets[-1] + 1
-            )
-            found[path] = Magnitudes(
-                math.prod(crossbar.stack), sets, int(size), method, quantile, sigmas
-            )
-            hook = functools.partial(_observe, path, name)
-        hooked[path] = observed(crossbar, hook)
+            size = crossbar.variables[name].shape[-1] if name == "input_range" else sets[-1] + 1
+            layers = math.prod(crossbar.stack)
+            found[path] = Magnitudes(layers, sets, int(size), method, quantile, sigmas)
+    ranges = measured(crossbars, run, found, are_inputs=name == "input_range")
+    return crossbars | {path: with_ranges(name, crossbars[path], a) for path, a in ranges.items()}
+
+
+def measured(
+    crossbars: Crossbars, run: Run, found: dict[str, Magnitudes], are_inputs: bool
+) -> dict[str, np.ndarray]:
+    """Fill the statistics `found` with some layers' inputs, or with what reaches their ADCs.
+
+    Returns:
+        Each of those layers' results, `[stacked layers, sets]`.
+    """
+    hooked = {
+        path: observed(
+            c, functools.partial(_observe, path, are_inputs) if path in found else _ignore
+        )
+        for path, c in crossbars.items()
+    }
 
     def record(tallies: Tallies, path: str, *seen: Array) -> Tallies:
         return tallies | {path: found[path].tallied(tallies[path], *seen)}
@@ -111,13 +120,13 @@ def _calibrated(
             found[path].add(tally)
     if all(layer.is_empty for layer in found.values()):
         raise ValueError("batches gave no analog layer an input other than 0; use real data")
-    changed = dict(crossbars)
     for path, layer in found.items():
         if not layer.is_finite:
             raise ValueError(f"batches gave {named(path)} values that are not finite; remove those")
-        ranges = layer.result().reshape(math.prod(crossbars[path].stack), -1)
-        changed[path] = with_ranges(name, crossbars[path], ranges)
-    return changed
+    return {
+        path: layer.result().reshape(math.prod(crossbars[path].stack), -1)
+        for path, layer in found.items()
+    }
 
 
 def observed(crossbar: Crossbar, hook: Callable[..., Array], is_digital: bool = True) -> Crossbar:

@@ -13,7 +13,7 @@ from jaxanalog._src.base import checks, overrides, prng
 from jaxanalog._src.model import adc_ranges
 from jaxanalog._src.model.array_placement import beside
 from jaxanalog._src.model.programming import Crossbars, named
-from jaxanalog._src.read.crossbar import Crossbar
+from jaxanalog._src.read.crossbar import LEARNED, Crossbar
 from jaxanalog._src.read.tile_config import TileConfig
 
 _RANGES = ("input_range", "range_count")
@@ -95,8 +95,9 @@ def _refitted(
         )
     is_moved = new.placement.layout != old.placement.layout
     is_rescaled = is_moved or tile.weight_scaling != was.weight_scaling
+    is_rescaled |= (tile.input_scale, tile.learned_clip) != (was.input_scale, was.learned_clip)
     is_rescaled |= any(name.startswith("weight_scaling") for name in given)
-    is_folded = old.out_scale is not None and not new.placement.has_out_scales_of(old.placement)
+    is_folded = not new.placement.keeps_learned_arrays_of(old.placement)
     is_rewired = any(name.startswith("wires.") for name in (old.overrides or {}))
     is_void = (
         is_rescaled
@@ -113,8 +114,8 @@ def _refitted(
         kernel, bias = old.over_stack(Crossbar.folded)
         new = replace(new, kernel=kernel, bias=bias)
 
-    void = {"weight_scale": is_rescaled, "out_scale": is_folded, "adc_range": True}
-    void |= dict.fromkeys(_RANGES, True)
+    void = {"weight_scale": is_rescaled, "adc_range": True}
+    void |= dict.fromkeys(_RANGES, True) | dict.fromkeys(LEARNED, is_folded)
     kept = {
         k: v for k, v in old.variables.items() if k in new.placement.array_specs and not void.get(k)
     }
@@ -129,20 +130,28 @@ def _refitted(
 
 def completed(path: str, crossbar: Crossbar, key: Array | None) -> Crossbar:
     """Return a crossbar with the first value of each array that it lacks for its config."""
+
+    def initial(name: str) -> Array:
+        if name == "periphery":
+            return _periphery(key, path, crossbar)
+        return crossbar.placement.initial(name, lambda: layer_key(key, path, name))
+
     new = {
-        name: jnp.full(
-            (*crossbar.stack, *shape),
-            _periphery(key, path, crossbar) if name == "periphery" else value,
-            jnp.float32,
-        )
-        for name, (shape, value) in crossbar.placement.array_specs.items()
+        name: jnp.full((*crossbar.stack, *shape), initial(name), jnp.float32)
+        for name, (shape, _) in crossbar.placement.array_specs.items()
         if name not in crossbar.variables
     }
     return crossbar.with_variables(beside(crossbar.kernel, new))
 
 
 def ranges_for(new: Crossbar, old: Crossbar) -> dict[str, Array]:
-    """Return the input ranges of `old` and their warm-up counts, fitted to the tiles of `new`."""
+    """Return the input ranges of `old` and their warm-up counts, fitted to the tiles of `new`.
+
+    Ranges are for the scaled inputs, so they come with any input scales, or not at all.
+    """
+    scales = {} if old.input_scale is None else {"input_scale": old.input_scale}
+    if scales and not new.placement.tile.input_scale:
+        return {}
     shared = old.variables.keys() & new.placement.array_specs
     kept = {name: old.variables[name] for name in _RANGES if name in shared}
     was, now = old.placement.tile.input_range, new.placement.tile.input_range
@@ -150,8 +159,8 @@ def ranges_for(new: Crossbar, old: Crossbar) -> dict[str, Array]:
         is_untouched = kept["input_range"] == was.initial
         kept["input_range"] = jnp.where(is_untouched, now.initial, kept["input_range"])
     if new.placement.layout.inputs == old.placement.layout.inputs:
-        return kept
-    return {name: _resplit(values, old, new) for name, values in kept.items()}
+        return kept | scales
+    return {name: _resplit(values, old, new) for name, values in kept.items()} | scales
 
 
 def _resplit(values: Array, old: Crossbar, new: Crossbar) -> Array:

@@ -45,19 +45,25 @@ class Report(NamedTuple):
         path: The layer's path.
         names: The events, in the order of the tap's values.
         arrays: For a write, the devices that one weight has on each of the algorithm's arrays.
+        sizes: For arrays that belong to no layer, the numbers of their tiles, cells and converters.
     """
 
     path: str
     names: tuple[str, ...]
     arrays: tuple[int, ...] = ()
+    sizes: tuple[tuple[str, int], ...] = ()
 
 
 def reported(
-    path: str, events: Mapping[str, ArrayLike], result: Array, arrays: tuple[int, ...] = ()
+    path: str,
+    events: Mapping[str, ArrayLike],
+    result: Array,
+    arrays: tuple[int, ...] = (),
+    sizes: tuple[tuple[str, int], ...] = (),
 ) -> Array:
     """Return `result`, and report the events each time that `result` is computed and used."""
     values = jnp.stack([jnp.asarray(value, float) for value in events.values()])
-    one = taps.tap(Report(path, tuple(events), arrays), result[(0,) * result.ndim], values)
+    one = taps.tap(Report(path, tuple(events), arrays, sizes), result[(0,) * result.ndim], values)
     return result * one
 
 

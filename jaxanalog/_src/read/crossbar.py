@@ -17,6 +17,7 @@ from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import meshes
 from jaxanalog._src.base.layout import Axes, Layout
 from jaxanalog._src.base.overrides import overridden
+from jaxanalog._src.base.quantization import straight_through
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.read import slicing, weight_scales
 from jaxanalog._src.read.cost_events import Label
@@ -25,7 +26,16 @@ from jaxanalog._src.read.tile_config import TileConfig
 
 T = TypeVar("T")
 
-TILE_ARRAYS = ("weight_scale", "out_scale", "input_range", "range_count", "adc_range", "periphery")
+_LEAST_CLIP = 0.01
+
+ADAPTER = ("adapter_down", "adapter_up")
+"""The two factors of a digital adapter."""
+LEARNED = ("out_scale", "weight_clip", *ADAPTER)
+"""The arrays that change the layer's function, and that move into its digital twin's kernel."""
+TILE_ARRAYS = (
+    *("weight_scale", *LEARNED, "input_scale"),
+    *("input_range", "range_count", "adc_range", "periphery"),
+)
 """The arrays that a tile's config can ask for. Each is a variable, and a field of `Crossbar`."""
 PROGRAMMING, OVERRIDES = "chip", "values"
 """The names under which variables and checkpoints store those two fields of `Crossbar`."""
@@ -105,7 +115,9 @@ class Placement:
     @property
     def programmed_settings(self) -> tuple[object, ...]:
         """The settings that conductances depend on. If one changes, the programming is void."""
-        return self.layout, self.tile.weight_scaling, self.tile.slicing, self.tile.wires
+        tile = self.tile
+        scaling = tile.weight_scaling, tile.input_scale, tile.learned_clip
+        return self.layout, *scaling, tile.slicing, tile.wires
 
     @property
     def array_specs(self) -> dict[str, ArraySpec]:
@@ -118,6 +130,14 @@ class Placement:
             output_tiles = self.groups * len(layout.outputs.sizes)
             size = layout.n_out if tile.out_scale == "column" else output_tiles
             specs["out_scale"] = ArraySpec((size,), 1.0)
+        rows = layout.n_in - self.has_bias
+        if tile.input_scale:
+            specs["input_scale"] = ArraySpec((self.groups, rows), 1.0)
+        if tile.learned_clip:
+            specs["weight_clip"] = ArraySpec((layout.n_out,), 1.0)
+        if rank := tile.adapter_rank:
+            specs["adapter_down"] = ArraySpec((self.groups, rows, rank), rows**-0.5)
+            specs["adapter_up"] = ArraySpec((self.groups, rank, layout.n_out // self.groups), 0.0)
         if limits := tile.input_range:
             specs["input_range"] = ArraySpec((self.groups * input_tiles,), limits.initial)
             if limits.warm_up:
@@ -132,12 +152,19 @@ class Placement:
         """Return the initial value of the array `name`. `key` is called only if that is drawn."""
         if name == "periphery":
             return prng.to_floats(prng.seeds(key()))
-        return jnp.full(*self.array_specs[name], jnp.float32)
+        array = jnp.full(*self.array_specs[name], jnp.float32)
+        if name == "adapter_down":  # Any random projection serves, so it takes no key.
+            return array * prng.normal_like(jnp.zeros(2, jnp.uint32), array)
+        return array
 
-    def has_out_scales_of(self, other: "Placement") -> bool:
-        """Return whether the same outputs share each learned scale in both placements."""
-        is_alike = self.tile.out_scale == "column" or self.layout.outputs == other.layout.outputs
-        return is_alike and self.tile.out_scale == other.tile.out_scale
+    def keeps_learned_arrays_of(self, other: "Placement") -> bool:
+        """Return whether each of `LEARNED` that `other` has means the same in this placement."""
+        now, was = self.tile, other.tile
+        is_alike = was.out_scale != "tile" or self.layout.outputs == other.layout.outputs
+        names = (
+            name for name in ("out_scale", "learned_clip", "adapter_rank") if getattr(was, name)
+        )
+        return is_alike and all(getattr(now, name) == getattr(was, name) for name in names)
 
     def has_adc_ranges_of(self, other: "Placement") -> bool:
         """Return whether each calibrated ADC sees signals of the same size in both placements."""
@@ -146,14 +173,16 @@ class Placement:
             tile = placement.tile
             io = [getattr(tile.forward, name) for name in BEFORE_THE_ADC]
             scaling = tile.weight_scaling and tile.weight_scaling.replace(initial=None)
-            return placement.layout, tile.slicing, tile.adc_range, scaling, not tile.input_range, io
+            inputs = not tile.input_range, tile.input_scale
+            return placement.layout, tile.slicing, tile.adc_range, scaling, inputs, io
 
         return facts(self) == facts(other)
 
     def is_parameter(self, name: str) -> bool:
         """Return whether the array `name` is a parameter, which optimizers see."""
         is_learned = bool(self.tile.input_range and self.tile.input_range.learned)
-        return name in ("weight_scale", "out_scale") or (name == "input_range" and is_learned)
+        always = ("weight_scale", "input_scale", *LEARNED)
+        return name in always or (name == "input_range" and is_learned)
 
 
 @jax.tree_util.register_dataclass
@@ -224,6 +253,11 @@ class Crossbar:
         weight_scale: The kernel's value for a device weight of 1, `[input tiles, n_out]`. Where it
             is 0, the scale follows the weights.
         out_scale: A learned factor on the outputs, `[n_out]` or `[groups * output tiles]`.
+        weight_clip: The share of each column's largest weight at which it is clipped, `[n_out]`.
+        adapter_down: The first factor of a digital adapter, `[groups, kernel's rows, rank]`.
+        adapter_up: The second factor, `[groups, rank, n_out / groups]`.
+        input_scale: What each input is divided by, and its row of weights is multiplied by,
+            `[groups, kernel's rows]`. The ranges below are for the divided inputs.
         input_range: The DAC's full scale in the units of the input, `[groups * input tiles]`.
         range_count: The calls on which each input range has warmed up, in that range's shape.
         adc_range: Each forward ADC's bound as a share of the nominal one, `[input tiles, n_out]`.
@@ -239,6 +273,10 @@ class Crossbar:
     placement: Placement = dataclasses.field(metadata={"static": True})
     weight_scale: Array | None = None
     out_scale: Array | None = None
+    weight_clip: Array | None = None
+    adapter_down: Array | None = None
+    adapter_up: Array | None = None
+    input_scale: Array | None = None
     input_range: Array | None = None
     range_count: Array | None = None
     adc_range: Array | None = None
@@ -358,26 +396,61 @@ class Crossbar:
         return slicing.memory_of(self.placement.tile.slicing, memory, self.placement.wide_layout)
 
     @property
+    def as_stored(self) -> "Crossbar":
+        """The crossbar whose `matrix` is the kernel as it is stored, neither scaled nor clipped."""
+        return replace(self, input_scale=None, weight_clip=None)
+
+    @property
+    def row_factors(self) -> Array | None:
+        """`input_scale` for each weight of the kernel, as a matrix."""
+        if self.input_scale is None:
+            return None
+        columns = self.placement.layout.n_out // self.placement.groups
+        return lax.stop_gradient(self.input_scale).T.repeat(columns, 1)
+
+    @property
+    def clip_shares(self) -> Array | None:
+        """`weight_clip` within its limits. The gradient passes, so that it can come back."""
+        stored = self.weight_clip
+        return None if stored is None else straight_through(stored, stored.clip(_LEAST_CLIP, 1))
+
+    @property
     def matrix(self) -> Array:
-        """The kernel as a matrix of at least float32, with an analog bias as its last row."""
+        """What lies on the tiles, in at least float32, with an analog bias as its last row."""
         w = self.placement.kernel_layout.axes.to_matrix(self.kernel)
+        if (factors := self.row_factors) is not None:
+            w = w * factors
         if self.bias is not None:
             w = jnp.concatenate([w, self.bias.reshape(1, -1).astype(w.dtype)])
-        return w.astype(jnp.promote_types(w.dtype, jnp.float32))
+        w = w.astype(jnp.promote_types(w.dtype, jnp.float32))
+        if (shares := self.clip_shares) is None:
+            return w
+        limit = (shares * lax.stop_gradient(jnp.abs(w).max(0)))[None]
+        return jnp.where(jnp.abs(w) > limit, jnp.sign(w) * limit, w)
 
     def with_matrix(self, w: Array) -> "Crossbar":
         """Return the crossbar with the kernel and the bias that a `matrix` holds."""
-        layout, bias = self.placement.kernel_layout, self.bias
-        kernel = layout.from_matrix(w[: layout.n_in]).astype(self.kernel.dtype)
+        layout, bias, factors = self.placement.kernel_layout, self.bias, self.row_factors
+        rows = w[: layout.n_in] if factors is None else w[: layout.n_in] / factors
+        kernel = layout.from_matrix(rows).astype(self.kernel.dtype)
         bias = None if bias is None else w[-1].reshape(bias.shape).astype(bias.dtype)
         return replace(self, kernel=kernel, bias=bias)
 
+    @property
+    def has_learned_arrays(self) -> bool:
+        """Whether the crossbar has any of `LEARNED`, whatever its values."""
+        return any(getattr(self, name) is not None for name in LEARNED)
+
     def folded(self) -> tuple[Array, Array | None]:
-        """Return the kernel and the bias, multiplied by the learned output scales."""
-        factors = self.output_factors
-        assert factors is not None
-        new = self.with_matrix(self.matrix * factors[None])
-        return new.kernel, new.bias
+        """Return the kernel and the bias of the digital twin, with all of `LEARNED` worked in."""
+        source = self if self.weight_clip is not None else self.as_stored
+        w, factors = source.matrix, self.output_factors
+        new = source.with_matrix(w if factors is None else w * factors[None])
+        if self.adapter_down is None or self.adapter_up is None:
+            return new.kernel, new.bias
+        change = jnp.einsum("gir,gro->igo", self.adapter_down, self.adapter_up, precision="highest")
+        change = self.placement.kernel_layout.from_matrix(lax.collapse(change, 1))
+        return (new.kernel + change).astype(new.kernel.dtype), new.bias
 
     @property
     def scale(self) -> Array | None:

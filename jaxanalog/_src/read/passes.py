@@ -310,7 +310,7 @@ def weights_in_read(crossbar: Crossbar) -> tuple[Array, Array | None]:
 def _mask_matrix(crossbar: Crossbar, mask: Array) -> Array:
     """Return a kernel's mask as a matrix, with ones for an analog bias."""
     bias = None if crossbar.bias is None else jnp.ones_like(crossbar.bias)
-    return dataclasses.replace(crossbar, kernel=mask, bias=bias).matrix
+    return dataclasses.replace(crossbar.as_stored, kernel=mask, bias=bias).matrix
 
 
 def _with_weight_noise(seed: Array, crossbar: Crossbar, w: Array) -> Array:

@@ -18,7 +18,15 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxanalog._src.base import fingerprints, prng
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import meshes, name_scopes, replicas
-from jaxanalog._src.read import input_ranges, passes, programmed_layer, tracing_modes, wires
+from jaxanalog._src.base.jax.jaxprs import Marker
+from jaxanalog._src.read import (
+    digital_helpers,
+    input_ranges,
+    passes,
+    programmed_layer,
+    tracing_modes,
+    wires,
+)
 from jaxanalog._src.read.crossbar import Crossbar
 from jaxanalog._src.read.io_config import is_random
 from jaxanalog._src.read.passes import Call, Seeds
@@ -32,6 +40,8 @@ READS, WEIGHTS = "noise", "weight_noise"
 _fingerprint = name_scopes.simulation(fingerprints.of)
 OUTLINE = "analog_outline"
 """The name of what stands for a product while `tracing_modes.outlining` is on."""
+_ON_TILES = Marker("on_tiles")
+"""Marks a kernel that is read by its own layer, so that it is not followed any further."""
 
 
 class Caller(NamedTuple):
@@ -168,9 +178,33 @@ def product(
     """
     if tracing_modes.outlining.value:
         rows = (unfold(x) if unfold else x).astype(working_dtype(x, crossbar.kernel))
-        outline: Array = rows[:, 0, :1].repeat(crossbar.placement.layout.n_out, 1)
-        outline = checkpoint_name(outline, OUTLINE)
-        return outline
+        return outlined(rows[:, 0, :1].repeat(crossbar.placement.layout.n_out, 1))
+    if tracing_modes.following.value:
+        crossbar = replace(crossbar, kernel=_ON_TILES(crossbar.kernel))
+    read = functools.partial(_on_tiles, caller, samples=samples, mask=mask, precision=precision)
+    tile = crossbar.placement.tile
+    if not (tile.input_scale or tile.learned_clip or tile.adapter_rank):
+        return read(x, crossbar, unfold=unfold)
+    return digital_helpers.around(read, unfold(x) if unfold else x, crossbar, mask)
+
+
+def outlined(result: Array) -> Array:
+    """Return an array of a product's shape, named so that it counts as depending on the data."""
+    named: Array = checkpoint_name(result, OUTLINE)
+    return named
+
+
+def _on_tiles(
+    caller: Caller,
+    x: Array,
+    crossbar: Crossbar,
+    *,
+    samples: int,
+    mask: Array | None,
+    precision: lax.PrecisionLike,
+    unfold: Unfold | None = None,
+) -> Array:
+    """Return the part of `product` that the tiles make."""
     observer, tile = crossbar.observer, crossbar.tile_in_call
     is_noisy = draws_weight_noise(caller, crossbar)
     if crossbar.programming is not None:
@@ -303,6 +337,8 @@ def _backward(
         d_mask = crossbar.kernel * row_batches.dense(
             inputs.rows(layout, 0), d, None, layout, call.precision
         )
+    if (factors := digital_helpers.kernel_factors(crossbar)) is not None:
+        mask, d_mask = (factors, None) if mask is None else (mask * factors, d_mask * factors)
     d_kernel = outer(inputs, d, mask, layout, call.precision)
     return None, None, *fold(d_rows), d_kernel, d_bias, d_range, d_mask
 

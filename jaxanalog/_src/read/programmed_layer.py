@@ -53,7 +53,8 @@ def frozen(crossbar: Crossbar) -> Crossbar:
 def _checksum(crossbar: Crossbar) -> Array:
     """Return a checksum of the weights and their scales, which is the same on every back end."""
     total = jnp.zeros(1, jnp.uint32)
-    for a in jax.tree.leaves((crossbar.kernel, crossbar.bias, crossbar.weight_scale)):
+    scales = crossbar.weight_scale, crossbar.input_scale, crossbar.weight_clip
+    for a in jax.tree.leaves((crossbar.kernel, crossbar.bias, scales)):
         bits = lax.bitcast_convert_type(lax.stop_gradient(a).astype(jnp.float32), jnp.uint32)
         mixed = (bits ^ (bits >> 15)) * (2 * prng.counters(a.shape) + 1)
         total = 31 * total + (mixed ^ (mixed >> 13)).sum(dtype=jnp.uint32)

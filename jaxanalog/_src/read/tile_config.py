@@ -36,6 +36,13 @@ class TileConfig(Config):
         analog_bias: Keep a layer's bias on the tiles, as a last row whose input is 1.
         weight_scaling: A digital scale between the kernel and the devices.
         out_scale: Give each "column", or each "tile" of outputs, a learned factor that starts at 1.
+        input_scale: Divide each input by a digital factor, and multiply its row of weights by that
+            factor. `ja.inference.rescale` switches this on, and sets the factors.
+        learned_clip: Clip each column at a learned share of its largest weight, which starts at 1.
+            Its gradient weighs the error of clipping against the analog error, which is in
+            proportion to the column's scale.
+        adapter_rank: Freeze the kernel, and add the digital product `x @ down @ up` of this rank.
+            `up` starts at 0. Source: Li et al., arXiv:2411.17367 (2024), from a summary of it.
         input_range: The range at which the forward inputs clip.
         adc_range: Give each "tile", or each "column" of each tile, a forward ADC bound of its own,
             which `calibrate` sets. The layer's `adc_range` holds their shares of `adc_bound`.
@@ -56,6 +63,9 @@ class TileConfig(Config):
     analog_bias: bool = setting(False, checks.flag)
     weight_scaling: WeightScaling | None = _part(WeightScaling)
     out_scale: Per | None = setting(None, checks.choice, options=PER)
+    input_scale: bool = setting(False, checks.flag)
+    learned_clip: bool = setting(False, checks.flag)
+    adapter_rank: int | None = setting(None, checks.integer, at_least=1, at_most=4096)
     input_range: InputRange | None = _part(InputRange)
     adc_range: Per | None = setting(None, checks.choice, options=PER)
     weight_noise: WeightNoise | None = _part(WeightNoise)
@@ -71,6 +81,9 @@ class TileConfig(Config):
         is_direct = bool(io.adc_bound) and not (io.input_scaling or io.bound_management)
         needs = "a finite forward.adc_bound, without input_scaling or bound_management"
         self._refuse_idle("block_clipped_errors", needs, is_direct)
+        scaling = self.weight_scaling
+        follows_columns = scaling is not None and scaling.per == "column" and not scaling.initial
+        self._refuse_idle("learned_clip", "weight_scaling=ja.WeightScaling()", follows_columns)
         if self.input_range and self.input_range.min_unclipped and not is_direct:
             raise ValueError(f"input_range.min_unclipped needs {needs}; set that, or leave it out")
         if self.weight_noise and self.weight_noise.spare_bias and not self.analog_bias:

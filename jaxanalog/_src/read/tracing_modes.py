@@ -14,6 +14,12 @@ counting = jax.make_user_context(False)
 outlining = jax.make_user_context(False)
 """Whether an analog product is left out, since only the rest of the program is looked at."""
 
+summarising = jax.make_user_context(False)
+"""Whether attention on gain cells is traced as the digital one, with a mark for `ja.summary`."""
+
+following = jax.make_user_context(False)
+"""Whether weights are being followed to their products. A layer then marks its own kernel."""
+
 
 @jax.custom_jvp
 def _one_if_differentiated(a: Array) -> Array:

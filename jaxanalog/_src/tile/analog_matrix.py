@@ -1,7 +1,5 @@
 """A matrix on tiles, for linear algebra outside neural networks."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,11 +10,10 @@ from jaxanalog._src.base.jax.name_scopes import SIMULATION
 from jaxanalog._src.base.quantization import straight_through
 from jaxanalog._src.hardware.memories.memory import Memory
 from jaxanalog._src.read import tracing_modes
-from jaxanalog._src.read.crossbar import OVERRIDES
-from jaxanalog._src.read.io_config import IO
 from jaxanalog._src.read.tile_config import TileConfig, check_tile, is_perturbed, needs_key
+from jaxanalog._src.read.transposed import two_way
 from jaxanalog._src.tile import bare_tile, tile_crossbars
-from jaxanalog._src.tile.tile_state import TileState
+from jaxanalog._src.tile.tile_state import TileState, crossbar_of, with_crossbar
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -168,19 +165,4 @@ def _numbers(name: str, value: ArrayLike) -> Array:
 
 def _with_backward_periphery(state: TileState) -> TileState:
     """Return the tile with an ideal backward periphery replaced by the forward one."""
-    tile, io = state.config, state.config.forward
-    if tile.backward != IO() or io == IO():
-        return state
-    if tile.slicing and tile.slicing.offset_column:
-        raise ValueError("slicing.offset_column serves A @ x alone; use pairs for x @ A")
-    if tile.adc_range or (tile.slicing and tile.slicing.adc_scales):
-        raise ValueError(
-            f"{'adc_range' if tile.adc_range else 'slicing.adc_scales'} sets the ADCs of A @ x"
-            " alone; for x @ A give the tile a backward=ja.IO(...) with a bound of its own"
-        )
-    if (tile.input_range or tile.weight_scaling or tile.out_scale) and not io.input_scaling:
-        io = io.replace(input_scaling="abs_max")
-    values = state._own.get(OVERRIDES, {})
-    mirrored = {k.replace("forward.", "backward."): v for k, v in values.items()}
-    variables = state._own | ({OVERRIDES: values | mirrored} if values else {})
-    return dataclasses.replace(state, config=tile.replace(backward=io), _own=variables)
+    return with_crossbar(state, two_way(crossbar_of(state)))

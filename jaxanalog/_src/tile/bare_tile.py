@@ -10,16 +10,12 @@ from jax.typing import ArrayLike
 from jaxanalog._src.base import checks, prng
 from jaxanalog._src.base.jax import meshes, replicas
 from jaxanalog._src.hardware.devices.device import Device
-from jaxanalog._src.read import cost_events, passes, programmed_layer, wires
+from jaxanalog._src.read import cost_events, passes, transposed
 from jaxanalog._src.read.analog_weight import AnalogWeight
 from jaxanalog._src.read.crossbar import Crossbar, Placement
 from jaxanalog._src.read.product import (
     Caller,
-    call_seeds,
-    draws_weight_noise,
-    prepared,
     product,
-    seeds_for_errors,
     with_ranges,
     working_dtype,
 )
@@ -135,20 +131,8 @@ def backward(key: Array | None, state: TileState, d: ArrayLike, *, training: boo
     Array([3.], dtype=float32)
     """
     d, crossbar = _operand("d", d, state, axis=1), crossbar_of(state)
-    caller, rows = _caller(key, training), meshes.merged(d, d.ndim - 1, 1)
-    is_noisy = draws_weight_noise(caller, crossbar)
-    programmed_layer.check_current(caller.name, crossbar)
-    seeds = call_seeds(caller, crossbar, rows, is_noisy)
-    call, crossbar, rows = prepared(crossbar, rows, is_noisy, _samples(d))
-    rows = rows if crossbar.output_factors is None else rows * crossbar.output_factors[None]
-
-    def read(seeds: passes.Seeds, crossbar: Crossbar, d: Array) -> Array:
-        seeds = seeds_for_errors(seeds, crossbar, d)
-        errors: Array = passes.backward(call, seeds, crossbar, None, d, None)
-        return errors
-
-    z = meshes.automatic(read, seeds, crossbar, rows)
-    wires.check_solved(crossbar.tile_in_call.wires, False, z, rows, crossbar.kernel)
+    rows = meshes.merged(d, d.ndim - 1, 1)
+    z = transposed.backward(_caller(key, training), rows, crossbar, _samples(d))
     return meshes.unmerged(z[:, 0], d, d.ndim - 1)
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,8 @@ from jaxanalog._src.traces.guard import plain
 from jaxanalog._src.write.cells.cell import Cell
 from jaxanalog._src.write.device_state import AlgorithmState, DeviceState
 from jaxanalog._src.write.optim.algorithms.sgd import Sgd
+
+State = TypeVar("State", bound="TileState")
 
 _PUBLIC = ("weight_scale", "input_range", "out_scale")
 """The crossbar's variables that are public fields of `TileState`."""
@@ -74,6 +77,11 @@ class TileState:
         weights: Array = plain(self.kernel.value)
         return weights
 
+    @property
+    def placement(self) -> Placement:
+        """How the weights lie on the tiles."""
+        return Placement(self.config, self.weights.shape[-2:], memory=self.memory)
+
     def with_weights(self, weights: ArrayLike) -> "TileState":
         """Return the same devices holding other weights, as far as their bounds allow.
 
@@ -105,14 +113,14 @@ def _adopt(rule: Sgd, devices: DeviceState, w: Array) -> tuple[Array, AlgorithmS
 
 def crossbar_of(state: TileState) -> Crossbar:
     """Return a bare tile as a crossbar, which is how reads and programming take it."""
-    placement = Placement(state.config, state.weights.shape[-2:], memory=state.memory)
+    placement = state.placement
     named = {name: getattr(state, name) for name in _PUBLIC}
     crossbar = Crossbar(state.weights, None, placement).with_variables(state._own | named)
     crossbar.check("make the state with ja.tile.init, and change it with ja.inference.configure")
     return crossbar
 
 
-def with_crossbar(state: TileState, crossbar: Crossbar) -> TileState:
+def with_crossbar(state: State, crossbar: Crossbar) -> State:
     """Return the tile with the kernel, config and variables of a crossbar. Its devices stay."""
     placement = crossbar.placement
     return dataclasses.replace(

@@ -31,6 +31,8 @@ _PRICES = {
     "digital_operations": ["operation_energy"],
     "multiply_adds": ["multiply_add_energy", "multiply_add_time"],
     "pulses": ["pulse_energy"],
+    "cell_writes": ["write_energy"],
+    "serial_writes": ["write_time"],
     "serial_reads": ["read_time"],
     "serial_conversions": ["adc_time"],
     "serial_trains": ["train_time"],
@@ -149,8 +151,10 @@ class Table(Config):
         energy = reads * read_energy + cell_reads * cell_energy + input_conversions * dac_energy
             + output_conversions * adc_energy + digital_operations * operation_energy
             + multiply_adds * multiply_add_energy + pulses * pulse_energy
+            + cell_writes * write_energy
         latency = serial_reads * read_time + serial_conversions * adc_time
             + multiply_adds * multiply_add_time + serial_trains * train_time
+            + serial_writes * write_time
         area = tiles * tile_area + cells * cell_area + dacs * dac_area + adcs * adc_area
 
     It has no leakage, data movement or pipelining, and a tile has only the lines that it uses. An
@@ -177,6 +181,8 @@ class Table(Config):
         multiply_add_time: The time for one multiply-add in a digital product.
         pulse_energy: The energy of one pulse on one device.
         train_time: The length of the pulse trains that write one row, or one transferred line.
+        write_energy: The energy of writing one gain cell.
+        write_time: The time for writing one token's key, or its value, into gain cells.
     """
 
     source: str = required(checks.instance, kind=str, example="text that says where it is from")
@@ -197,6 +203,8 @@ class Table(Config):
     multiply_add_time: str | None = setting(None, _check_quantity)
     pulse_energy: str | None = setting(None, _check_quantity)
     train_time: str | None = setting(None, _check_quantity)
+    write_energy: str | None = setting(None, _check_quantity)
+    write_time: str | None = setting(None, _check_quantity)
 
     def estimate(self, counts: Counts) -> Estimate:
         """Return the energy, latency and area of the counts that `ja.costs.counted` gave."""

@@ -162,6 +162,12 @@ def _collected(sums: dict[Report, Array], crossbars: Crossbars) -> Counts:
         {}, hashable_sizes({path: layer_hardware.sizes(c, ()) for path, c in crossbars.items()})
     )
     for report, values in sums.items():
+        events = dict(zip(report.names, values[0], strict=True))
+        if report.sizes:
+            total += Counts(
+                {report.path: events}, hashable_sizes({report.path: dict(report.sizes)})
+            )
+            continue
         # An optimizer's paths can start with the collection, and a lone tile's with its container.
         paths = (report.path, report.path.partition("/")[2], *[""] * bool(report.arrays))
         path = next((path for path in paths if path in crossbars), None)
@@ -172,5 +178,5 @@ def _collected(sums: dict[Report, Array], crossbars: Crossbars) -> Counts:
                 " there, or a list of its tiles or matrices, and do not close over it"
             )
         sizes = hashable_sizes({path: layer_hardware.sizes(crossbars[path], report.arrays)})
-        total += Counts({path: dict(zip(report.names, values[0], strict=True))}, sizes)
+        total += Counts({path: events}, sizes)
     return total

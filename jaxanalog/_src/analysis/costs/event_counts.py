@@ -20,9 +20,12 @@ Sizes = tuple[tuple[str, tuple[tuple[str, int], ...]], ...]
 
 _PRINTED = (
     *("tiles", "cells", "reads", "repeated_reads", "input_conversions", "output_conversions"),
-    *("digital_operations", "multiply_adds", "pulses", "transfers"),
+    *("digital_operations", "multiply_adds", "pulses", "transfers", "cell_writes"),
 )
-_UNPRINTED = ("cell_reads", "serial_reads", "serial_conversions", "serial_trains", "dacs", "adcs")
+_UNPRINTED = (
+    *("cell_reads", "dacs", "adcs"),
+    *("serial_reads", "serial_conversions", "serial_trains", "serial_writes"),
+)
 
 
 def hashable_sizes(sizes: Mapping[str, Mapping[str, int]]) -> Sizes:
@@ -57,7 +60,9 @@ class Counts:
     | multiply_adds | Multiply-adds of digital products. The row "(digital)" has those of no tile |
     | pulses | The pulses that reach a device |
     | transfers | The lines of tiles that an algorithm moves from one array to the next |
-    | serial_reads, serial_conversions, serial_trains | Steps in turn, with all tiles at once |
+    | cell_writes | The gain cells that attention writes |
+    | serial_reads, serial_conversions | Steps in turn, with all tiles at once |
+    | serial_trains, serial_writes | The same for pulse trains, and for tokens that are written |
 
     >>> counts = Counts({"fc": {"reads": 6.0}}, hashable_sizes({"fc": {"tiles": 2}}))
     >>> (counts + counts) / 4

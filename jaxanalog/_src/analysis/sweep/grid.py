@@ -148,7 +148,7 @@ def _refuse_training_fields(tile: TileConfig, names: Iterable[str], is_programme
     has_weight_noise = is_perturbed(tile, training=False) and not is_programmed
     for name in names:
         if (
-            name == "out_scale"
+            name in ("out_scale", "input_scale", "learned_clip", "adapter_rank")
             or (name.startswith("input_range") and name not in _RANGE_FIELDS_IN_EVALUATION)
             or (name.startswith("weight_noise.") and not has_weight_noise)
         ):

@@ -50,7 +50,10 @@ class Interpreter(abc.ABC, Generic[V]):
     def run(self, program: Program, inputs: Sequence[V]) -> list[V]:
         """Return the values of a program's results."""
         values = self.first_values(program, inputs)
-        self.advance(values, program.eqns)
+        for eqn, spent in zip(program.eqns, program.last_uses(), strict=True):
+            self.advance(values, [eqn])
+            for var in spent:  # Without jit, a model's activations would all stay in memory.
+                del values[var]
         return self.read(values, program.outvars)
 
     def first_values(self, program: Program, inputs: Sequence[V]) -> dict[Var, V]:

@@ -38,6 +38,14 @@ class Program(NamedTuple):
         invars = [*jaxpr.constvars[len(constants) :], *jaxpr.invars]
         return cls(constants, invars, jaxpr.eqns, jaxpr.outvars)
 
+    def last_uses(self) -> list[set[Var]]:
+        """Return, for each equation, the operands that nothing after it needs."""
+        needed, spent = {a for a in self.outvars if isinstance(a, Var)}, []
+        for eqn in reversed(self.eqns):
+            spent.append({a for a in eqn.invars if isinstance(a, Var)} - needed)
+            needed |= spent[-1]
+        return spent[::-1]
+
 
 def without_dead_code(closed: core.ClosedJaxpr) -> Program:
     """Return a jaxpr's program without the equations that none of its results needs."""

@@ -20,6 +20,7 @@ from jaxanalog._src.frontends.front_end import (
     FrontEnd,
     Inventory,
     Keywords,
+    LayeredNetwork,
     Network,
     TracedCall,
 )
@@ -95,7 +96,7 @@ class LinenFrontEnd(FrontEnd):
 
 
 @dataclasses.dataclass(frozen=True)
-class LinenNetwork(Network):
+class LinenNetwork(LayeredNetwork):
     """A Linen module with its variables.
 
     Attributes:

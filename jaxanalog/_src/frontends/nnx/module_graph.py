@@ -18,7 +18,7 @@ from jaxanalog._src.model.array_placement import beside
 from jaxanalog._src.model.conversion.tile_rules import joined, outer_paths
 from jaxanalog._src.model.programming import Crossbars
 from jaxanalog._src.model.reconfiguration import layer_key
-from jaxanalog._src.read.crossbar import TILE_ARRAYS, Placement
+from jaxanalog._src.read.crossbar import LEARNED, TILE_ARRAYS, Placement
 from jaxanalog._src.read.product import READS
 
 M = TypeVar("M")
@@ -59,6 +59,11 @@ def placed_weights(layer: AnalogLayer) -> tuple[Placement, list[str]]:
     memory = layer._programmed.memory if layer._programmed else None
     placement = dataclasses.replace(layer._placement(), memory=memory)
     return placement, [layer._KERNEL, "bias"][: 1 + placement.has_bias]
+
+
+def learned_ids(module: nnx.Module) -> tuple[int, ...]:
+    """Return what is equal for two layers if they share all that would move into their kernel."""
+    return tuple(id(vars(module).get(name)) for name in LEARNED)
 
 
 def enclosing(path: str, modules: Modules) -> list[str]:

@@ -28,7 +28,7 @@ from jaxanalog._src.model.conversion import kernel_placement
 from jaxanalog._src.model.conversion.subclasses import OWN_PRODUCT, REWRITTEN, UNKNOWN, calls_parent
 from jaxanalog._src.model.conversion.tile_rules import Candidate, Rules, choose, joined
 from jaxanalog._src.model.programming import named
-from jaxanalog._src.read.crossbar import Crossbar, Placement
+from jaxanalog._src.read.crossbar import LEARNED, Crossbar, Placement
 from jaxanalog._src.read.tile_config import TileConfig
 
 M = TypeVar("M")
@@ -39,7 +39,7 @@ _LOOKUP = (
 )
 _WEIGHT_NORMS = (nnx.WeightNorm, nnx.SpectralNorm)
 _MODE_FLAGS = ("deterministic", "use_running_average")
-_KERNEL_SCALES = ("weight_scale", "out_scale")
+_KERNEL_SCALES = ("weight_scale", *LEARNED)
 """The variables that belong to a kernel, so that layers which share it share them too."""
 
 
@@ -224,9 +224,9 @@ def _refuse_untied(model: PyTree, scaled: list[str]) -> None:
     modules = module_graph.modules_of(model)
     for places in nnx.find_duplicates(model, only=nnx.Param) if scaled else ():
         owners = [joined(place[:-1]) for place in places]
-        scales = {id(vars(modules[owner]).get("out_scale")) for owner in owners if owner in modules}
+        scales = {module_graph.learned_ids(modules[owner]) for owner in owners if owner in modules}
         if len(scales) > 1 and (touched := set(owners) & set(scaled)):
             raise ValueError(
-                f"out_scale of {named(min(touched))} would move into a weight that another layer"
-                " shares; give it a weight of its own, or train without out_scale"
+                f"out_scale of {named(min(touched))}, or its clip or adapter, would move into a"
+                " weight that another layer shares; give it a weight of its own, or train without"
             )

@@ -19,6 +19,7 @@ from jaxanalog._src.frontends.front_end import (
     FrontEnd,
     Inventory,
     Keywords,
+    LayeredNetwork,
     Network,
     TracedCall,
 )
@@ -64,8 +65,8 @@ class NNXFrontEnd(FrontEnd):
 
     def with_crossbars(self, model: M, changed: Crossbars) -> M:
         for path, layer in module_graph.analog_layers(model).items():
-            is_scaled = path in changed and layer.tile.out_scale
-            if is_scaled and not changed[path].placement.has_out_scales_of(layer._placement()):
+            placement = changed[path].placement if path in changed else layer._placement()
+            if not placement.keeps_learned_arrays_of(layer._placement()):
                 _refuse_shared(model, path)
         return module_graph.copied(self.with_crossbars_uncopied(model, changed))
 
@@ -155,7 +156,7 @@ def _refuse_shared(model: PyTree, path: str) -> None:
             )
 
 
-class NNXNetwork(Network):
+class NNXNetwork(LayeredNetwork):
     """An NNX model, which is its own code."""
 
     def __init__(self, model: PyTree) -> None:

@@ -228,8 +228,10 @@ class AnalogEmbed(AnalogLayer, nnx.Embed):
         return Geometry.einsum(_ATTEND, (self.num_embeddings, self.features), False)
 
     def __call__(self, inputs: Array, *args: OutSharding, **kwargs: OutSharding) -> Array:
-        """Look up embeddings, times their output scales, so that they stay tied to the head."""
+        """Look up embeddings, with what the head has learned, so that they stay tied to it."""
         rows = super().__call__(inputs, *args, **kwargs)
+        if self.tile.learned_clip or self.tile.adapter_rank:
+            return jnp.take(self._crossbar().folded()[0], inputs, 0).astype(rows.dtype)
         scale = self._crossbar().output_factors if "out_scale" in vars(self) else None
         return rows if scale is None else (rows * scale[inputs][..., None]).astype(rows.dtype)
 

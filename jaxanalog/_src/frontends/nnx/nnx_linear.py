@@ -263,7 +263,7 @@ class AnalogLayer(nnx.Module):
     def _set_variable(self, name: str, value: PyTree) -> None:
         """Create, change or, for None, remove a variable of `TILE_ARRAYS` or `ATTACHMENTS`."""
         kind: type = nnx.Param if self._placement().is_parameter(name) else TileVariable
-        kind = WeightScale if name == "weight_scale" else kind
+        kind = WeightScale if name in ("weight_scale", "input_scale") else kind
         if value is not None and type(getattr(self, name, None)) is kind:
             getattr(self, name).set_value(value)
         elif value is not None:

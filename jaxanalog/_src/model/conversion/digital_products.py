@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 
 import jax
+from jax import lax
 from jax.extend.core import JaxprEqn
 
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax.interpreter import Dependence, Sources
+from jaxanalog._src.base.jax.jaxprs import Cond
 from jaxanalog._src.model.conversion.operation_counts import is_array, program_of
 from jaxanalog._src.read import tracing_modes
 from jaxanalog._src.read.product import OUTLINE
@@ -44,13 +46,17 @@ class _ProductFinder(Dependence):
                 "ragged_dot_general": self._product,
                 "gather": self._lookup,
                 "dynamic_slice": self._lookup,
+                "select_n": lambda eqn, operands: [_chosen(operands[0], operands[1:])],
             }
         )
         self.found: set[str] = set()
 
     def _product(self, eqn: JaxprEqn, operands: list[Sources]) -> None:
         left, right = operands[:2]
-        if _has_data(left) != _has_data(right):
+        is_scaling = (
+            eqn.primitive is lax.dot_general_p and not eqn.params["dimension_numbers"][0][0]
+        )
+        if _has_data(left) != _has_data(right) and not is_scaling:
             self.found |= right if _has_data(left) else left
 
     def _lookup(self, eqn: JaxprEqn, operands: list[Sources]) -> list[Sources] | None:
@@ -59,10 +65,21 @@ class _ProductFinder(Dependence):
         takes_matrices = len(sizes) > 2 and sum(size > 1 for size in sizes) > 1
         return [operands[0] or Sources().union(*operands)] if takes_matrices else None
 
+    def cond(self, cond: Cond, operands: list[Sources]) -> Sequence[Sources]:
+        branches = [self.run(branch, operands[1:]) for branch in cond.branches]
+        return [_chosen(operands[0], options) for options in zip(*branches, strict=True)]
+
     def default(self, eqn: JaxprEqn, operands: list[Sources]) -> Sequence[Sources]:
         if any(map(_has_data, operands)) or eqn.params.get("name") == OUTLINE:
             return [_DATA] * len(eqn.outvars)
         return super().default(eqn, operands)
+
+
+def _chosen(choice: Sources, options: Sequence[Sources]) -> Sources:
+    """Return the sources of one of some options. A choice among weights is still a weight."""
+    every = Sources().union(*options)
+    is_weight = all(options) and not _has_data(every)
+    return every if is_weight else _DATA if _has_data(every | choice) else every | choice
 
 
 def _has_data(sources: Sources) -> bool:

@@ -6,7 +6,7 @@ from jaxanalog._src.base import checks
 from jaxanalog._src.model.array_placement import like
 from jaxanalog._src.model.programming import named
 from jaxanalog._src.model.reconfiguration import completed, ranges_for
-from jaxanalog._src.read.crossbar import Crossbar
+from jaxanalog._src.read.crossbar import LEARNED, Crossbar
 from jaxanalog._src.read.geometry import Geometry
 from jaxanalog._src.read.tile_config import TileConfig
 
@@ -53,14 +53,18 @@ def restarted(path: str, crossbar: Crossbar, *more: str) -> Crossbar:
 
     `more` names other variables of the crossbar that start again too.
     """
-    removed = dict.fromkeys(("weight_scale", "out_scale", *more))
+    removed = dict.fromkeys(("weight_scale", *LEARNED, *more))
     return completed(path, crossbar.unprogrammed.with_variables(removed), None)
 
 
 def has_learned_scales(crossbar: Crossbar) -> bool:
-    """Return whether any output scale may differ from 1."""
-    scales = crossbar.out_scale
-    return scales is not None and (checks.is_traced(scales) or bool((scales != 1).any()))
+    """Return whether any output scale, clip or adapter may have left its initial value."""
+    arrays = (crossbar.out_scale, 1), (crossbar.weight_clip, 1), (crossbar.adapter_up, 0)
+    return any(
+        a is not None
+        and (checks.is_traced(a) or checks.is_traced(new := (a != start).any()) or new)
+        for a, start in arrays
+    )
 
 
 def digital(crossbar: Crossbar) -> tuple[Array, Array | None]:

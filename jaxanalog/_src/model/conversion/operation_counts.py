@@ -15,6 +15,7 @@ from jaxanalog._src.base.jax import taps
 from jaxanalog._src.base.jax.interpreter import Interpreter
 from jaxanalog._src.base.jax.jaxprs import Cond, Nested, Program, Scan, type_of
 from jaxanalog._src.base.jax.name_scopes import SIMULATION
+from jaxanalog._src.read.attention import Arrays
 
 
 class Site(NamedTuple):
@@ -32,10 +33,17 @@ class Site(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """The multiply-adds of all products and convolutions, and the sites that `mark` recorded."""
+    """What a traced call does.
+
+    Attributes:
+        operations: The multiply-adds of all products and convolutions.
+        sites: The calls that `mark` recorded.
+        arrays: The gain cells of each attention, once for each time that it runs.
+    """
 
     operations: int
     sites: list[Site]
+    arrays: list[Arrays]
 
 
 def mark(path: str, rows: int, x: Array, anchor: Array) -> Array:
@@ -83,16 +91,18 @@ class _Counter(Interpreter[None]):
         self._skipped_scope = skipped_scope
         self.operations = 0
         self.sites: list[Site] = []
+        self.arrays: list[Arrays] = []
 
     def counted(self, program: Program) -> Counts:
         """Return the counts of one run of a program, without adding them to this counter's."""
         counter = _Counter(self._skipped_scope)
         counter.run(program, [None] * len(program.invars))
-        return Counts(counter.operations, counter.sites)
+        return Counts(counter.operations, counter.sites, counter.arrays)
 
     def _add(self, counts: Counts, times: int = 1) -> None:
         self.operations += times * counts.operations
         self.sites += [site._replace(times=times * site.times) for site in counts.sites]
+        self.arrays += counts.arrays * times
 
     def _product(self, eqn: JaxprEqn, operands: list[None]) -> None:
         shape, summed = type_of(eqn.invars[0]).shape, eqn.params["dimension_numbers"][0][0]
@@ -106,6 +116,8 @@ class _Counter(Interpreter[None]):
     def _site(self, eqn: JaxprEqn, operands: list[None]) -> None:
         if isinstance(site := eqn.params["name"], Site):
             self.sites.append(site._replace(times=type_of(eqn.outvars[0]).size))
+        elif isinstance(site, Arrays):
+            self.arrays.append(site)
 
     def equation(self, eqn: JaxprEqn, operands: list[None]) -> Sequence[None]:
         if self._skipped_scope and self._skipped_scope in str(eqn.source_info.name_stack):

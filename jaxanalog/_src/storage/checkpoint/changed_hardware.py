@@ -16,6 +16,7 @@ from jaxanalog._src.model import reconfiguration
 from jaxanalog._src.model.conversion import kernel_placement
 from jaxanalog._src.read.crossbar import (
     ATTACHMENTS,
+    LEARNED,
     OVERRIDES,
     PROGRAMMING,
     TILE_ARRAYS,
@@ -201,8 +202,10 @@ class ChangedLayers:
         # An override of the wires went into the programming.
         has_other_wires = now.tile.wires and any("wires." in path for path in overrides)
         keeps = {
-            "weight_scale": has_same_layout and was.tile.weight_scaling == now.tile.weight_scaling,
-            "out_scale": has_same_scales,
+            "weight_scale": has_same_layout
+            and (was.tile.weight_scaling, was.tile.input_scale)
+            == (now.tile.weight_scaling, now.tile.input_scale),
+            **dict.fromkeys(LEARNED, has_same_scales),
             "adc_range": was_analog and was.has_adc_ranges_of(now),
             "periphery": True,
             PROGRAMMING: was_analog
@@ -228,7 +231,7 @@ class ChangedLayers:
 def _has_same_scales(saved: Crossbar, here: Crossbar) -> bool:
     """Return whether a saved layer's output scales apply as they are to the model's layer."""
     was, now = saved.placement, here.placement
-    return was.has_bias == now.has_bias and now.has_out_scales_of(was)
+    return was.has_bias == now.has_bias and now.keeps_learned_arrays_of(was)
 
 
 def _on_saved_tiles(saved: Crossbar, here: Crossbar) -> Crossbar:

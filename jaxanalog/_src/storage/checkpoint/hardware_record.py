@@ -108,22 +108,23 @@ def _nnx_layers(
     """Yield an NNX model's analog layers. A shared weight has the one name that it is saved by."""
     from flax import nnx  # Flax is imported only for its own models.
 
-    from jaxanalog._src.frontends.nnx.module_graph import analog_layers, placed_weights
+    from jaxanalog._src.frontends.nnx.module_graph import analog_layers, learned_ids, placed_weights
 
     found = analog_layers(model)
     shared = [
         [joined((part, *place)) for place in places]
         for places in nnx.find_duplicates(model, only=nnx.Param)
     ]
-    scales = {
-        joined((part, path)).rstrip("/"): vars(layer).get("out_scale")
-        for path, layer in found.items()
-    }
+    scales = {joined((part, path)).rstrip("/"): learned_ids(layer) for path, layer in found.items()}
     for name, layer in zip(scales, found.values(), strict=True):
         placement, attributes = placed_weights(layer)
         names = [f"{name}/{attribute}" for attribute in attributes]
         aliases = [next((group for group in shared if one in group), [one]) for one in names]
-        scale_ids = {id(scales.get(one.rpartition("/")[0])) for group in aliases for one in group}
+        scale_ids = {
+            scales.get(one.rpartition("/")[0], learned_ids(nnx.Module()))
+            for group in aliases
+            for one in group
+        }
         weights = [next((one for one in group if one in leaves), group[0]) for group in aliases]
         yield name, Layer(placement, weights, is_tied=len(scale_ids) > 1)
 

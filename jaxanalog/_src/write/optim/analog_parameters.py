@@ -27,6 +27,9 @@ from jaxanalog._src.traces.paths import (
 from jaxanalog._src.traces.trace import Trace, is_trace
 from jaxanalog._src.write.optim.algorithms.rule import check_dtype
 
+UNNAMED = "_own"
+"""The field in which a bare tile keeps those of its arrays that have no field of their own."""
+
 
 @dataclasses.dataclass(frozen=True)
 class PlacedKernel:
@@ -43,7 +46,8 @@ class PlacedKernel:
         """Return the kernel with its analog bias and weight scale, from parameters by path."""
 
         def array(name: str) -> Array:
-            found: Array | None = content(by_path.get(self.sibling(name)))
+            paths = self.sibling(name), self.sibling(f"{UNNAMED}/{name}")
+            found: Array | None = content(by_path.get(paths[0], by_path.get(paths[1])))
             if found is None:
                 raise ValueError(
                     f"params lacks {self.sibling(name)}, which goes with {self.path}; give both to"
@@ -53,7 +57,11 @@ class PlacedKernel:
 
         scale = array("weight_scale") if self.placement.tile.weight_scaling else None
         bias = array("bias") if self.placement.has_bias else None
-        return Crossbar(content(by_path[self.path]), bias, self.placement, weight_scale=scale)
+        crossbar = Crossbar(content(by_path[self.path]), bias, self.placement, weight_scale=scale)
+        has_input_scale = self.placement.tile.input_scale
+        return crossbar.with_variables(
+            {"input_scale": array("input_scale")} if has_input_scale else {}
+        )
 
 
 def placement_of(parameter: PyTree) -> Placement | None:
@@ -96,6 +104,12 @@ def check_pulsed(name: str, tile: TileConfig) -> None:
             f"{name} has slicing, but pulses write one cell a weight and carry no digit; train"
             " hardware-aware, or without slicing and configure it afterwards"
         )
+    for field in ("input_scale", "learned_clip", "adapter_rank"):
+        if getattr(tile, field):
+            raise ValueError(
+                f"{name} has {field}, which prepares weights for inference, and which pulses cannot"
+                " follow; train hardware-aware, or set it after training in memory"
+            )
 
 
 class Scales:

@@ -13,6 +13,8 @@ from jaxanalog._src.traces.guard import refuse_changes
 from jaxanalog._src.traces.paths import content, is_analog, map_parameters
 from jaxanalog._src.traces.trace import is_trace
 
+_SCALES = ("weight_scale", "input_scale")
+
 
 def labels(tree: PyTree, label: Callable[[str], str] | None = None) -> PyTree:
     """Return one label for each parameter, for `optax.partition`, without entering traces.
@@ -33,7 +35,7 @@ def labels(tree: PyTree, label: Callable[[str], str] | None = None) -> PyTree:
         if label is not None:
             return label(path)
         is_marked = is_analog(parameter) or is_trace(content(parameter))
-        return "analog" if is_marked or path.split("/")[-1] == "weight_scale" else "digital"
+        return "analog" if is_marked or path.split("/")[-1] in _SCALES else "digital"
 
     return map_parameters(name, tree)
 

@@ -9,9 +9,11 @@ import optax
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax.interpreter import Dependence, Sources
 from jaxanalog._src.base.jax.jaxprs import Program
+from jaxanalog._src.read.crossbar import ADAPTER, TILE_ARRAYS
 from jaxanalog._src.traces.paths import map_parameters, parameters
+from jaxanalog._src.write.optim.analog_parameters import UNNAMED
 
-_SPARED = ("weight_scale", "out_scale", "input_range")
+_SPARED = frozenset(TILE_ARRAYS) - frozenset(ADAPTER)
 
 
 class Sparing:
@@ -38,7 +40,7 @@ class Sparing:
 
         def is_spared(path: str) -> bool:
             layer, _, name = path.rpartition("/")
-            return name in _SPARED and layer in layers
+            return name in _SPARED and f"/{layer}".removesuffix(f"/{UNNAMED}")[1:] in layers
 
         def shown(path: str, parameter: PyTree) -> PyTree:
             return jax.tree.map(jnp.zeros_like, parameter) if is_spared(path) else parameter

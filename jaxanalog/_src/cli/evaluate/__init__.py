@@ -1,0 +1,1 @@
+"""`jaxanalog evaluate`: a Hugging Face model on simulated chips, without code."""
