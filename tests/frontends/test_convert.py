@@ -155,7 +155,7 @@ def test_a_subclass_keeps_its_behaviour():
     assert_close(abs(ja.nnx.convert(digital, clipping)(X)).max(), 0.01)
 
 
-def test_a_subclass_may_reach_its_parent_in_any_way():
+def test_a_subclass_may_make_its_product_in_any_way():
     class Helped(nnx.Linear):
         def __call__(self, x):
             return self._product(x)
@@ -175,8 +175,8 @@ def test_a_subclass_may_reach_its_parent_in_any_way():
             return x @ self.kernel[...]
 
     model = [kind(4, 4, rngs=nnx.Rngs(0)) for kind in (Helped, Nested, Initialised)]
-    with pytest.warns(ja.DigitalLayerWarning, match=r"2 \(Initialised\).*makes its own product"):
-        assert list(tiles_of(ja.nnx.convert(model, IDEAL))) == ["0", "1"]
+    doubled = ja.nnx.convert(model, ja.TileConfig(forward=ja.IO(out_gain=2)))
+    assert_close([layer(X) for layer in doubled], [2 * layer(X) for layer in model])
 
 
 def test_a_subclass_that_computes_with_its_kernel_in_any_other_way_is_refused():
@@ -222,10 +222,9 @@ def test_what_stays_digital_is_named_unless_it_is_excluded():
         norms=nnx.vmap(lambda _: nnx.LayerNorm(4, rngs=nnx.Rngs(0)))(jnp.ones(2)),
     )
     with pytest.warns(ja.DigitalLayerWarning) as caught:
-        assert list(tiles_of(ja.nnx.convert(model, IDEAL))) == ["lora"]
+        assert list(tiles_of(ja.nnx.convert(model, IDEAL))) == ["bare", "lora"]
     names = [str(warning.message).split()[0] for warning in caught]
     assert sorted(names) == [
-        "bare",
         "embed",
         "lora/lora/lora_a",
         "lora/lora/lora_b",

@@ -110,17 +110,15 @@ class Odd(nn.Module):
 
 def test_what_stays_digital_is_named_with_its_remedy():
     variables = Odd().init(KEY, X, True)
-    example, rules = jax.ShapeDtypeStruct(X.shape, X.dtype), {}
-    for name, remedy in [("bare", "its own product"), ("embed", "AnalogDense")]:
-        with pytest.warns(ja.DigitalLayerWarning), refused(f"product with {name}/.*{remedy}"):
-            ja.linen.convert(Odd(), IDEAL, variables, example, rules=rules)
-        rules[name] = None
     with pytest.warns(ja.DigitalLayerWarning) as caught:
-        ja.linen.convert(Odd(), IDEAL, variables, example, rules=rules)
+        _, analog = ja.linen.convert(
+            Odd(), IDEAL, variables, jax.ShapeDtypeStruct(X.shape, X.dtype)
+        )
+    assert sorted(ja.models.layers(analog)) == ["bare", "dense", "embed"]
     found = {str(w.message).split()[0]: str(w.message) for w in caught}
     assert sorted(found) == ["offsets", "spare"]
     assert "does not reach it" in found["spare"]
-    ja.linen.convert(Odd(), IDEAL, variables, X, rules=rules | dict.fromkeys(found))
+    ja.linen.convert(Odd(), IDEAL, variables, X, rules=dict.fromkeys(found))
 
 
 def test_bad_input():

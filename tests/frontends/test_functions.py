@@ -269,7 +269,7 @@ def model():
 
 
 def error(apply, params, key):
-    exact = language_model(PARAMS, jnp.asarray(TOKENS))
+    exact = language_model(PARAMS, TOKENS)
     return jnp.linalg.norm(apply(params, key, TOKENS) - exact) / jnp.linalg.norm(exact)
 
 
@@ -277,7 +277,15 @@ def test_it_is_calibrated_programmed_and_swept(model):
     apply, params = model
     assert_close(params["block.weight"].input_range, abs(PARAMS["embed"]).max()[None])
     chip = ja.inference.program(params, ja.presets.pcm_memory, key=KEY)
-    assert 0.01 < error(apply, ja.inference.drift(chip, seconds=3600, key=KEY), KEY) < 0.3
+    aged = ja.inference.drift(chip, seconds=3600, key=KEY)
+    aged = ja.inference.configure(aged, {"forward": ja.IO(), "block_clipped_errors": False})
+    aged = ja.inference.configure(aged, {"input_range.initial": 9.0})
+    w = {path: kernel for path, (kernel, _) in ja.models.get_weights(aged, programmed=True).items()}
+    hidden = jnp.tanh(
+        PARAMS["embed"][TOKENS] @ w["block.weight"].T + PARAMS["block.bias"][None, None]
+    )
+    assert_close(apply(aged, None, TOKENS), hidden @ w["embed"].T, 1e-4)
+    assert abs(w["embed"] - PARAMS["embed"]).max() > 0.05
     with refused("is programmed, and is in training mode"):
         apply(chip, KEY, TOKENS, training=True)
     table = ja.sweep(

@@ -85,7 +85,9 @@ def in_place(x):
 def indexed(x):
     order = x.argsort(-1, descending=True)
     picked = x.gather(2, order[:, :2, :3].clamp(max=4)), x[:, [2, 0], :, order[0, 0, 0, :2]]
-    put = x.scatter(3, order[..., :2], x * 2) + x.scatter_add(3, order[..., :1], x)
+    put = x.scatter(3, order[..., :2], x[..., :2] * 2) + x.scatter_add(
+        3, order[..., :1], x[..., :1]
+    )
     return *picked, put, x.topk(2, 2).values, x.max(1).indices, order // 2, order % 3, x.tril()
 
 
@@ -105,7 +107,7 @@ MODULES = {
         lambda linear, x: [
             linear(x),
             functional.max_pool2d(x, 3, 2, 1, ceil_mode=True),
-            functional.max_pool2d(x, 2, dilation=2),
+            functional.max_pool2d(x.detach(), 2, dilation=2),
             functional.avg_pool2d(x, 3, 2, 1, ceil_mode=True),
             functional.avg_pool2d(x, 3, 3, 1, ceil_mode=True, count_include_pad=False),
             functional.adaptive_avg_pool2d(x, (3, 4)),

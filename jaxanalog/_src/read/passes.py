@@ -25,7 +25,7 @@ from jaxanalog._src.read import (
     wires,
 )
 from jaxanalog._src.read.crossbar import Crossbar
-from jaxanalog._src.read.io_config import IO, full_input
+from jaxanalog._src.read.io_config import IO, full_input, is_random, rereads
 from jaxanalog._src.read.periphery import (
     BACKWARD,
     FORWARD,
@@ -43,6 +43,8 @@ from jaxanalog._src.read.weight_noise import perturbed
 
 _IDEAL = CustomMemory()
 """The devices whose wires an unprogrammed layer sees."""
+_MANY = 2**14
+"""From so many outputs on, a read's speed matters more than the size of its program."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,11 +97,17 @@ def _on_tiles(a: Array, split: Split) -> Array:
     return split.apply(a, 2).transpose(1, 2, 0, 3)[:, :, None]
 
 
-def _summed(y: Array, split: Split) -> Array:
+def _summed(y: Array, split: Split, io: IO) -> Array:
     """Add up the source tiles' outputs, into `[rows, groups, lines]`."""
     # On a CPU, XLA hands a reduction and its neighbours to a library that is slow on short axes.
-    is_short = y.shape[1] <= 8 and meshes.mesh_of(y).size <= 1
-    total = functools.reduce(jnp.add, jnp.unstack(y, axis=1)) if is_short else y.sum(1)
+    if y.shape[1] > 8 or meshes.mesh_of(y).size > 1:
+        total = y.sum(1)
+    elif y.shape[1] > 1 and y.size >= _MANY and is_random(io) and not rereads(io):
+        # Fused with slices of itself, the periphery is not vectorised. A loop keeps them apart.
+        tiles = jnp.moveaxis(y, 1, 0)
+        total, _ = lax.scan(lambda a, b: (a + b, None), jnp.zeros_like(tiles[0]), tiles)
+    else:
+        total = functools.reduce(jnp.add, jnp.unstack(y, axis=1))
     return split.undo(total.transpose(2, 0, 1, 3), 2)
 
 
@@ -220,7 +228,7 @@ def forward(
     y = reading.y * (limit if factor is None else limit * wide.spread(factor).transpose(FORWARD))
     if placement.tile.slicing:
         y = slicing.summed(placement.tile.slicing, y) * _slice_unit(crossbar)
-    y = lax.collapse(_summed(y, placement.layout.outputs), 1)
+    y = lax.collapse(_summed(y, placement.layout.outputs, placement.tile.forward), 1)
     return _counted(crossbar, True, y, reading.repeats), clipped
 
 
@@ -255,7 +263,8 @@ def backward(
     if sliced:
         step = crossbar.slice_step.transpose(FORWARD)
         z = (slicing.weighed(sliced, z.swapaxes(1, 2)) * step).swapaxes(1, 2)
-    return _counted(crossbar, False, _summed(z, layout.inputs)[..., :n_in], repeats)
+    z = _summed(z, layout.inputs, placement.tile.backward)
+    return _counted(crossbar, False, z[..., :n_in], repeats)
 
 
 def clipped_share(clipped: Array, layout: Layout) -> Array:

@@ -45,7 +45,7 @@ def crossbars(model: PyTree) -> Crossbars:
     layers = {}
     for path, box in parameters(getattr(params, "params", params)).items():
         layer, _, name = path.rpartition("/")
-        if name == "kernel" and isinstance(box, AnalogWeight) and placement_of(box):
+        if name in ("kernel", "embedding") and isinstance(box, AnalogWeight) and placement_of(box):
             layers[layer] = Crossbar(box[...], None, layer_placement(box)).with_variables(
                 attachments_of(box)
             )

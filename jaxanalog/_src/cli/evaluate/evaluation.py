@@ -137,10 +137,10 @@ def run(options: argparse.Namespace, hardware: Hardware) -> None:
                 table = Results(labels, samples, 0.95, digital=reference)
                 _write(folder, table, task.metric, hardware)
     print(table, end="\n\n")
-    weights = weights_in(params).values()
+    sizes = [weight.weights.size for weight in weights_in(params).values()]
     notes = [
         f"{len(scored):,} {task.unit} were scored, and {len(held_out)} others calibrated.",
-        f"{len(weights)} matrices with {sum(w.weights.size for w in weights):,} weights were on tiles.",
+        f"{len(sizes)} matrices with {sum(sizes):,} weights were on tiles.",
         *task.notes,
         "From low to high is the 95 % interval of the mean over the chips.",
         f"The table and its plot are in {folder}",

@@ -132,8 +132,8 @@ def labelled_texts(
         rows = [] if text_columns or label_column else _without_header(path, text, labels)
         if not rows:
             raise ValueError(
-                f"{path} has no column {names[0]!r}, and is no list of a text and one of the model's"
-                " labels; give it a header, and name its columns with --text-column and"
+                f"{path} has no column {names[0]!r}, and is no list of a text and one of the"
+                " model's labels; give it a header, and name its columns with --text-column and"
                 " --label-column"
             )
         header, label = rows[0][1], int(rows[0][1][1] in labels)

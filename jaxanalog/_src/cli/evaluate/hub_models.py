@@ -110,10 +110,10 @@ class Source:
         needed, free = weights + bytes_of_a_batch + _BYTES_OF_LIBRARIES, _free_bytes()
         if needed > free:
             raise ValueError(
-                f"{self.name} needs about {needed / 2**30:.1f} GiB, {weights / 2**30:.1f} of them for"
-                f" its {sum(n for n, _ in sizes):,} parameters and their devices, and"
-                f" {free / 2**30:.1f} GiB are free; use a smaller model or --batch-size, or a larger"
-                " machine"
+                f"{self.name} needs about {needed / 2**30:.1f} GiB, {weights / 2**30:.1f} of them"
+                f" for its {sum(n for n, _ in sizes):,} parameters and their devices, and"
+                f" {free / 2**30:.1f} GiB are free; use a smaller model or --batch-size, or a"
+                " larger machine"
             )
 
     def module(self) -> torch.nn.Module:
@@ -132,9 +132,10 @@ class Source:
         options = {"use_safetensors": True, "dtype": torch.float32, "output_loading_info": True}
         module, report = self.load(_CLASSES[self.task], "weights", **options)
         if missing := sorted(report["missing_keys"]):
+            listed = ", ".join(missing[:3]) + ", ..." * (len(missing) > 3)
             raise ValueError(
-                f"{self.name} has no weights for {', '.join(missing[:3])}{', ...' * (len(missing) > 3)},"
-                f" which would be random; use a model that was trained for {self.task}"
+                f"{self.name} has no weights for {listed}, which would be random; use a model that"
+                f" was trained for {self.task}"
             )
         loaded: torch.nn.Module = module
         return loaded

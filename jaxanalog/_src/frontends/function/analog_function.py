@@ -27,11 +27,6 @@ from jaxanalog._src.read.gain_cells import GainCells
 from jaxanalog._src.read.product import Caller
 from jaxanalog._src.tile.tile_state import crossbar_of
 
-_UNPLACED = (
-    "it is changed, mixed with another parameter or picked by the data before the product, or its"
-    " products need it on the tiles in different ways"
-)
-
 
 class AnalogFunction:
     """A function whose weight products run on tiles. `ja.convert` makes one.
@@ -141,7 +136,8 @@ class AnalogFunction:
         found = digital_products.digital_products(outline, params, paths, args, kwargs)
         for path in sorted(found)[:1]:
             raise ValueError(
-                f"the product with {path or 'params'} cannot be put on tiles: {_UNPLACED}. Work"
-                f" that out before ja.convert, or keep it digital with rules=[({path!r}, None)]"
+                f"the product with {path or 'params'} cannot be put on tiles:"
+                f" {digital_products.UNPLACED}. Work that out before"
+                f" ja.convert, or keep it digital with rules=[({path!r}, None)]"
             )
         self._passed.add(call)

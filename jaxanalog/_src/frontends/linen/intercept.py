@@ -22,9 +22,12 @@ from jax import Array
 
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.frontends.front_end import Arguments, Keywords
-from jaxanalog._src.frontends.linen import lifts
+from jaxanalog._src.frontends.linen import direct_products, lifts
 from jaxanalog._src.frontends.linen.linen_dense import bare_call, digital_call, on_tiles, twin_of
 from jaxanalog._src.frontends.linen.linen_layers import LAYERS
+from jaxanalog._src.model.programming import named
+from jaxanalog._src.read import tracing_modes
+from jaxanalog._src.read.crossbar import Placement
 from jaxanalog._src.read.product import READS
 from jaxanalog._src.read.tile_config import TileConfig
 from jaxanalog._src.traces.paths import is_analog
@@ -154,11 +157,14 @@ class Plan(NamedTuple):
         lifted: The path of each analog layer inside a lifted transformation, and whether that
             transformation's steps share the layer's kernel.
         has_analog_classes: Whether the model's own code makes analog layers.
+        direct: The path and the placement of each layer whose weights the model's code multiplies
+            by itself. `apply` makes all their products, so they are not among `tiles`.
     """
 
     tiles: tuple[tuple[str, TileConfig], ...] = ()
     lifted: tuple[tuple[str, bool], ...] = ()
     has_analog_classes: bool = True
+    direct: tuple[tuple[str, Placement], ...] = ()
 
     def within(self, path: str) -> "Plan":
         """Return the plan of a submodule."""
@@ -167,7 +173,9 @@ class Plan(NamedTuple):
             kept = (pair for pair in pairs if f"{pair[0]}/".startswith(f"{path}/"))
             return tuple((name[len(path) + 1 :], value) for name, value in kept)
 
-        return self._replace(tiles=part(self.tiles), lifted=part(self.lifted))
+        return self._replace(
+            tiles=part(self.tiles), lifted=part(self.lifted), direct=part(self.direct)
+        )
 
 
 class _PlanInterception(Interception):
@@ -202,6 +210,11 @@ def _with_plan(method: Method) -> Method:
     def wrapped(module: nn.Module, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         if module.scope is None or _is_intercepted(module):
             return method(module, *args, **kwargs)
+        if module._plan.direct and not (tracing_modes.following.value or module.is_initializing()):
+            raise ValueError(
+                f"the model multiplies by the weights of {named(module._plan.direct[0][0])} itself,"
+                " which only its own apply puts on tiles; call that, or convert the outer model"
+            )
         lifted = dict(module._plan.lifted)
         with _PlanInterception(module).active():
             if lifted and not module.is_initializing():
@@ -240,7 +253,18 @@ def _converted(kind: type, plan: Plan) -> type:
 
         def run(self: nn.Module, *args: PyTree, method: object = None, **kwargs: PyTree) -> PyTree:
             method = _with_plan(getattr(method, "__func__", method)) if callable(method) else method
-            return getattr(kind, name)(self, *args, method=method, **kwargs)
+            call = functools.partial(getattr(kind, name), self, method=method)
+            if not plan.direct:
+                return call(*args, **kwargs)
+            first, *rest = args or [kwargs.pop("variables" if name == "apply" else "rngs")]
+            if name != "apply":
+                output, variables = call(first, *rest, **kwargs)
+                return output, direct_products.placed(variables, dict(plan.direct), first)
+            is_mutable = kwargs.get("mutable", False) is not False
+            paths, rngs = [path for path, _ in plan.direct], kwargs.get("rngs")
+            return direct_products.apply(
+                lambda plain: call(plain, *rest, **kwargs), first, paths, rngs, is_mutable
+            )
 
         return nn.nowrap(functools.wraps(getattr(kind, name))(run))
 
@@ -274,6 +298,6 @@ def plan_of(model: nn.Module) -> Plan | None:
 def following(model: Module, plan: Plan) -> Module:
     """Return a copy of the model that follows a plan."""
     kind, copy = _original(type(model)), model.clone()
-    is_plain = not (plan.tiles or plan.has_analog_classes)
+    is_plain = not (plan.tiles or plan.direct or plan.has_analog_classes)
     object.__setattr__(copy, "__class__", kind if is_plain else _converted(kind, plan))
     return copy

@@ -16,6 +16,7 @@ from jaxanalog._src.frontends import call_stack
 from jaxanalog._src.frontends.linen.linen_crossbars import (
     COLLECTION,
     crossbars,
+    kernel_name,
     marked_layers,
     subtree,
     unfrozen,
@@ -97,7 +98,7 @@ def carrying(
     def pack(variables: PyTree) -> PyTree:
         variables = unfrozen(variables)
         for path, params in marked_layers(variables.get("params", {})):
-            box, name = params["kernel"], "/".join(path)
+            box, name = params[kernel_name(params)], "/".join(path)
             if name in lifted:
                 stack = box.shape[: len(box.shape) - len(layer_placement(box).shape)]
                 carried = dict(subtree(state, path)) | {

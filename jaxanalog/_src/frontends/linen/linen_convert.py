@@ -13,6 +13,7 @@ from jax import Array
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.frontends.front_end import Arguments, Keywords, TracedCall
+from jaxanalog._src.frontends.linen.direct_products import layer_params
 from jaxanalog._src.frontends.linen.intercept import (
     Interception,
     NeverCached,
@@ -25,6 +26,7 @@ from jaxanalog._src.frontends.linen.linen_crossbars import (
     Variables,
     check_variables,
     crossbars,
+    kernel_name,
     marked_layers,
     same_kind,
     subtree,
@@ -33,13 +35,14 @@ from jaxanalog._src.frontends.linen.linen_crossbars import (
 )
 from jaxanalog._src.frontends.linen.linen_dense import (
     changes_its_kernel,
+    digital_call,
     layer_call,
     refuse_hooks,
     twin_of,
 )
 from jaxanalog._src.frontends.linen.linen_layers import LAYERS
 from jaxanalog._src.model.conversion import digital_products, kernel_placement, operation_counts
-from jaxanalog._src.model.conversion.subclasses import OWN_PRODUCT, REWRITTEN, UNKNOWN
+from jaxanalog._src.model.conversion.digital_products import REWRITTEN, UNKNOWN, UNPLACED
 from jaxanalog._src.model.conversion.tile_rules import (
     Candidate,
     Rules,
@@ -48,10 +51,13 @@ from jaxanalog._src.model.conversion.tile_rules import (
     joined,
     outer_paths,
 )
+from jaxanalog._src.model.following.product_sites import geometry_for
+from jaxanalog._src.model.following.rewriting import sites_in
 from jaxanalog._src.model.programming import named
 from jaxanalog._src.read.analog_weight import marked
 from jaxanalog._src.read.crossbar import TILE_ARRAYS
 from jaxanalog._src.read.geometry import Geometry
+from jaxanalog._src.read.product import outlined
 from jaxanalog._src.read.tile_config import TileConfig
 from jaxanalog._src.traces.paths import content, with_content
 
@@ -59,7 +65,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 _PROBE = "jaxanalog"
 """A stream of keys that no lift names, so that a layer which lacks it is inside a lift."""
-_LOOKUP = "a lookup is no product. For a tied head, use a ja.linen.AnalogDense in place of attend"
+_LOOKUP = "a lookup is no product, and the example reaches no tied head"
 _UNREACHED = "the example does not reach it; pass the method= and the arguments that do"
 NORMS = (nn.BatchNorm, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, nn.InstanceNorm)
 
@@ -76,8 +82,9 @@ def convert(
     """Return a model whose dense layers, einsums and convolutions run on tiles, and its variables.
 
     The new model is of a subclass of the original's class. A layer that is already analog gets the
-    new tile, keeps its weights and input ranges, and loses any programming. A weight product that
-    would be on no tile, as in a tied head, raises unless a rule keeps that weight digital.
+    new tile, keeps its weights and input ranges, and loses any programming. A kernel that the
+    model's code multiplies by itself, and a tied head, are on tiles too. Any other weight product
+    raises, unless a rule keeps that weight digital.
 
     Args:
         model: The module.
@@ -100,26 +107,35 @@ def convert(
     check_model(model)
     old, digital = crossbars(variables, required=False), digital_variables(variables)
     survey = Survey(model, digital, example_args, options)
-    tiles, obstacles = choose(survey.candidates(), tile, rules)
+    direct = _direct_products(model, digital, example_args, options)
+    tiles, obstacles = choose(survey.candidates(direct), tile, rules)
+    direct = {path: direct[path] for path in tiles if path in direct}
+    geometries = survey.layers | _geometries(model, digital, example_args, options, direct)
     result, changed = unfrozen(digital), {}
     for path, layer_tile in tiles.items():
-        if isinstance(geometry := survey.layers[path], Exception):
+        if isinstance(geometry := geometries[path], Exception):
             raise type(geometry)(f"{named(path)}: {geometry}, or exclude the layer with a rule")
-        params = subtree(result["params"], tuple(filter(None, path.split("/"))))
-        weights = jax.tree.map(
-            jnp.asarray, (content(params["kernel"]), content(params.get("bias")))
-        )
+        if path in direct and layer_tile.analog_bias and "bias" in layer_params(result, path):
+            raise ValueError(
+                f"analog_bias is True for {named(path)}, whose kernel the model multiplies by"
+                " itself; give it a tile without that, by a rule"
+            )
+        params = layer_params(result, path)
+        names = kernel_name(params), "bias"
+        weights = jax.tree.map(jnp.asarray, tuple(content(params.get(name)) for name in names))
         new = kernel_placement.placed(path, geometry, layer_tile, weights, key, old.get(path))
-        for name in ("kernel", "bias")[: 1 + new.placement.has_bias]:
+        for name in names[: 1 + new.placement.has_bias]:
             params[name] = marked(params[name], new.placement)
         changed[path] = new
     result = with_crossbars(same_kind(variables, result), changed)
 
-    lifted = tuple(pair for pair in survey.lifted.items() if pair[0] in tiles)
+    called = {path: one for path, one in tiles.items() if path not in direct}
+    lifted = tuple(pair for pair in survey.lifted.items() if pair[0] in called)
     earlier = plan_of(model)
     is_analog = earlier.has_analog_classes if earlier else bool(old) or survey.has_analog_classes
-    model = following(model, Plan(tuple(tiles.items()), lifted, is_analog))
-    reasons = dict.fromkeys(tiles, digital_products.READ_DIRECTLY) | obstacles
+    placements = tuple((path, changed[path].placement) for path in direct)
+    model = following(model, Plan(tuple(called.items()), lifted, is_analog, placements))
+    reasons = dict.fromkeys(tiles, UNPLACED) | obstacles
     _refuse_digital_products(model, result, example_args, options, reasons)
     return model, jax.tree.map(_copy, result)
 
@@ -136,12 +152,58 @@ def _refuse_digital_products(
         for selector, reason in why.items()
         for weight in (selector, join(selector, "kernel"), join(selector, "embedding"))
     }
-    places = (keys for keys, _ in jax.tree.leaves_with_path(unfrozen(variables)))
-    names = ([key.key for key in keys if hasattr(key, "key")] for keys in places)
-    paths = [joined(path) if part == "params" else None for part, *path in names]
-    paths = [path if path in reasons else None for path in paths]
+    paths = [path if path in reasons else None for path in _leaf_paths(variables)]
     found = digital_products.digital_products(applying(model), variables, paths, args, options)
     digital_products.refuse_digital(found, reasons)
+
+
+def _leaf_paths(variables: PyTree) -> list[str | None]:
+    """Return the path of each leaf that is a parameter, and None for each other leaf."""
+    places = (keys for keys, _ in jax.tree.leaves_with_path(unfrozen(variables)))
+    names = ([key.key for key in keys if hasattr(key, "key")] for keys in places)
+    return [joined(path) if part == "params" else None for part, *path in names]
+
+
+class _WithoutLayers(Interception):
+    """Leaves out the products that Flax's layers make, so that only the model's own remain."""
+
+    def on_layer(self, path: str, layer: nn.Module, args: Arguments, kwargs: Keywords) -> Array:
+        y = jax.eval_shape(lambda: digital_call(layer, args, kwargs))
+        return outlined(jnp.zeros(y.shape, y.dtype))
+
+
+def _direct_products(
+    model: nn.Module, variables: PyTree, args: Arguments, options: Keywords
+) -> dict[str, str]:
+    """Return the kernels and embeddings that the model's own code multiplies by, by layer."""
+    model = following(model, Plan())
+    paths = [
+        path if path and path.rpartition("/")[2] in ("kernel", "embedding") else None
+        for path in _leaf_paths(variables)
+    ]
+    with _WithoutLayers(type(model), (), NeverCached()).active():
+        found = digital_products.digital_products(applying(model), variables, paths, args, options)
+    return {path.rpartition("/")[0]: path for path in sorted(found)}
+
+
+def _geometries(
+    model: nn.Module, variables: PyTree, args: Arguments, options: Keywords, direct: dict[str, str]
+) -> dict[str, Geometry | Exception]:
+    """Return how the `direct` weights lie on tiles, so that those make all their products."""
+    if not direct:
+        return {}
+    program = operation_counts.program_of(
+        applying(following(model, Plan())), variables, args, options
+    )
+    sites = sites_in(program, [p if p in direct.values() else None for p in _leaf_paths(variables)])
+    found: dict[str, Geometry | Exception] = {}
+    for layer, path in direct.items():
+        geometry = geometry_for(sites[path]) if path in sites else None
+        if geometry is None or geometry.shape != sites[path][0].view.source:
+            digital_products.refuse_digital({path}, {path: (layer or path, UNPLACED)})
+        else:
+            found[layer] = geometry
+    return found
 
 
 def to_digital(model: Module, variables: PyTree) -> tuple[Module, PyTree]:
@@ -156,7 +218,7 @@ def to_digital(model: Module, variables: PyTree) -> tuple[Module, PyTree]:
     True
     """
     check_model(model)
-    plan = (plan_of(model) or Plan())._replace(tiles=(), lifted=())
+    plan = (plan_of(model) or Plan())._replace(tiles=(), lifted=(), direct=())
     return following(model, plan), jax.tree.map(_copy, digital_variables(variables))
 
 
@@ -170,7 +232,7 @@ def digital_variables(variables: PyTree) -> PyTree:
     found, result = crossbars(variables, required=False), unfrozen(variables)
     for path, params in list(marked_layers(result["params"])):
         weights = kernel_placement.digital(found["/".join(path)])
-        for name, value in zip(("kernel", "bias"), weights, strict=True):
+        for name, value in zip((kernel_name(params), "bias"), weights, strict=True):
             if value is not None:
                 params[name] = with_content(params[name].value, value)
         for name in TILE_ARRAYS:
@@ -280,14 +342,16 @@ class Survey(Interception):
         """Whether the model's own code makes analog layers."""
         return any(issubclass(kind, LAYERS) for kind in self.kinds.values())
 
-    def candidates(self) -> list[Candidate]:
-        """Return what rules can select: the layers, and then the other weight matrices."""
+    def candidates(self, direct: Mapping[str, str]) -> list[Candidate]:
+        """Return what rules can select: the layers, and then the other weight matrices.
+
+        `direct` has the path of each weight that the model's code multiplies by, by its layer's.
+        """
 
         def candidate(path: str, obstacle: str | None) -> Candidate:
             outers = dict.fromkeys([*outer_paths(path), ""])
-            return Candidate(
-                (path,), tuple(self.kinds[p] for p in outers if p in self.kinds), obstacle
-            )
+            kinds = tuple(self.kinds[p] for p in outers if p in self.kinds)
+            return Candidate((path, direct[path]) if path in direct else (path,), kinds, obstacle)
 
         found = [
             candidate(path, REWRITTEN if path in self._rewritten else None) for path in self.layers
@@ -295,14 +359,21 @@ class Survey(Interception):
         for path, array in self.stored.items():
             owner, _, name = path.rpartition("/")
             kind, shape = self.kinds.get(owner), self.shapes.get(path, jnp.shape(array))
-            if not is_matrix(name, shape) or (owner in self.layers and name == "kernel"):
+            is_direct = direct.get(owner) == path
+            if not (is_direct or is_matrix(name, shape)) or (
+                owner in self.layers and name == "kernel"
+            ):
                 continue
-            if kind is None:
+            if is_direct:
+                found.append(candidate(owner, None))
+            elif kind is None:
                 found.append(candidate(owner if name == "kernel" else path, _UNREACHED))
             elif issubclass(kind, nn.Embed):
                 found.append(candidate(owner, _LOOKUP))
             elif twin_of(kind) and name == "kernel":
-                found.append(candidate(owner, OWN_PRODUCT))
+                found.append(
+                    candidate(owner, "its __call__ makes no matrix product with its kernel")
+                )
             else:
                 found.append(candidate(path, UNKNOWN))
         return found

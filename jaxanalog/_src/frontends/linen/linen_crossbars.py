@@ -36,6 +36,8 @@ Nested = dict[str, PyTree]
 Path = tuple[str, ...]
 
 COLLECTION = "analog"
+_MARKS = ("weight_scale", "out_scale", "input_range")
+"""Parameters that show that the kernel beside them was analog."""
 UNMARKED = "has lost its analog mark; load weights with ja.linen.with_weights"
 REMEDY = (
     f"pass all of init's variables, with the collection {COLLECTION!r}, and name that in the"
@@ -43,12 +45,17 @@ REMEDY = (
 )
 
 
+def kernel_name(params: Variables) -> str:
+    """Return the name of the weights among a layer's parameters."""
+    return "embedding" if "embedding" in params and "kernel" not in params else "kernel"
+
+
 def marked_layers(tree: PyTree, path: Path = ()) -> Iterator[tuple[Path, Nested]]:
     """Yield the path and the parameters of each analog layer in a collection of parameters."""
-    if placement_of(tree.get("kernel")) is not None:
+    if placement_of(tree.get(kernel := kernel_name(tree))) is not None:
         yield path, tree
-    elif "kernel" in tree and not tree.keys().isdisjoint(TILE_ARRAYS):
-        raise ValueError(f"{'/'.join((*path, 'kernel'))} {UNMARKED}")
+    elif kernel in tree and not tree.keys().isdisjoint(_MARKS):
+        raise ValueError(f"{'/'.join((*path, kernel))} {UNMARKED}")
     for name, value in tree.items():
         if isinstance(value, Mapping):
             yield from marked_layers(value, (*path, name))
@@ -81,7 +88,10 @@ def crossbars(
     check_variables(variables)
     found = {}
     for path, params in marked_layers(variables["params"]):
-        box, stored = params["kernel"], {**subtree(variables, (COLLECTION, *path)), **params}
+        box, stored = (
+            params[kernel_name(params)],
+            {**subtree(variables, (COLLECTION, *path)), **params},
+        )
         names = (name for name in layer_placement(box).array_specs if name in stored)
         arrays = {name: content(stored[name]) for name in names}
         bias = content(params["bias"]) if layer_placement(box).has_bias else None
@@ -111,8 +121,8 @@ def with_crossbars(variables: V, changed: Crossbars) -> V:
 
 def _store(crossbar: Crossbar, params: Nested, state: Nested) -> None:
     """Write a crossbar into its layer's parameters, and its part of the tiles' collection."""
-    box, placement, variables = params["kernel"], crossbar.placement, crossbar.variables
-    params["kernel"] = AnalogWeight(
+    box, placement, variables = params[kernel_name(params)], crossbar.placement, crossbar.variables
+    params[kernel_name(params)] = AnalogWeight(
         with_content(box.value, crossbar.kernel),
         {name: variables[name] for name in ATTACHMENTS if name in variables} or None,
         placement,

@@ -125,7 +125,7 @@ class LinenNetwork(LayeredNetwork):
             parameters += np.size(array)
             if name in ("kernel", "embedding") and owner not in crossbars:
                 digital[owner] = np.shape(array)
-            elif name != "kernel" and is_matrix(name, np.shape(array)):
+            elif name not in ("kernel", "embedding") and is_matrix(name, np.shape(array)):
                 digital[path] = np.shape(array)
         return Inventory(crossbars, digital, parameters)
 

@@ -7,14 +7,13 @@ from flax import nnx
 from jax import Array
 
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.frontends.nnx import module_graph
+from jaxanalog._src.frontends.nnx import direct_reads, module_graph
 from jaxanalog._src.frontends.nnx.class_swaps import (
     analog_class,
     become,
     digital_class,
-    users_class,
 )
-from jaxanalog._src.frontends.nnx.nnx_layers import TWINS, AnalogRNN, twin_of
+from jaxanalog._src.frontends.nnx.nnx_layers import TWINS, AnalogRNN, kernel_of, twin_of
 from jaxanalog._src.frontends.nnx.nnx_linear import (
     ATTRIBUTES,
     AnalogLayer,
@@ -25,7 +24,7 @@ from jaxanalog._src.frontends.nnx.nnx_linear import (
 from jaxanalog._src.frontends.nnx.product_check import unwatch, watch
 from jaxanalog._src.frontends.nnx.variables import unmark
 from jaxanalog._src.model.conversion import kernel_placement
-from jaxanalog._src.model.conversion.subclasses import OWN_PRODUCT, REWRITTEN, UNKNOWN, calls_parent
+from jaxanalog._src.model.conversion.digital_products import REWRITTEN, UNKNOWN
 from jaxanalog._src.model.conversion.tile_rules import Candidate, Rules, choose, joined
 from jaxanalog._src.model.programming import named
 from jaxanalog._src.read.crossbar import LEARNED, Crossbar, Placement
@@ -34,8 +33,8 @@ from jaxanalog._src.read.tile_config import TileConfig
 M = TypeVar("M")
 
 _LOOKUP = (
-    "a lookup is no product. If attend is used as a tied head, a rule for its type or its path puts"
-    " that on tiles"
+    "a lookup is no product, and no tied head was seen. If there is one, pass convert example"
+    " inputs, or a rule with a tile for this layer"
 )
 _WEIGHT_NORMS = (nnx.WeightNorm, nnx.SpectralNorm)
 _MODE_FLAGS = ("deterministic", "use_running_average")
@@ -44,7 +43,11 @@ _KERNEL_SCALES = ("weight_scale", *LEARNED)
 
 
 def convert(
-    model: M, tile: TileConfig | None, *, rngs: nnx.Rngs | None = None, rules: Rules = ()
+    model: M,
+    tile: TileConfig | None,
+    *example_args: PyTree,
+    rngs: nnx.Rngs | None = None,
+    rules: Rules = (),
 ) -> M:
     """Return a copy of the model whose dense layers, einsums and convolutions run on tiles.
 
@@ -55,12 +58,14 @@ def convert(
     layers keep no mode. The copy of a model of those alone trains while it is differentiated, and
     otherwise evaluates, until you call `train()` or `eval()`.
 
-    A weight product that is on no tile, such as one with a kernel that the model reads itself,
-    raises when the copy is first called, unless a rule keeps that weight digital.
+    A kernel that the model's code multiplies by itself, and a tied head, are on tiles too. Any
+    other weight product raises when the copy is first called, unless a rule keeps it digital.
 
     Args:
         model: A module, or a container of them.
         tile: The tile of the layers that no rule matches. With None they are digital.
+        example_args: Arguments of the model, which show whether an embedding is a tied head. They
+            are needed only if the model takes something other than tokens alone.
         rngs: The source of the layers' streams of noise: its "noise", or else its default stream.
         rules: Pairs of a selector and a tile, or None for digital. The first match wins. A selector
             is a type, or a path such as "blocks/*/mlp", and matches all within such a module.
@@ -75,7 +80,8 @@ def convert(
     module_graph.modules_of(model)  # This refuses what is not an NNX model.
     module_graph.refuse_abstract(model, "convert the real one, or convert inside nnx.eval_shape")
     unwatch(model := nnx.clone(model))
-    tiles, obstacles = choose(list(_candidates(model)), tile, rules)
+    heads = direct_reads.tied_heads(model, example_args)
+    tiles, obstacles = choose(list(_candidates(model, heads)), tile, rules)
     old, is_evaluating = module_graph.crossbars_of(model), _is_evaluating(model)
     model = _digital(model)
     modules = module_graph.modules_of(model)
@@ -105,8 +111,11 @@ def to_digital(model: M) -> M:
     return module_graph.copied(_digital(model))
 
 
-def _candidates(model: PyTree) -> Iterator[Candidate]:
-    """Yield the layers of a kind that can be analog, and then the other weight matrices."""
+def _candidates(model: PyTree, heads: set[int]) -> Iterator[Candidate]:
+    """Yield the layers that can be analog, and then the other weight matrices.
+
+    `heads` has the `id` of each embedding that is a tied head.
+    """
     modules = module_graph.modules_of(model)
     aliases = [list(map(joined, paths)) for paths in nnx.find_duplicates(model)]
 
@@ -124,14 +133,13 @@ def _candidates(model: PyTree) -> Iterator[Candidate]:
     for path, module in modules.items():
         if (twin := twin_of(module)) is None:
             continue
-        method, analog, kind = _product_method(twin), TWINS[twin], users_class(type(module))
-        if not calls_parent(kind, analog if issubclass(kind, analog) else twin, method):
-            yield candidate(path, OWN_PRODUCT.replace("__call__", method))
-        elif any(
+        if any(
             isinstance(modules[p], _WEIGHT_NORMS) for p in module_graph.enclosing(path, modules)
         ):
             yield candidate(path, REWRITTEN)
-        elif twin is nnx.Embed and not is_on_tiles(module):
+        elif twin is nnx.Embed and not (
+            is_on_tiles(module) or id(kernel_of(module, twin)) in heads
+        ):
             yield candidate(path, _LOOKUP, is_on_request=True)
         else:
             yield candidate(path, None)

@@ -20,6 +20,7 @@ from jax.typing import ArrayLike
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
+from jaxanalog._src.base.jax.jaxprs import Program
 from jaxanalog._src.frontends.nnx.variables import (
     IS_REWRITTEN,
     Param,
@@ -27,6 +28,7 @@ from jaxanalog._src.frontends.nnx.variables import (
     WeightScale,
     mark,
 )
+from jaxanalog._src.model.following.rewriting import sites_in
 from jaxanalog._src.read import product, programmed_layer, tracing_modes
 from jaxanalog._src.read.cost_events import Label
 from jaxanalog._src.read.crossbar import ATTACHMENTS, TILE_ARRAYS, Crossbar, Placement
@@ -198,7 +200,7 @@ class AnalogLayer(nnx.Module):
         return {"__call__": call} if subclass.__call__ is not cls.__bases__[-1].__call__ else {}
 
     def _refuse_own_product(self, call: Callable[[PyTree], object]) -> None:
-        """Refuse a subclass's call that has not read the tiles, if it computes with the kernel."""
+        """Refuse a subclass's call that computes with the kernel, but makes no product with it."""
 
         def run(kernel: Array) -> object:
             copy = nnx.clone(self)
@@ -206,13 +208,14 @@ class AnalogLayer(nnx.Module):
             return call(copy)
 
         try:
-            program = jax.make_jaxpr(run)(self._params()[0][...]).jaxpr
+            program = Program.of(jax.make_jaxpr(run)(self._params()[0][...]))
         except Exception:  # `product_check` has warned that the call cannot be traced.
             return
-        if any(var is program.invars[0] for eqn in program.eqns for var in eqn.invars):
+        is_used = any(var is program.invars[0] for eqn in program.eqns for var in eqn.invars)
+        if is_used and not sites_in(program, ["kernel"]):
             raise ValueError(
                 f"{type(self).__name__} computes with its kernel itself, so its tiles are not read;"
-                " get the product from super().__call__, or keep the layer digital with a rule"
+                " make a matrix product with it, or keep the layer digital with a rule"
             )
 
     # The layer as a crossbar.

@@ -1,7 +1,8 @@
-"""Making a converted model refuse a weight product that it would make digitally.
+"""Watching for the weight products that a converted model's own code makes.
 
-NNX's `convert` sees no inputs. So the user's modules, and the modules with a weight that stayed
-digital, are watched: each looks at its traced program when it is first called.
+NNX's `convert` need not see any inputs. So the user's modules, and the modules with a weight that
+stayed digital, are watched: each looks at its traced program when it is first called. A product
+with an analog layer's kernel is then made on that layer's tiles, and any other is refused.
 """
 
 import contextvars
@@ -14,14 +15,14 @@ from flax import nnx
 
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.frontends.front_end import Arguments, Keywords
-from jaxanalog._src.frontends.nnx import module_graph
+from jaxanalog._src.frontends.nnx import direct_reads, module_graph
 from jaxanalog._src.frontends.nnx.class_swaps import become, subclass
 from jaxanalog._src.frontends.nnx.nnx_layers import kernel_of, twin_of
 from jaxanalog._src.frontends.nnx.nnx_linear import AnalogLayer
 from jaxanalog._src.frontends.nnx.variables import AnalogParam
 from jaxanalog._src.model.conversion import digital_products
 from jaxanalog._src.model.conversion.operation_counts import is_array
-from jaxanalog._src.model.conversion.tile_rules import DigitalLayerWarning, joined
+from jaxanalog._src.model.conversion.tile_rules import DigitalLayerWarning
 
 Reason = tuple[str, str]
 """The selector of a rule that would keep a weight digital, and why that weight is on no tile."""
@@ -30,8 +31,8 @@ Method = Callable[..., object]
 _WATCHED = "_watched"
 """The attribute in which a watched module keeps a `Reason` for each weight that it follows."""
 _IS_WITHIN = contextvars.ContextVar("is_within_a_watched_call", default=False)
-_passed: set[int] = set()
-"""The hashes of the calls that have passed the check."""
+_passed: dict[int, frozenset[str]] = {}
+"""The kernels that a call multiplies by itself, by the hash of each call that has been checked."""
 
 
 def watch(model: PyTree, obstacles: Mapping[str, str]) -> None:
@@ -45,9 +46,7 @@ def watch(model: PyTree, obstacles: Mapping[str, str]) -> None:
         if twin := twin_of(module):
             kernel = id(kernel_of(module, twin))
             if isinstance(module, AnalogLayer) or path in obstacles:
-                reasons.setdefault(
-                    kernel, (path, obstacles.get(path, digital_products.READ_DIRECTLY))
-                )
+                reasons.setdefault(kernel, (path, obstacles.get(path, digital_products.UNPLACED)))
             else:
                 excluded.add(kernel)
 
@@ -106,9 +105,9 @@ def _checked(method: Method) -> Method:
             return method(module, *args, **kwargs)
         token = _IS_WITHIN.set(True)
         try:
-            failure = _check(method, module, args, kwargs)
+            direct, failure = _check(method, module, args, kwargs)
             if failure is None:
-                return method(module, *args, **kwargs)
+                return direct_reads.call(method, module, direct, args, kwargs)
         finally:
             _IS_WITHIN.reset(token)
         result = method(module, *args, **kwargs)  # The modules within it check themselves.
@@ -123,36 +122,36 @@ def _checked(method: Method) -> Method:
     return call
 
 
-def _check(method: Method, module: nnx.Module, args: Arguments, kwargs: Keywords) -> str | None:
-    """Refuse a call's digital products. If the call cannot be traced, return the error's name."""
+def _check(
+    method: Method, module: nnx.Module, args: Arguments, kwargs: Keywords
+) -> tuple[frozenset[str], str | None]:
+    """Return the analog kernels that a call multiplies by itself, and refuse its other products.
+
+    If the call cannot be traced, the second result is the error's name.
+    """
     leaves, structure = jax.tree.flatten((args, kwargs))
     if not any(map(is_array, leaves)):
-        return None
+        return frozenset(), None
     reasons = dict(vars(module).get(_WATCHED, ()))
     kinds = [a.shape if is_array(a) else a if isinstance(a, bool | str) else None for a in leaves]
     try:
-        definition, state = nnx.split(module)
-        if (signature := hash((method, definition, structure, *kinds))) in _passed:
-            return None
-
-        def call(state: PyTree, args: Arguments, kwargs: Keywords) -> None:
-            method(nnx.merge(definition, state, copy=True), *args, **kwargs)
-
-        paths = [
-            joined(path) if _is_followed(variable, reasons.get(joined(path))) else None
-            for path, variable in nnx.to_flat_state(state)
-            for _ in jax.tree.leaves(variable)
-        ]
-        found = digital_products.digital_products(call, state, paths, args, kwargs)
+        if (signature := hash((method, nnx.graphdef(module), structure, *kinds))) in _passed:
+            return _passed[signature], None
+        variables = module_graph.parameters(module)
+        followed = {path for path in variables if _is_followed(variables[path], reasons.get(path))}
+        found = direct_reads.products(method, module, followed, args, kwargs)
     except Exception as error:  # The real call raises it again, unless it only needs values.
-        return type(error).__name__
+        return frozenset(), type(error).__name__
+    direct = frozenset(path for path in found if isinstance(variables[path], AnalogParam))
+    if direct:
+        found = direct_reads.products(method, module, followed, args, kwargs, direct)
     digital_products.refuse_digital(found, reasons)
-    _passed.add(signature)
-    return None
+    _passed[signature] = direct
+    return direct, None
 
 
 def _is_followed(variable: object, reason: Reason | None) -> bool:
     """Return whether a weight is checked. A kernel that has since been made digital is not."""
     if reason is None:
         return False
-    return reason[1] != digital_products.READ_DIRECTLY or isinstance(variable, AnalogParam)
+    return reason[1] != digital_products.UNPLACED or isinstance(variable, AnalogParam)

@@ -153,4 +153,4 @@ class PCM(PowerLaw):
         )
 
     def _relative_read_noise(self, share: Array) -> Array:
-        return jnp.minimum(0.0088 * share**-0.65, 0.2)
+        return jnp.minimum(0.0088 * jnp.exp(-0.65 * jnp.log(share)), 0.2)  # Faster than a power.

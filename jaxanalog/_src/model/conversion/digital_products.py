@@ -13,7 +13,13 @@ from jaxanalog._src.model.conversion.operation_counts import is_array, program_o
 from jaxanalog._src.read import tracing_modes
 from jaxanalog._src.read.product import OUTLINE
 
-READ_DIRECTLY = "the model's code reads this kernel itself, and does not call its layer"
+# The reasons for which a product stays digital, as warnings and errors give them.
+UNPLACED = (
+    "the weight is changed, mixed with another parameter or picked by the data before it, or the"
+    " weight's products need it on the tiles in different ways"
+)
+REWRITTEN = "its kernel is worked out anew in each call; put the result into a plain layer"
+UNKNOWN = "this weight is no layer's kernel, and only ja.convert puts bare parameters on tiles"
 
 _DATA = Sources(["<data>"])
 """The one source of whatever depends on the model's inputs. A weight's source is its path."""

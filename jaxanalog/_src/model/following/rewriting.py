@@ -10,13 +10,14 @@ from jax import Array, lax
 from jax.extend.core import JaxprEqn
 
 from jaxanalog._src.base import prng
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import jaxprs, meshes
 from jaxanalog._src.base.jax.interpreter import Value, as_arrays
 from jaxanalog._src.base.jax.jaxprs import Nested, Program, type_of
 from jaxanalog._src.model.following.follower import Followed, Follower
 from jaxanalog._src.model.following.product_sites import Site
 from jaxanalog._src.model.following.weight_views import View
-from jaxanalog._src.read import attention, programmed_layer
+from jaxanalog._src.read import attention, programmed_layer, tracing_modes
 from jaxanalog._src.read.convolution import Window
 from jaxanalog._src.read.crossbar import Crossbar
 from jaxanalog._src.read.gain_cells import GainCells
@@ -62,6 +63,28 @@ class _Survey(Follower[None]):
 def on_tiles(path: str, crossbar: Crossbar, shape: tuple[int, ...]) -> Followed:
     """Return the input of a `Rewriter` for a parameter of this shape that lies on these tiles."""
     return Followed(None, crossbar, path, View.whole(shape, crossbar.kernel.shape))
+
+
+def rewritten_call(
+    function: Callable[[list[Array]], PyTree],
+    weights: Sequence[Followed],
+    callers: Callable[[str], Caller],
+) -> PyTree:
+    """Return `function(the weights' arrays)`, in which their products are made on their tiles.
+
+    That is for a layer's kernel that a model's own code multiplies by. The products that analog
+    layers make themselves stay as they are.
+    """
+    results = []
+
+    def of_arrays(kernels: list[Array]) -> list[Array]:
+        results.append(function(kernels))
+        return [leaf for leaf in jax.tree.leaves(results[0]) if isinstance(leaf, Array)]
+
+    with tracing_modes.following(True):
+        program = Program.of(jax.make_jaxpr(of_arrays)(as_arrays(weights)))
+    supply = iter(as_arrays(Rewriter(callers).run(program, weights)))
+    return jax.tree.map(lambda leaf: next(supply) if isinstance(leaf, Array) else leaf, results[0])
 
 
 class Rewriter(Follower[Array]):
@@ -110,7 +133,7 @@ class Rewriter(Follower[Array]):
         if lines is None or placement.has_bias:
             return None
         programmed_layer.check_current(caller.name, crossbar)
-        keys = _keys(caller, crossbar)
+        keys = {} if tracing_modes.outlining.value else _keys(caller, crossbar)
         numbers, precision = (self._next_number(), self._turn), site.eqn.params["precision"]
 
         def read(x: Array, samples: int, window: Window | None) -> Array:

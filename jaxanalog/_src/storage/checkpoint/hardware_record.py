@@ -90,7 +90,7 @@ def layers(part: str, tree: PyTree, leaves: Mapping[str, PyTree]) -> dict[str, L
     found = {}
     for name, box in leaf_names.nodes(part, tree, AnalogWeight).items():
         layer, _, last = name.rpartition("/")
-        if last == "kernel" and (placement := placement_of(box)) is not None:
+        if last in ("kernel", "embedding") and (placement := placement_of(box)) is not None:
             found[layer] = Layer(placement, [name, f"{layer}/bias"][: 1 + placement.has_bias])
     if is_nnx(tree):
         return found | dict(_nnx_layers(part, tree, leaves))
