@@ -12,7 +12,7 @@ DATA ?= /usr/share/datasets/fashion-mnist
 AIHWKIT_PYTHON ?= python3.12
 AIHWKIT_VENV ?= .venv-aihwkit
 
-.PHONY: demo test test-long lint docs validate-fits bench validate validate-scaling weight-programming learning-curves circuits pretrained notebooks
+.PHONY: demo test test-long lint docs validate-fits bench validate validate-scaling weight-programming learning-curves circuits pretrained any-model notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/jaxanalog run
@@ -68,6 +68,12 @@ circuits: $(VENV)/installed
 pretrained: $(VENV)/installed-examples $(AIHWKIT_VENV)/installed
 	$(AIHWKIT_VENV)/bin/python -m pip install --quiet timm transformers torch==2.14.1
 	$(BIN)/python benchmarks/pretrained_logits.py $(AIHWKIT_VENV)/bin/python
+
+# SST2 is the path of GLUE's dev.tsv.
+any-model: $(VENV)/installed-transformers $(AIHWKIT_VENV)/installed
+	$(AIHWKIT_VENV)/bin/python -m pip install --quiet transformers
+	$(BIN)/python benchmarks/any_model_logits.py
+	$(BIN)/python benchmarks/distilbert.py '$(SST2)' --aihwkit $(AIHWKIT_VENV)/bin/python
 
 notebooks: $(VENV)/installed-test
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb

@@ -26,10 +26,13 @@ nav:
       - how-to/probe.md
   - "How to: networks":
       - how-to/run-experiments.md
+      - how-to/hugging-face.md
+      - how-to/functions.md
       - how-to/convert.md
       - how-to/pytorch.md
       - how-to/train-in-memory.md
       - how-to/train-hardware-aware.md
+      - how-to/transformers.md
       - how-to/diagnose.md
       - how-to/checkpoints.md
       - how-to/scaling.md
@@ -58,6 +61,7 @@ nav:
       - reference/glossary.md
       - reference/limits.md
       - command.md
+      - reference/evaluate.md
       - reference/conversion.md
       - reference/noise.md
       - reference/lab-files.md

@@ -56,7 +56,7 @@ def test_names_in_the_manual_exist():
 
 def test_the_api_pages_cover_every_export():
     pages = "".join(page.read_text("utf-8") for page in API.glob("*.md"))
-    assert set(re.findall(r"::: jaxanalog\.(\w+)", pages)) == set(ja.__all__)
+    assert set(re.findall(r"::: jaxanalog\.(\w+)", pages)) == {*ja.__all__, "torch"}
 
 
 def test_each_noise_setting_has_its_unit():

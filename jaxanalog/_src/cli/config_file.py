@@ -72,7 +72,15 @@ def hardware(overrides: Sequence[str], memory: Path | None, modules: Sequence[st
     stored = _single_table("memory", memory) if memory else {}
     changes = _changes(overrides, {"memory": memory})
     importer = Importer(dict.fromkeys(set(_texts(stored)) - set(_texts(changes)), memory), modules)
-    built: Hardware = tables.build("", Hardware(), tables.nested(stored | changes), importer)
+    start = Hardware()
+    if _AIHWKIT in changes:
+        name = checks.choice(_AIHWKIT, changes.pop(_AIHWKIT), options=aihwkit.preset_names())
+        if (setup := aihwkit.preset(name)).memory is None:
+            raise ValueError(
+                f"{_AIHWKIT} is {name!r}, which has no memory; name an inference preset"
+            )
+        start = Hardware(tile=setup.tile.replace(weight_noise=None), memory=setup.memory)
+    built: Hardware = tables.build("", start, tables.nested(stored | changes), importer)
     importer.check_all_used()
     return built
 

@@ -59,7 +59,7 @@ def _rescaled(crossbar: Crossbar, peaks: np.ndarray, share: float) -> Crossbar:
         largest = a.max(-1, keepdims=True)
         a = a / np.where(largest > 0, largest, 1)
         mean = a.sum(-1, keepdims=True) / np.maximum((a > 0).sum(-1, keepdims=True), 1)
-        return np.maximum(np.where(a > 0, a, mean), _FAINTEST)
+        return np.asarray(np.where(a > 0, a, mean).clip(_FAINTEST))
 
     factors = relative(inputs) ** share / relative(weights) ** (1 - share)
     # The largest input stays as it is, for tiles whose DAC has a fixed bound.

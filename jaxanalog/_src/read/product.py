@@ -338,7 +338,8 @@ def _backward(
             inputs.rows(layout, 0), d, None, layout, call.precision
         )
     if (factors := digital_helpers.kernel_factors(crossbar)) is not None:
-        mask, d_mask = (factors, None) if mask is None else (mask * factors, d_mask * factors)
+        mask = factors if mask is None else mask * factors
+        d_mask = None if d_mask is None else d_mask * factors
     d_kernel = outer(inputs, d, mask, layout, call.precision)
     return None, None, *fold(d_rows), d_kernel, d_bias, d_range, d_mask
 

@@ -1,6 +1,7 @@
 """A converted function's side of the operations on whole models."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import jax
@@ -62,8 +63,8 @@ class FunctionNetwork(Network):
         nodes = jax.tree.leaves_with_path(self.params, is_leaf=is_tiled)
         shapes = {path_of(k): np.shape(a) for k, a in nodes if not is_tiled(a) and is_float(a)}
         digital = {path: s for path, s in shapes.items() if sum(size > 1 for size in s) > 1}
-        sizes = [*map(np.prod, shapes.values()), *(c.kernel.size for c in crossbars.values())]
-        return Inventory(crossbars, digital, int(sum(sizes)))
+        sizes = [*map(math.prod, shapes.values()), *(c.kernel.size for c in crossbars.values())]
+        return Inventory(crossbars, digital, sum(sizes))
 
     def call(self, model: PyTree, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         return self.apply(model, jax.random.key(0), *args, **kwargs)

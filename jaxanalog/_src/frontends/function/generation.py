@@ -84,5 +84,6 @@ def _generate(
         return (new, cache), (new[:, 0], ~jnp.isnan(last).any())
 
     carry, (first, is_finite) = step((prompt, cache), 0)
-    _, (rest, are_finite) = lax.scan(step, carry, jnp.arange(1, count))
+    scanned: PyTree = lax.scan(step, carry, jnp.arange(1, count))  # type: ignore[arg-type]
+    rest, are_finite = scanned[1]
     return jnp.concatenate([first[None], rest]).T, is_finite & are_finite.all()

@@ -71,7 +71,9 @@ def call(
     def pure(kernels: list[Array]) -> tuple[object, PyTree]:
         """Return the method's result, and the variables that it has changed."""
         copies = nnx.merge(definition, state, copy=True)
-        module, args, kwargs = structure.unflatten([copies.get(i, a) for i, a in enumerate(leaves)])
+        module, args, kwargs = jax.tree.unflatten(
+            structure, [copies.get(i, a) for i, a in enumerate(leaves)]
+        )
         variables = module_graph.parameters(module)
         for path, kernel in zip(paths, kernels, strict=True):
             variables[path].set_raw_value(kernel)

@@ -102,8 +102,8 @@ def _step(
     keys, values, first = list(keys), list(values), keys[0]
     places = length + torch.arange(tokens.shape[1], device=first.device)
 
-    class Slots(transformers.DynamicCache):
-        def update(  # type: ignore[override]
+    class Slots(transformers.DynamicCache):  # type: ignore[misc]
+        def update(
             self,
             key: torch.Tensor,
             value: torch.Tensor,

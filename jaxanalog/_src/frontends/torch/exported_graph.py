@@ -28,7 +28,7 @@ _DATA_DEPENDENT = (
 )
 
 
-class _Flat(torch.nn.Module):
+class _Flat(torch.nn.Module):  # type: ignore[misc]
     """A module that takes and returns flat tuples of tensors, as export likes best."""
 
     def __init__(self, module: torch.nn.Module, call: Callable[..., object]) -> None:

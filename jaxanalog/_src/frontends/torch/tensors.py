@@ -27,9 +27,11 @@ def torch_type(dtype: DTypeLike) -> torch.dtype:
 def as_numpy(tensor: torch.Tensor) -> np.ndarray:
     """Return a tensor's values, which may still be in the tensor's memory."""
     tensor = tensor.detach().cpu()
-    if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(jnp.bfloat16)
-    return tensor.numpy()
+    is_brain = tensor.dtype is torch.bfloat16  # NumPy has no such type of its own.
+    values: np.ndarray = (
+        tensor.view(torch.int16).numpy().view(jnp.bfloat16) if is_brain else tensor.numpy()
+    )
+    return values
 
 
 def as_array(tensor: torch.Tensor) -> Array:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
@@ -90,12 +92,12 @@ class TorchFunction:
             self._graphs[signature, shapes] = Graph(self.module, call, shapes, self._operations)
         return self._graphs[signature, shapes]
 
-    def _type_for(self, array: Array) -> jnp.dtype:
+    def _type_for(self, array: Array) -> DTypeLike:
         """Return an input's type. NumPy's doubles become floats, unless the module has doubles."""
         has_doubles = any(p.dtype is torch.float64 for p in self.module.parameters())
         if jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize >= 4:
-            return jnp.dtype(jnp.float64 if has_doubles else jnp.float32)
-        return jnp.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
+            return np.dtype(np.float64 if has_doubles else np.float32)
+        return np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
 
     def __call__(self, params: Mapping[str, Array], /, *args: PyTree, **kwargs: PyTree) -> PyTree:
         """Return the module's results, with arrays in place of tensors."""
@@ -178,7 +180,8 @@ def state_dict(module: torch.nn.Module, params: Mapping[str, PyTree]) -> dict[st
     >>> module.weight.tolist()
     [[1.0, 1.0]]
     """
-    names, state = _first_names(module), module.state_dict()
+    names = _first_names(module)
+    state: dict[str, torch.Tensor] = module.state_dict()
     checks.instance("params", params, kind=Mapping, example="the dict that to_jax returned")
     for name in params:
         checks.choice("a name in params", name, options=list(dict.fromkeys(names.values())))

@@ -139,7 +139,7 @@ class Follower(Evaluator[S]):
             return None
         ((side, weight),) = weights.items()
         site = Site.of(eqn, side, weight.view)
-        y = site and self.product(weight, site, as_arrays([operands[1 - side]])[0])
+        y = self.product(weight, site, as_arrays([operands[1 - side]])[0]) if site else None
         return None if y is None else [y]
 
     def _viewed(
@@ -198,7 +198,9 @@ class Follower(Evaluator[S]):
         index = as_arrays([operands[1 + axis]])[0]
 
         def pick(a: Array) -> Array:
-            return lax.dynamic_index_in_dim(_taking(found[0])(a), index, keepdims=False)
+            return jnp.asarray(
+                lax.dynamic_index_in_dim(_taking(found[0])(a), index, keepdims=False)
+            )
 
         (value,) = as_arrays(self.default(eqn, operands))
         layer = weight.with_layers(pick, found[1].with_axis(axis))
