@@ -26,11 +26,6 @@ import jaxanalog as ja
 
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 DAY, SENTENCES, LENGTH = 86_400, 64, 16
-CONFIG = {
-    "class": "StandardHWATrainingPreset",
-    "forward": {"noise_management": "ABS_MAX"},
-    "pre_post": {"input_range": {"enable": False}},
-}
 
 
 def seconds(function: Callable[[], object], repeats: int = 1) -> list[float]:
@@ -78,8 +73,10 @@ def reads(function: Callable, digital: dict, inputs: dict) -> None:
 
 def agreement(function: Callable, digital: dict, inputs: dict, theirs: dict, chips: int) -> None:
     """Compare the logits' errors after a day, and the time that programming and drift take."""
-    setup = ja.aihwkit.from_dict(CONFIG)
-    apply, params = ja.convert(function, setup.tile, digital, inputs)
+    setup = ja.aihwkit.preset("StandardHWATrainingPreset")
+    changes = {"forward.input_scaling": "abs_max", "input_range": None}
+    tile = setup.tile.replace(changes, block_clipped_errors=False)
+    apply, params = ja.convert(function, tile, digital, inputs)
     ours: dict[str, list] = {"logits": [], "seconds": []}
     for key in jax.random.split(jax.random.key(0), chips):
         start = time.perf_counter()

@@ -126,7 +126,7 @@ def test_tables_read_as_people_save_them(text, encoding, tmp_path):
 
 
 def test_quotes_in_a_tsv_do_not_join_its_lines(tmp_path):
-    (tmp_path / "data").write_text('premise\thypothesis\tlabel\n"a\tb\t1\nc"\td\t0\n')
+    (tmp_path / "data").write_text('premise\thypothesis\tlabel\n"a\tb\t1\nc"\td\t0\t\n')
     found = example_files.labelled_texts(tmp_path / "data", LABELS, None, None)
     assert found == [(('"a', "b"), 1), (('c"', "d"), 0)]
 
@@ -140,6 +140,7 @@ def test_quotes_in_a_tsv_do_not_join_its_lines(tmp_path):
         ("text,label\n", "no examples"),
         ("a,b,label\nx,y,1\n", "--text-column"),
         ("text,stars\nx,5\n", "--label-column"),
+        ("id,label\n7,1\n", "no words in column 1"),
         (" \n", "is empty"),
     ],
 )
@@ -200,6 +201,15 @@ def test_bad_input_is_refused_before_anything_is_written(
     assert main(["evaluate", str(folder), *paths, *options]) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
     assert not (tmp_path / "out").exists()
+
+
+def test_a_language_model_that_sees_its_targets_is_refused(models, tmp_path, capsys):
+    folder = shutil.copytree(models / "gpt2", tmp_path / "model")
+    config = transformers.BertConfig(**tiny_transformers.SIZES, initializer_range=0.5)
+    transformers.BertLMHeadModel(config).save_pretrained(folder)
+    (tmp_path / "text").write_text(sentence(np.random.default_rng(0), 50))
+    assert main(["evaluate", str(folder), "--data", str(tmp_path / "text"), "--length", "9"]) == 1
+    assert "sees the tokens that it is to predict" in capsys.readouterr().err
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch, capsys):

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 from jax import lax
+from jax.experimental.ode import odeint
 from support import KEY, assert_close, assert_uncorrelated, keys, normal, refused
 
 import jaxanalog as ja
@@ -236,8 +238,41 @@ def test_bad_input_is_named():
     apply, params = ja.convert(language_model, NOISY, PARAMS, TOKENS)
     with refused("no weight on tiles"):
         apply(PARAMS, KEY, TOKENS)
+    with refused("holds the weights itself"):
+        ja.convert(eqx.nn.Linear(4, 4, key=KEY), NOISY, X[0])
+    with refused("two parameters have the path 'a/b'"):
+        ja.convert(lambda p, x: x @ p["a/b"], NOISY, {"a/b": w, "a": {"b": w}}, X)
     with refused("converted already"):
         ja.convert(apply, NOISY, params, TOKENS)
+
+
+def test_a_functions_own_training_and_key_keywords_reach_it():
+    def function(w, x, *, key, training=True):
+        return x @ w * (jax.random.normal(key) if training else 1)
+
+    apply, params = ja.convert(function, DOUBLING, jnp.eye(4), X, key=KEY)
+    assert_close(apply(params, None, X, key=KEY), 2 * X)
+    assert_close(apply(params, None, X, key=KEY, training=True), 2 * X * jax.random.normal(KEY))
+
+
+def test_the_state_of_an_nnx_module_converts_with_its_bare_parameters():
+    module = nnx.LoRA(4, 2, 3, rngs=nnx.Rngs(0), b_initializer=nnx.initializers.ones)
+    graph, state = nnx.split(module)
+    apply, params = ja.convert(lambda state, x: nnx.merge(graph, state)(x), DOUBLING, state, X)
+    assert_close(apply(params, None, X), 4 * module(X), 1e-4)
+    assert_close(nnx.merge(graph, ja.to_digital(params))(X), module(X))
+    assert isinstance(ja.grad(lambda p: apply(p, None, X).sum())(params)["lora_a"].kernel, ja.Trace)
+
+
+def test_a_derivative_around_a_while_loop_is_kept():
+    def function(w, x):
+        return odeint(lambda y, t, w: y @ w, x, jnp.array([0.0, 1.0]), w)[1]
+
+    w = jnp.asarray(normal(1, 4, 4)) / 4
+    apply, params = ja.convert(function, DOUBLING, w, X)
+    value, d_x = jax.value_and_grad(lambda x: apply(params, None, x).sum())(X)
+    assert_close(value, function(2 * w, X).sum(), 1e-3)
+    assert_close(d_x, jax.grad(lambda x: function(w, x).sum())(X), 1e-3)
 
 
 def test_a_stock_equinox_mlp_trains_in_memory():

@@ -112,6 +112,9 @@ MODULES = {
             functional.avg_pool2d(x, 3, 3, 1, ceil_mode=True, count_include_pad=False),
             functional.adaptive_avg_pool2d(x, (3, 4)),
             functional.max_pool1d(x[0], 2),
+            functional.adaptive_max_pool2d(x, (3, 4)),
+            functional.interpolate(x, scale_factor=1.1, mode="bilinear"),
+            x.unfold(2, 3, 2),
             functional.interpolate(x, scale_factor=2),
             functional.interpolate(x, (5, 9), mode="bilinear"),
         ],
@@ -127,6 +130,7 @@ MODULES = {
             in_place(linear(x)), *indexed(x), x.var(1), x.std((0, 2), correction=0), x.cumsum(2),
             x.roll(1, 2), x.repeat(1, 2, 1, 1), functional.pad(x, (1, -1, 0, 2), value=2.0),
             torch.einsum("abcd,abed->ace", x, x), x.norm(dim=1), (x > 0).sum(1), x.detach() * x,
+            (5 * x.detach()).sum(1, dtype=torch.int64), (200 * (x > 0)).to(torch.uint8).cumsum(1),
             torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)),
         ],
         nn.Linear(6, 6),
@@ -162,7 +166,7 @@ def test_values_and_gradients_are_pytorchs(name):
     grads = ja.to_digital(grads)
     for name, parameter in module.named_parameters():
         assert_close(grads.pop(name), arrays(parameter.grad), 1e-3)
-    assert not any(np.any(gradient) for gradient in grads.values())  # Those of the buffers.
+    assert not grads
 
 
 def test_trained_weights_go_back_under_all_their_names():
@@ -195,6 +199,20 @@ def test_generation_with_a_cache_gives_pytorchs_tokens(family):
     )
     with refused("room for 10 tokens"):
         ja.models.generate(apply, params, prompt, cache, tokens=7)
+
+
+def test_heads_that_share_their_keys_share_their_gain_cells():
+    module, example = tiny_transformers.built("smollm2"), tiny_transformers.inputs("smollm2", 2, 5)
+    function, params = ja.torch.to_jax(module)
+    apply, params = ja.convert(
+        function, ja.TileConfig(), params, attention=ja.GainCells(), **example
+    )
+    assert_same(apply(params, None, **example).logits, module(**example).logits)
+    assert ja.summary(apply, params, **arrays(example)).layers["attention/1/keys"].shape == (
+        1,
+        8,
+        5,
+    )
 
 
 def test_generation_runs_in_bfloat16_on_a_chip():
@@ -237,6 +255,8 @@ def test_bad_modules_are_named():
     ]:
         with refused(message):
             ja.torch.to_jax(module, x)
+    with refused("ja.torch.to_jax"):
+        ja.convert(nn.Linear(3, 3), ja.TileConfig(), x)
     with refused("BertForSequenceClassification, which does not decode"):
         ja.torch.decoder(tiny_transformers.built("bert"))
     with refused("max_position_embeddings is 32"):

@@ -117,6 +117,8 @@ def test_adapters_learn_a_chips_errors_beside_frozen_tiles(front_end):
     trained = nnx.merge(graph, trained, rest) if graph else trained
     assert_close(ja.inference.conductances(trained), ja.inference.conductances(chip), 0)
     assert_close(x @ (kernel(trained) - W), call(trained, x) - call(chip, x), 1e-4)
+    with refused("frozen on its tiles"):
+        ja.optim.adapters(optax.sgd(1), also=["*"]).init(params)
     with refused("no adapter"):
         tx.init({"w": jnp.ones(2)})
 

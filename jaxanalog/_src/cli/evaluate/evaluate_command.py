@@ -130,7 +130,10 @@ def _check_paths(data: Path, calibration: Path | None, output: Path | None) -> N
         raise ValueError(
             "--calibration is the data that are scored; name other data, or leave it out"
         )
-    if output and checks.path("--output", output).is_file():
-        raise ValueError(f"--output is the file {output}; name a new folder")
     if output:
+        first = next(p for p in (output, *checks.path("--output", output).parents) if p.exists())
+        if not first.is_dir() or not os.access(first, os.W_OK):
+            raise ValueError(
+                f"--output is {output}, but {first} is no folder to write in; name another"
+            )
         run_folder.check_unused(output)

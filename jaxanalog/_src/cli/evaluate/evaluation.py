@@ -3,12 +3,13 @@
 import argparse
 import dataclasses
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import jax
 import numpy as np
+import torch
 import transformers
 from jax import Array
 from matplotlib.figure import Figure
@@ -28,7 +29,7 @@ from jaxanalog._src.frontends import inference
 from jaxanalog._src.frontends.function.analog_function import AnalogFunction
 from jaxanalog._src.frontends.function.function_convert import convert
 from jaxanalog._src.frontends.function.tiled_params import weights_in
-from jaxanalog._src.frontends.torch.torch_function import TorchFunction
+from jaxanalog._src.frontends.torch.torch_function import to_jax
 from jaxanalog._src.read.tile_config import TileConfig
 from jaxanalog._src.storage import config_tables
 
@@ -68,14 +69,14 @@ def split(task: tasks.Task[E], options: argparse.Namespace) -> tuple[list[E], li
     return held_out, [scored[i] for i in kept]
 
 
-def logits_of(source: Source) -> tuple[TorchFunction, PyTree]:
+def logits_of(module: torch.nn.Module) -> tuple[Callable[..., Array], PyTree]:
     """Return the function from a dict of a model's inputs to its logits, and its parameters."""
-    function = TorchFunction(source.module(), lambda module, inputs: module(**inputs).logits)
-    return function, function.params()
+    function, params = to_jax(module)
+    return lambda params, inputs: function(params, **inputs).logits, params
 
 
 def deployed(
-    function: TorchFunction,
+    function: Callable[..., Array],
     params: PyTree,
     tile: TileConfig,
     batches: Sequence[tasks.Batch],
@@ -108,7 +109,8 @@ def run(options: argparse.Namespace, hardware: Hardware) -> None:
     held_out, scored = split(task, options)
     source.check_room(task.bytes_of_a_batch)
     _say(f"Loading {source.name}, for {source.task}.")
-    function, digital = logits_of(source)
+    task.check(module := source.module(), held_out + scored)
+    function, digital = logits_of(module)
     _say(f"Putting it on tiles, and calibrating on {len(held_out)} {task.unit}.")
     key, batches = jax.random.key(options.seed), list(task.batches(held_out, is_one_shape=True))
     apply, params = deployed(

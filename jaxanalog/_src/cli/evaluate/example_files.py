@@ -105,14 +105,14 @@ def _table(path: Path, text: str, delimiter: str) -> list[Row]:
         raise ValueError(
             f"{path} has a stray quote ({error}); double it, or save the file as TSV"
         ) from None
-    is_even = len({len(row) for _, row in literal}) == 1
+    is_even = len({max(i for i, cell in enumerate(row) if cell) for _, row in literal}) == 1
     return literal if delimiter == "\t" and is_even and len(quoted) < len(literal) else quoted
 
 
 def _header(text: str, names: Sequence[str]) -> tuple[str, int] | None:
     """Return the delimiter, and the number of the first line that has a cell with such a name."""
     for number, line in enumerate(text.split("\n")[:_TITLE_ROWS]):
-        for delimiter in "\t,;|":
+        for delimiter in "\t" if "\t" in line else ",;|":
             cells = [cell.strip().strip('"').strip().casefold() for cell in line.split(delimiter)]
             if len(cells) > 1 and not set(names).isdisjoint(cells):
                 return delimiter, number
@@ -151,6 +151,17 @@ def labelled_texts(
                 " around a text that has the delimiter in it"
             )
         examples.append(Example(tuple(row[i] for i in texts), labels.number(row[label], place)))
+    for number in texts:
+        if not any(
+            letter.isalpha()
+            for _, row in rows
+            if row != header or not found
+            for letter in row[number]
+        ):
+            raise ValueError(
+                f"{path} has no words in column {number + 1}; name the column of the texts with"
+                " --text-column"
+            )
     return examples
 
 

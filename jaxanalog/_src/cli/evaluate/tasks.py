@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import torch
 import transformers
 from jax import Array
+from numpy.typing import ArrayLike
 from PIL import Image, ImageOps
 
 from jaxanalog._src.cli.evaluate import example_files
@@ -67,6 +69,10 @@ class Task(abc.ABC, Generic[E]):
     def batches(self, examples: Sequence[E], is_one_shape: bool = False) -> Iterator[Batch]:
         """Yield the examples in batches of a few shapes, each of which is compiled."""
 
+    def check(self, module: torch.nn.Module, examples: Sequence[E]) -> None:
+        """Refuse a model on which the batches would give a wrong result. By default none is."""
+        return None
+
     @property
     def bytes_of_a_batch(self) -> int:
         """About the most memory that one batch takes."""
@@ -89,6 +95,10 @@ def _filled(examples: Sequence[E], size: int) -> Iterator[tuple[list[E], int]]:
         yield [part[i % len(part)] for i in range(size)], len(part)
 
 
+def _is_same(logits: np.ndarray, expected: np.ndarray) -> bool:
+    return bool(np.abs(logits - expected).max() <= 1e-3 * np.abs(expected).max())
+
+
 def _targets(labels: Sequence[object], real: int) -> np.ndarray:
     targets = np.array(labels, np.int32)
     targets[real:] = _UNSCORED
@@ -101,13 +111,32 @@ class _TextTask(Task[E]):
         self._tokenizer = source.load(transformers.AutoTokenizer, "tokenizer")
         if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
             raise ValueError(f"{source.name} has no tokenizer; save that into its folder too")
-        positions = getattr(self._config, "max_position_embeddings", None) or math.inf
-        most = min(positions, self._tokenizer.model_max_length)
+        positions = getattr(self._config, "max_position_embeddings", None) or 0
+        most = min(positions if positions > 0 else math.inf, self._tokenizer.model_max_length)
         if options.length and options.length > most:
             raise ValueError(
                 f"--length is {options.length}, and the model takes {most} tokens; use fewer"
             )
         self._length = int(options.length or min(most, _USUAL_LENGTH))
+
+    def _logits(self, module: torch.nn.Module, inputs: Mapping[str, ArrayLike]) -> np.ndarray:
+        """Return PyTorch's logits for one example."""
+        tensors = {name: torch.tensor(np.asarray(a, np.int64))[None] for name, a in inputs.items()}
+        try:
+            with torch.no_grad():
+                return np.asarray(module(**tensors).logits[0])
+        except (IndexError, RuntimeError) as error:
+            raise ValueError(
+                f"the model fails on a text of {tensors['input_ids'].numel()} tokens ({error}); use"
+                " a smaller --length"
+            ) from None
+
+    def _check_tokens(self, largest: int) -> None:
+        if largest >= self._config.vocab_size:
+            raise ValueError(
+                f"the tokenizer gives the token {largest}, and the model has only"
+                f" {self._config.vocab_size}; save the model's own tokenizer into its folder"
+            )
 
     def _size(self, length: int, examples: int) -> int:
         """Return the size of the batches of examples with so many tokens."""
@@ -153,18 +182,30 @@ class TextClassification(_TextTask[Encoded]):
         return found
 
     def batches(self, examples: Sequence[Encoded], is_one_shape: bool = False) -> Iterator[Batch]:
-        def padded_length(length: int) -> int:
-            return min(max(16, 1 << (length - 1).bit_length()), self._length)
-
         longest = max(example.length for example in examples)
         by_length: dict[int, list[Encoded]] = {}
         for example in examples:
-            length = padded_length(longest if is_one_shape else example.length)
+            length = self._padded_length(longest if is_one_shape else example.length)
             by_length.setdefault(length, []).append(example)
         for length, group in sorted(by_length.items()):
             for part, real in _filled(group, self._size(length, len(group))):
                 inputs = {name: self._padded(name, part, length) for name in part[0].inputs}
                 yield Batch(inputs, _targets([example.label for example in part], real))
+
+    def check(self, module: torch.nn.Module, examples: Sequence[Encoded]) -> None:
+        self._check_tokens(max(max(example.inputs["input_ids"]) for example in examples))
+        short, long = (pick(examples, key=lambda example: example.length) for pick in (min, max))
+        length = self._padded_length(long.length)
+        padded = {name: self._padded(name, [short], length)[0] for name in short.inputs}
+        self._logits(module, long.inputs)
+        if not _is_same(self._logits(module, padded), self._logits(module, short.inputs)):
+            raise ValueError(
+                "padding at the end of a text changes this model's result; write the metric"
+                " yourself with ja.torch.to_jax"
+            )
+
+    def _padded_length(self, length: int) -> int:
+        return min(max(16, 1 << (length - 1).bit_length()), self._length)
 
     def _padded(self, name: str, examples: list[Encoded], length: int) -> np.ndarray:
         padding = self._config.pad_token_id if name == "input_ids" else 0
@@ -206,6 +247,16 @@ class LanguageModelling(_TextTask[np.ndarray]):
                 np.pad(t[1:], (0, length + 1 - len(t)), constant_values=_UNSCORED) for t in part
             ]
             yield Batch({"input_ids": inputs}, _targets(ends, real))
+
+    def check(self, module: torch.nn.Module, examples: Sequence[np.ndarray]) -> None:
+        self._check_tokens(max(map(np.max, examples)))
+        tokens = max(examples, key=len)[:-1]
+        first, whole = (self._logits(module, {"input_ids": a}) for a in (tokens[:1], tokens))
+        if not _is_same(whole[0], first[0]):
+            raise ValueError(
+                "the model sees the tokens that it is to predict, so it has no perplexity; use a"
+                " causal language model"
+            )
 
     def total(self, logits: Array, targets: np.ndarray) -> float:
         return float(_surprise(logits, targets))

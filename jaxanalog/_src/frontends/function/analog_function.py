@@ -12,9 +12,9 @@ from jaxanalog._src.base.jax.interpreter import Value, as_arrays
 from jaxanalog._src.frontends.front_end import Arguments, Keywords
 from jaxanalog._src.frontends.function.tiled_params import (
     TiledWeight,
+    by_path,
     is_tiled,
     map_weights,
-    path_of,
     weights_in,
 )
 from jaxanalog._src.frontends.function.traced_function import Signature, TracedFunction, is_array
@@ -26,6 +26,8 @@ from jaxanalog._src.read.attention import ATTENTION
 from jaxanalog._src.read.gain_cells import GainCells
 from jaxanalog._src.read.product import Caller
 from jaxanalog._src.tile.tile_state import crossbar_of
+
+_MOST_NAMED = 5
 
 
 class AnalogFunction:
@@ -67,9 +69,11 @@ class AnalogFunction:
             params: The parameters that `ja.convert` returned, or what has been made of them.
             key: The source of the noise. It may be None if nothing is noisy.
             args: The function's arguments, in any shapes that it takes.
-            training: Whether weight noise is on. The function itself does not get this.
+            training: Whether weight noise is on. A function with such a keyword gets it too.
             kwargs: The function's keywords.
         """
+        if self._traced.takes("training", len(args)):
+            kwargs["training"] = training
         return self.at_turn(0, params, key, args, kwargs, checks.flag("training", training))
 
     def at_turn(
@@ -107,14 +111,14 @@ class AnalogFunction:
             raise ValueError(
                 "attention is given, but the function has none that can be found; write it with"
                 " ja.dot_product_attention, or in PyTorch with scaled_dot_product_attention"
-                " (attn_implementation='sdpa')"
+                " (attn_implementation='sdpa', or need_weights=False)"
             )
-        nodes = jax.tree.leaves_with_path(params, is_leaf=is_tiled)
-        inputs: list[Value] = [
-            on_tiles(path_of(keys), crossbar_of(node), node.shape) if is_tiled(node) else node
-            for keys, node in nodes
-            if is_tiled(node) or is_array(node)
-        ]
+        inputs: list[Value] = []
+        for path, node in by_path(params).items():
+            if is_tiled(node):
+                inputs.append(on_tiles(path, crossbar_of(node), node.shape))
+            else:
+                inputs += filter(is_array, jax.tree.leaves(node))
         rewriter = Rewriter(caller, turn, self._attention, key)
         values = rewriter.run(program, [*inputs, *arrays[len(inputs) :]])
         return jax.tree.unflatten(results, as_arrays(values))
@@ -125,8 +129,8 @@ class AnalogFunction:
         if (call := hash((signature, *(a.shape for a in arrays)))) in self._passed:
             return
         paths = [
-            path if is_float(leaf) and (path := path_of(keys)) not in self._excluded else None
-            for keys, node in jax.tree.leaves_with_path(params, is_leaf=is_tiled)
+            path if is_float(leaf) and path not in self._excluded else None
+            for path, node in by_path(params).items()
             for leaf in jax.tree.leaves(node)
         ]
 
@@ -134,10 +138,13 @@ class AnalogFunction:
             self.at_turn(0, params, jax.random.key(0), args, kwargs)
 
         found = digital_products.digital_products(outline, params, paths, args, kwargs)
-        for path in sorted(found)[:1]:
+        if found:
+            rules = ", ".join(f"({path!r}, None)" for path in sorted(found)[:_MOST_NAMED])
+            names = ", ".join(path or "params" for path in sorted(found)[:_MOST_NAMED])
+            more = f" and {len(found) - _MOST_NAMED} more" * (len(found) > _MOST_NAMED)
             raise ValueError(
-                f"the product with {path or 'params'} cannot be put on tiles:"
-                f" {digital_products.UNPLACED}. Work that out before"
-                f" ja.convert, or keep it digital with rules=[({path!r}, None)]"
+                f"the product with {names}{more} cannot be put on tiles:"
+                f" {digital_products.UNPLACED}. Work that out before ja.convert, or keep it digital"
+                f" with rules=[{rules}]"
             )
         self._passed.add(call)

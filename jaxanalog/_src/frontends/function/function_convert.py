@@ -11,18 +11,25 @@ from jax.tree_util import GetAttrKey
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree, is_float
-from jaxanalog._src.frontends.front_end import register
+from jaxanalog._src.frontends.front_end import is_nnx, register
 from jaxanalog._src.frontends.function.analog_function import AnalogFunction
 from jaxanalog._src.frontends.function.function_front_end import FunctionFrontEnd
 from jaxanalog._src.frontends.function.tiled_params import (
     Static,
     TiledWeight,
+    by_path,
     digital_array,
+    is_unit,
     map_weights,
     path_of,
     weights_in,
 )
-from jaxanalog._src.frontends.function.traced_function import Signature, TracedFunction, is_array
+from jaxanalog._src.frontends.function.traced_function import (
+    Signature,
+    TracedFunction,
+    is_array,
+    is_from_torch,
+)
 from jaxanalog._src.model.conversion import kernel_placement
 from jaxanalog._src.model.conversion.tile_rules import Candidate, Rules, choose
 from jaxanalog._src.model.following.product_sites import geometry_for
@@ -32,7 +39,7 @@ from jaxanalog._src.read.crossbar import Crossbar
 from jaxanalog._src.read.gain_cells import GainCells
 from jaxanalog._src.read.tile_config import TileConfig
 from jaxanalog._src.tile.tile_state import crossbar_of
-from jaxanalog._src.traces.paths import is_analog
+from jaxanalog._src.traces.paths import content, is_analog
 
 P = TypeVar("P")
 
@@ -72,7 +79,8 @@ def convert(
             within it.
         attention: The arrays for the keys and values of each `ja.dot_product_attention`. With None
             attention stays digital.
-        key: The source of the peripheries' fixed variations, if they have any.
+        key: The source of the peripheries' fixed variations, if they have any. A function with
+            such a keyword is traced with it too.
         example_kwargs: Keywords of the function.
 
     >>> import jaxanalog as ja
@@ -89,25 +97,28 @@ def convert(
     checks.optional(checks.instance)(
         "attention", attention, kind=GainCells, example="ja.GainCells()"
     )
-    if isinstance(function, AnalogFunction):
-        raise TypeError("function is converted already; pass the original, with these params")
+    _refuse_misuse(function, params)
     old = {path: crossbar_of(weight) for path, weight in weights_in(params).items()}
     digital = jax.tree.map_with_path(
         _as_leaf, map_weights(digital_array, params), is_leaf=is_analog
     )
-    traced = TracedFunction(function)
+    traced = TracedFunction(function, example_kwargs)
+    if traced.takes("training", len(example_args)):
+        example_kwargs.setdefault("training", False)
+    if key is not None and traced.takes("key", len(example_args)):
+        example_kwargs["key"] = key
     program, _ = traced.trace(*Signature.of((digital, example_args, example_kwargs)))
 
-    arrays = {path_of(k): a for k, a in jax.tree.leaves_with_path(digital) if is_array(a)}
-    candidates = list(_candidates(digital))
+    units, candidates = by_path(digital), list(_candidates(digital))
     is_attention_alone = attention is not None and tile is None and not rules
     tiles = {} if is_attention_alone else choose(candidates, tile, rules)[0]
-    sites = sites_in(program, [path if path in tiles else None for path in arrays])
+    paths = [p for p, unit in units.items() for leaf in jax.tree.leaves(unit) if is_array(leaf)]
+    sites = sites_in(program, [path if path in tiles else None for path in paths])
     placed = {}
     for path, products in sites.items():
         if geometry := geometry_for(products):
             _refuse_bias(path, tiles[path])
-            kernel = jnp.asarray(arrays[path])
+            kernel = jnp.asarray(content(units[path]))
             stack = kernel.shape[: products[0].view.picked]
             weights = kernel.reshape(stack + geometry.shape), None
             was: Crossbar | None = old.get(path)
@@ -115,10 +126,10 @@ def convert(
 
     def converted(keys: tuple[object, ...], leaf: PyTree) -> PyTree:
         if (path := path_of(keys)) in placed:
-            return TiledWeight.of(placed[path], leaf.shape)
-        return jnp.asarray(leaf) if is_array(leaf) else Static(leaf)
+            return TiledWeight.of(placed[path], leaf)
+        return jax.tree.map(lambda a: jnp.asarray(a) if is_array(a) else Static(a), leaf)
 
-    result: P = jax.tree.map_with_path(converted, digital)
+    result: P = jax.tree.map_with_path(converted, digital, is_leaf=is_unit)
     excluded = {candidate.paths[0] for candidate in candidates} - tiles.keys()
     apply = AnalogFunction(traced, excluded, len(example_args), attention)
     apply.check(result, example_args, example_kwargs)
@@ -128,6 +139,27 @@ def convert(
             " weights in params, and do not close over them"
         )
     return apply, result
+
+
+def _refuse_misuse(function: object, params: PyTree) -> None:
+    if isinstance(function, AnalogFunction):
+        raise TypeError("function is converted already; pass the original, with these params")
+    if is_from_torch(function):
+        raise TypeError(
+            "function is a PyTorch module; get a function and params from ja.torch.to_jax"
+        )
+    if is_nnx(params) or is_nnx(function):
+        raise TypeError(
+            "an NNX module is given; use ja.nnx.convert, or pass the state of nnx.split"
+        )
+    holds_weights = any(
+        is_array(a) and is_float(a) and a.ndim > 1 for a in jax.tree.leaves(function)
+    )
+    if holds_weights and not isinstance(function, jax.tree_util.Partial):
+        raise TypeError(
+            "function holds the weights itself; pass it as params, after a function such as"
+            " lambda model, x: model(x)"
+        )
 
 
 def _as_leaf(keys: tuple[object, ...], leaf: PyTree) -> PyTree:
@@ -144,10 +176,10 @@ def _candidates(
     node: PyTree, keys: tuple[object, ...] = (), kinds: tuple[type, ...] = ()
 ) -> Iterator[Candidate]:
     """Yield each float array, with the types of the nodes around it. Dots part a name too."""
-    if is_array(node):
-        path = path_of(keys)
+    if is_unit(node) or jax.tree_util.all_leaves([node]):
+        path, node = path_of(keys), content(node)
         outers = (path[: dot.start()] for dot in re.finditer(r"\.", path))
-        if is_float(node) and node.ndim and 0 not in node.shape:
+        if is_array(node) and is_float(node) and node.ndim and 0 not in node.shape:
             yield Candidate((path, *outers), kinds or (type(node),))
         return
     for more, child in jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node):

@@ -19,10 +19,11 @@ from jaxanalog._src.frontends.front_end import (
     TracedCall,
 )
 from jaxanalog._src.frontends.function.analog_function import AnalogFunction
-from jaxanalog._src.frontends.function.tiled_params import is_tiled, path_of, weights_in
+from jaxanalog._src.frontends.function.tiled_params import by_path, is_tiled, weights_in
 from jaxanalog._src.model.programming import Crossbars
 from jaxanalog._src.tile import tile_crossbars
 from jaxanalog._src.tile.tile_state import crossbar_of
+from jaxanalog._src.traces.paths import content
 
 
 class FunctionFrontEnd(TileFrontEnd):
@@ -60,8 +61,8 @@ class FunctionNetwork(Network):
 
     def inventory(self) -> Inventory:
         crossbars = {path: crossbar_of(w) for path, w in weights_in(self.params).items()}
-        nodes = jax.tree.leaves_with_path(self.params, is_leaf=is_tiled)
-        shapes = {path_of(k): np.shape(a) for k, a in nodes if not is_tiled(a) and is_float(a)}
+        arrays = {path: content(a) for path, a in by_path(self.params).items() if not is_tiled(a)}
+        shapes = {path: np.shape(a) for path, a in arrays.items() if is_float(a)}
         digital = {path: s for path, s in shapes.items() if sum(size > 1 for size in s) > 1}
         sizes = [*map(math.prod, shapes.values()), *(c.kernel.size for c in crossbars.values())]
         return Inventory(crossbars, digital, sum(sizes))

@@ -6,6 +6,7 @@ from typing import TypeGuard, TypeVar
 
 import jax
 from jax import Array
+from jax.tree_util import PyTreeDef
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
@@ -13,6 +14,7 @@ from jaxanalog._src.model.conversion import kernel_placement
 from jaxanalog._src.read.analog_weight import AnalogWeight, layer_placement
 from jaxanalog._src.read.crossbar import Crossbar, Placement
 from jaxanalog._src.tile.tile_state import TileState, crossbar_of, with_crossbar
+from jaxanalog._src.traces.paths import content, is_wrapper
 
 P = TypeVar("P")
 
@@ -27,14 +29,20 @@ class TiledWeight(TileState):
     Attributes:
         shape: The parameter's shape. `weights` has more axes if the function splits one of these
             into rows and columns.
+        box: The structure of what was around the array, such as an `nnx.Param`, or None.
     """
 
     shape: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
+    box: PyTreeDef | None = dataclasses.field(default=None, metadata={"static": True})
 
     @classmethod
-    def of(cls, crossbar: Crossbar, shape: tuple[int, ...]) -> "TiledWeight":
-        """Return the parameter of this shape that lies on a crossbar."""
-        bare = cls(AnalogWeight(crossbar.kernel), None, crossbar.placement.tile, None, shape=shape)
+    def of(cls, crossbar: Crossbar, parameter: PyTree) -> "TiledWeight":
+        """Return what takes a parameter's place once it lies on a crossbar."""
+        shape = content(parameter).shape
+        box = jax.tree.structure(parameter) if is_wrapper(parameter) else None
+        bare = cls(
+            AnalogWeight(crossbar.kernel), None, crossbar.placement.tile, None, shape=shape, box=box
+        )
         return with_crossbar(bare, crossbar)
 
     def __repr__(self) -> str:
@@ -76,7 +84,8 @@ def map_weights(function: Callable[[str, TiledWeight], object], params: PyTree) 
 
     def one(keys: tuple[object, ...], node: object) -> object:
         if is_tiled(node):
-            return function(path_of(keys), node)
+            array = function(path_of(keys), node)
+            return array if node.box is None else jax.tree.unflatten(node.box, [array])
         return node.value if isinstance(node, Static) else node
 
     return jax.tree.map_with_path(
@@ -84,10 +93,24 @@ def map_weights(function: Callable[[str, TiledWeight], object], params: PyTree) 
     )
 
 
+def is_unit(node: object) -> bool:
+    """Return whether a node is one parameter: a weight on tiles, or a Flax wrapper of an array."""
+    return is_tiled(node) or is_wrapper(node)
+
+
+def by_path(params: PyTree) -> dict[str, PyTree]:
+    """Return each parameter by its path. That is a leaf, or a node for which `is_unit` holds."""
+    found = {}
+    for keys, node in jax.tree.leaves_with_path(params, is_leaf=is_unit):
+        if path_of(keys) in found:
+            raise ValueError(f"two parameters have the path {path_of(keys)!r}; rename one")
+        found[path_of(keys)] = node
+    return found
+
+
 def weights_in(params: PyTree) -> dict[str, TiledWeight]:
     """Return the parameters that lie on tiles, by path."""
-    nodes = jax.tree.leaves_with_path(params, is_leaf=is_tiled)
-    return {path_of(keys): node for keys, node in nodes if is_tiled(node)}
+    return {path: node for path, node in by_path(params).items() if is_tiled(node)}
 
 
 def to_digital(params: P) -> P:

@@ -1,7 +1,8 @@
 """Tracing a user's function, whose arguments may have leaves that are not arrays."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import inspect
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -21,6 +22,11 @@ def is_array(leaf: object) -> bool:
     return hasattr(leaf, "shape") and hasattr(leaf, "dtype")
 
 
+def is_from_torch(value: object) -> bool:
+    """Return whether a value's class is PyTorch's, or derives from one that is."""
+    return any(kind.__module__.partition(".")[0] == "torch" for kind in type(value).__mro__)
+
+
 class Signature(NamedTuple):
     """What is static about a call's arguments.
 
@@ -36,9 +42,8 @@ class Signature(NamedTuple):
     def of(cls, arguments: PyTree) -> tuple["Signature", list[Array]]:
         """Return the signature of some arguments, and their arrays."""
         leaves, structure = jax.tree.flatten(arguments)
+        leaves = [a.numpy(force=True) if is_from_torch(a) and is_array(a) else a for a in leaves]
         for leaf in leaves:
-            if type(leaf).__module__.startswith("torch") and is_array(leaf):
-                raise TypeError("an argument is a torch.Tensor; pass tensor.numpy() to JAX")
             if not is_array(leaf) and not isinstance(leaf, Hashable):
                 raise TypeError(
                     f"an argument holds {checks.describe(leaf)}; use arrays, pytrees of them, or"
@@ -55,11 +60,23 @@ class Signature(NamedTuple):
 
 
 class TracedFunction:
-    """A function `f(params, *args, **kwargs)`, which is traced once for each kind of arguments."""
+    """A function `f(params, *args, **kwargs)`, which is traced once for each kind of arguments.
 
-    def __init__(self, function: Callable[..., PyTree]) -> None:
-        self.function = function
+    `keywords` are those that it is known to take, even if its signature does not name them.
+    """
+
+    def __init__(self, function: Callable[..., PyTree], keywords: Collection[str] = ()) -> None:
+        self.function, self._keywords = function, frozenset(keywords)
         self._jitted = jax.jit(functools.partial(_call, function), static_argnums=0)
+
+    def takes(self, keyword: str, arguments: int) -> bool:
+        """Return whether the function takes a keyword, after `params` and so many arguments."""
+        try:
+            signature = inspect.signature(self.function)
+            signature.bind_partial(*[None] * (1 + arguments), **{keyword: None})
+        except (TypeError, ValueError):
+            return False
+        return keyword in signature.parameters or keyword in self._keywords
 
     def trace(self, signature: Signature, arrays: Sequence[object]) -> tuple[Program, PyTreeDef]:
         """Return the program of a call on `(params, args, kwargs)`, and the tree of its results."""

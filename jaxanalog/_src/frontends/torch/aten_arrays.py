@@ -185,6 +185,12 @@ def _strided(
     return a.ravel()[np.broadcast_to(sum(steps, storage_offset or 0), size)]
 
 
+def _windows(a: Array, dim: int, size: int, step: int) -> Array:
+    starts = np.arange(0, a.shape[dim] - size + 1, step)
+    windows = jnp.take(a, starts[:, None] + np.arange(size), dim)
+    return jnp.moveaxis(windows, dim % a.ndim + 1, -1)
+
+
 def _unchanged(a: Array, *args: object, **options: object) -> Array:
     return a
 
@@ -237,6 +243,7 @@ ARRAYS: dict[str, Operation] = {
     "flip": lambda a, dims: jnp.flip(a, tuple(dims)),
     "diagonal": lambda a, offset=0, dim1=0, dim2=1: jnp.diagonal(a, offset, dim1, dim2),
     "as_strided": _strided,
+    "unfold": _windows,
     "cat": _concatenate,
     "split_with_sizes": lambda a, sizes, dim=0: jnp.split(
         a, list(itertools.accumulate(sizes))[:-1], dim

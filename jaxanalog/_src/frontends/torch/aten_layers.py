@@ -235,11 +235,11 @@ def _average_pool(
     return total / (divisor_override or jnp.asarray(count, total.dtype))
 
 
-def _adaptive_average_pool(x: Array, output_size: Sizes) -> Array:
+def _adaptive_pool(reduce: Operation, x: Array, output_size: Sizes) -> Array:
     for axis, count in enumerate(output_size, x.ndim - len(output_size)):
         length = x.shape[axis]
         ends = ((i * length // count, -(-(i + 1) * length // count)) for i in range(count))
-        x = jnp.stack([lax.slice_in_dim(x, *pair, axis=axis).mean(axis) for pair in ends], axis)
+        x = jnp.stack([reduce(lax.slice_in_dim(x, *pair, axis=axis), axis) for pair in ends], axis)
     return x
 
 
@@ -249,6 +249,8 @@ def _resized(
     """Resample the spatial axes: linearly, or if `corners` is None by the nearest entry."""
     for number, length in enumerate(x.shape[2:]):
         count = size[number] if size else int(length * (factors or ())[number])
+        if count == length:
+            continue
         step, places = 1 / factors[number] if factors else length / count, np.arange(count)
         if corners is None:
             x = jnp.take(x, np.minimum(np.int32(places * np.float32(step)), length - 1), number + 2)
@@ -281,8 +283,9 @@ LAYERS: dict[str, Operation] = {
     **{f"avg_pool{n}d": functools.partial(_average_pool, n) for n in (1, 2, 3)},
     **dict.fromkeys(
         ("adaptive_avg_pool1d", "_adaptive_avg_pool2d", "_adaptive_avg_pool3d"),
-        _adaptive_average_pool,
+        functools.partial(_adaptive_pool, jnp.mean),
     ),
+    **{f"adaptive_max_pool{n}d": lambda x, size: (_adaptive_pool(jnp.max, x, size),) for n in "23"},
     **{f"upsample_nearest{n}d": _resized for n in "123"},
     **dict.fromkeys(
         ("upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d"),

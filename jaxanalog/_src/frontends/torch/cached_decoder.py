@@ -15,6 +15,8 @@ from jaxanalog._src.frontends.torch.exported_graph import OPERATIONS
 from jaxanalog._src.frontends.torch.torch_function import Params, TorchFunction
 
 Tensors = list[torch.Tensor]
+_TRIED = 3
+"""The number of tokens on which a cache is compared with the model's plain pass."""
 
 
 class Cache(NamedTuple):
@@ -56,7 +58,8 @@ class Decoder(TorchFunction):
     def __init__(self, module: torch.nn.Module) -> None:
         cached = functools.partial(aten_layers.attention, is_cached=True)
         super().__init__(module, _step, OPERATIONS | {"scaled_dot_product_attention": cached})
-        self._one_token = _cache_of_one_token(self.module)
+        self._checked_cache = functools.cache(functools.partial(_checked_cache, self.module))
+        self._checked_cache(_TRIED)
 
     def empty_cache(self, batch: int, room: int) -> Cache:
         """Return a cache for so many sequences, with room for so many tokens in each."""
@@ -64,7 +67,7 @@ class Decoder(TorchFunction):
             checks.integer("batch", batch, at_least=1),
             checks.integer("room", room, at_least=1),
         )
-        for name in ("max_position_embeddings", "sliding_window"):
+        for name in ("max_position_embeddings", "sliding_window", "window_size"):
             if room > (limit := getattr(self.module.config, name, None) or room):
                 raise ValueError(
                     f"room is {room}, and the model's {name} is {limit}; use at most that"
@@ -74,7 +77,7 @@ class Decoder(TorchFunction):
                 jnp.zeros((batch, a.shape[1], room, a.shape[3]), tensors.jax_type(a.dtype))
                 for a in part
             ]
-            for part in self._one_token
+            for part in self._checked_cache(max(room, _TRIED))
         )
         return Cache(jnp.int32(0), keys, values)
 
@@ -121,29 +124,31 @@ def _step(
         input_ids=tokens,
         attention_mask=mask.expand(len(tokens), 1, -1, -1),
         position_ids=places.expand(len(tokens), -1),
-        past_key_values=Slots(),
+        cache=Slots(),
         use_cache=True,
     ).logits
     return logits, keys, values
 
 
-def _cache_of_one_token(module: PyTree) -> tuple[Tensors, Tensors]:
-    """Return each layer's key and value for one token, after checking `_step` on this model."""
+def _checked_cache(module: PyTree, room: int) -> tuple[Tensors, Tensors]:
+    """Return each layer's key and value for one token, after trying `_step` with so much room."""
     refusal = (
         f"module is a {type(module).__name__}, which does not decode with a plain cache of keys and"
         " values; use a causal language model such as GPT-2 or Llama, or ja.torch.to_jax"
     )
-    tokens = torch.arange(1, 4, device=next(module.parameters()).device)[None]
+    tokens = torch.arange(1, _TRIED + 1, device=next(module.parameters()).device)[None]
     try:
         with torch.no_grad():
             whole = module(input_ids=tokens, use_cache=True)
-            layers = whole.past_key_values.layers
+            layers = whole.cache.layers
             keys, values = [one.keys for one in layers], [one.values for one in layers]
             # The last token is written again, into its own slot.
-            last = _step(module, tokens[:, 2:], tokens[0, 1], keys, values)[0]
+            padding = (0, 0, 0, room - _TRIED)
+            cache = ([torch.nn.functional.pad(a, padding) for a in part] for part in (keys, values))
+            last = _step(module, tokens[:, -1:], tokens[0, -2], *cache)[0]
     except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
         raise ValueError(refusal) from error
-    expected = whole.logits[:, 2:].float()
+    expected = whole.logits[:, -1:].float()
     if (last - expected).norm() > torch.finfo(last.dtype).eps ** 0.5 * expected.norm():
         raise ValueError(refusal)
     return [a[:, :, :1] for a in keys], [a[:, :, :1] for a in values]

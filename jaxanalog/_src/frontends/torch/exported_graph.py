@@ -21,6 +21,8 @@ OPERATIONS = ARITHMETIC | ARRAYS | LAYERS
 """The JAX function of each ATen operation, by its name without the overload."""
 _KEPT_WHOLE = ("linear", "scaled_dot_product_attention", "silu", "mv", "dot", "detach")
 """Operations that PyTorch would take apart, and so hide a weight product or attention."""
+_ACCUMULATING = ("sum", "prod", "cumsum")
+"""Operations that work in the type of their result."""
 _PREFIX = "module."
 _DATA_DEPENDENT = (
     "module has Python control flow, or a shape, that depends on the data; write it with"
@@ -46,6 +48,38 @@ def _name(node: fx.Node) -> str:
 
 def _is_assertion(node: fx.Node) -> bool:
     return _name(node).startswith(("_assert", "sym_constrain"))
+
+
+def _operands(node: fx.Node) -> tuple[PyTree, ...]:
+    """Return a node's arguments. Keys and values that several heads share are there only once."""
+    if _name(node) != "scaled_dot_product_attention":
+        return tuple(node.args)
+    query, key, value, *rest = node.args
+    shared = [_before_repeating(key), _before_repeating(value)]
+    return (query, *shared, *rest) if all(shared) else tuple(node.args)
+
+
+def _before_repeating(node: fx.Node) -> fx.Node | None:
+    """Return the array `[batch, heads, tokens, size]` whose heads a node repeats, if it does."""
+    repeated, names = node, []
+    while (
+        _name(node) in ("view", "clone", "alias", "expand", "unsqueeze")
+        and "unsqueeze" not in names
+    ):
+        names.append(_name(node))
+        last, node = node, node.all_input_nodes[0]
+    if [name for name in names if name not in ("clone", "alias")] != [
+        "view",
+        "expand",
+        "unsqueeze",
+    ]:
+        return None
+    old, new = (tuple(one.meta["val"].shape) for one in (node, repeated))
+    return (
+        node
+        if last.args[1] == 2 and (len(old), old[0], *old[2:]) == (4, new[0], *new[2:])
+        else None
+    )
 
 
 class Graph:
@@ -127,7 +161,7 @@ class Graph:
         values: dict[fx.Node, PyTree] = {}
         supply = iter(inputs)
         for node in graph.graph.nodes:
-            args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.get)
+            args, kwargs = fx.node.map_arg((_operands(node), node.kwargs), values.get)
             if node.op == "placeholder":
                 values[node] = next(supply)
             elif node.op == "get_attr":
@@ -151,12 +185,20 @@ class Graph:
         elif name == "cond":
             result = lax.cond(jnp.reshape(args[0], ()), args[1], args[2], *args[3])
         else:
-            if name in ARITHMETIC and wanted.is_floating_point():
+            if name in _ACCUMULATING or (name in ARITHMETIC and wanted.is_floating_point()):
                 dtype = tensors.jax_type(wanted.dtype)
                 args = [a.astype(dtype) if isinstance(a, Array) else a for a in args]
             elif name == "as_strided":
                 args[0] = _as_stored(args[0], node.all_input_nodes[0].meta["val"])
-            result = self._operations[name](*args, **kwargs)
+            try:
+                result = self._operations[name](*args, **kwargs)
+            except TypeError as error:
+                if error.__traceback__ and error.__traceback__.tb_next:
+                    raise
+                raise ValueError(  # The function is for another of the operation's overloads.
+                    f"module uses {node.target}, for which ja.torch has no JAX function; replace"
+                    " that part of the module"
+                ) from error
         if not isinstance(wanted, torch.Tensor):
             return result
         result = jnp.asarray(result, tensors.jax_type(wanted.dtype))

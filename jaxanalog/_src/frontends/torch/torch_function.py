@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
-from jax import Array, lax
+from jax import Array
 from jax.typing import DTypeLike
 
 from jaxanalog._src.base import checks
@@ -32,8 +32,8 @@ def to_jax(
     shapes that the module takes, and works under jit, grad and vmap. Each new set of shapes is
     traced once with `torch.export`. The module itself is not changed.
 
-    `params` has a copy of each float tensor of the state dict, under its name there. A tied weight
-    has its first name. Buffers, such as batch statistics, get no gradient.
+    `params` has a copy of each parameter, under its name in the state dict. A tied weight has its
+    first name. Buffers, such as batch statistics, are constants of the function.
 
     Args:
         module: The module. A Hugging Face model runs without its cache: see `ja.torch.decoder`.
@@ -76,7 +76,7 @@ class TorchFunction:
         return f"TorchFunction({type(self.module).__name__})"
 
     def params(self) -> Params:
-        """Return a copy of the module's parameters and buffers."""
+        """Return a copy of the module's parameters."""
         state = self.module.state_dict()
         return {name: tensors.as_array(state[name]) for name in dict.fromkeys(self._names.values())}
 
@@ -104,13 +104,11 @@ class TorchFunction:
         checks.instance("params", params, kind=Mapping, example="the dict that to_jax returned")
         signature, arrays = Signature.of(_without_tensors((args, kwargs)))
         shapes = {name: tuple(a.shape) for name, a in self.module.state_dict().items()}
-        buffers = dict(self.module.named_buffers())
 
         def state(name: str) -> Array | None:
-            if (first := self._names.get(name)) is None:
-                return None
-            array = _checked(params, first, shapes[name])
-            return lax.stop_gradient(array) if first in buffers else array
+            return (
+                _checked(params, self._names[name], shapes[name]) if name in self._names else None
+            )
 
         return self.graph(signature, arrays)(state, list(map(jnp.asarray, arrays)))
 
@@ -137,7 +135,7 @@ def _without_tensors(arguments: PyTree) -> PyTree:
 
 
 def _first_names(module: torch.nn.Module) -> dict[str, str]:
-    """Return the first name of each float tensor in the state dict, by each of its names."""
+    """Return the first name of each parameter in the state dict, by each of its names."""
     example = "a torch.nn.Module, and not its state dict or its class"
     checks.instance("module", module, kind=torch.nn.Module, example=example)
     first: dict[int, str] = {}
@@ -150,7 +148,7 @@ def _first_names(module: torch.nn.Module) -> dict[str, str]:
             raise ValueError(
                 f"{name} is quantised, and tiles hold floats; load the model's unquantised weights"
             )
-        if isinstance(tensor, torch.Tensor) and tensor.dtype in _FLOATS:
+        if isinstance(tensor, torch.nn.Parameter):
             if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
                 raise ValueError(f"{name} has no values; load the whole model, without device_map")
             names[name] = first.setdefault(id(tensor), name)
@@ -158,9 +156,9 @@ def _first_names(module: torch.nn.Module) -> dict[str, str]:
 
 
 def _for_evaluation(module: torch.nn.Module) -> torch.nn.Module:
-    """Return a copy in evaluation mode, which shares the module's tensors."""
+    """Return a copy in evaluation mode, which shares the module's parameters."""
     loose = (a for part in module.modules() for a in vars(part).values() if torch.is_tensor(a))
-    shared = itertools.chain(module.parameters(), module.buffers(), loose)
+    shared = itertools.chain(module.parameters(), loose)
     twin = copy.deepcopy(module, {id(tensor): tensor for tensor in shared}).eval()
     for config in (getattr(part, "config", None) for part in twin.modules()):
         if getattr(config, "use_cache", False):

@@ -15,8 +15,8 @@ from jaxanalog._src.read.product import OUTLINE
 
 # The reasons for which a product stays digital, as warnings and errors give them.
 UNPLACED = (
-    "the weight is changed, mixed with another parameter or picked by the data before it, or the"
-    " weight's products need it on the tiles in different ways"
+    "the weight is first changed, multiplied with another parameter or picked by the data, or its"
+    " products need it on the tiles in different ways"
 )
 REWRITTEN = "its kernel is worked out anew in each call; put the result into a plain layer"
 UNKNOWN = "this weight is no layer's kernel, and only ja.convert puts bare parameters on tiles"

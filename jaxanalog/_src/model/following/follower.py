@@ -215,11 +215,11 @@ class Follower(Evaluator[S]):
         return isinstance(nested, jaxprs.Jit) or any(name in _PRODUCTS for name in names)
 
     def call(self, call: Call, operands: list[Value]) -> Sequence[Value]:
-        results = super().call(call, operands)
         is_custom = isinstance(call, jaxprs.CustomDerivative) and not tracing_modes.outlining.value
-        if is_custom and own_derivatives.is_special(call):
-            return list(own_derivatives.kept(call, as_arrays(operands), as_arrays(results)))
-        return results
+        if not (is_custom and own_derivatives.is_special(call)):
+            return super().call(call, operands)
+        analog = as_arrays(super().call(call, lax.stop_gradient(operands)))
+        return list(own_derivatives.kept(call, as_arrays(operands), analog))
 
     def scan(self, scan: Scan, operands: list[Value]) -> Sequence[Value]:
         consts, first, xs = scan.split(operands)

@@ -24,38 +24,49 @@ _SIZES = (1.0, 1e3)
 
 
 def is_special(call: Call) -> bool:
-    """Return whether a custom derivative differs from that of its function, at a random point."""
+    """Return whether a custom derivative differs from that of its function, at a random point.
+
+    One around a while loop does, since JAX has no backward pass for that.
+    """
+    if any(eqn.primitive is lax.while_p for eqn in jaxprs.equations_within(call.eqn)):
+        return True
+    with jax.ensure_compile_time_eval():
+        for is_positive in (False, True):  # A root or a logarithm needs the second.
+            pairs = _derivatives(call, is_positive)
+            if all(np.isfinite(true).all() for _, true in pairs):
+                break
+    return not all(_is_close(*pair) for pair in pairs)
+
+
+def _derivatives(call: Call, is_positive: bool) -> list[tuple[Array, Array]]:
+    """Return the custom and the true gradient of each float operand, for each of `_SIZES`."""
     generator = np.random.default_rng(0)
 
     def drawn(atom: Atom) -> Array:
         kind = type_of(atom)
         if isinstance(atom, Literal):
             return jnp.asarray(atom.val, kind.dtype)
-        if is_float(kind):
-            return jnp.asarray(generator.normal(size=kind.shape), kind.dtype)
-        return (
-            jnp.broadcast_to(jax.random.key(0), kind.shape)
-            if is_key(kind)
-            else jnp.zeros(kind.shape, kind.dtype)
-        )
+        if is_key(kind):
+            return jnp.broadcast_to(jax.random.key(0), kind.shape)
+        values = generator.normal(size=kind.shape) * is_float(kind)
+        return jnp.asarray(np.abs(values) if is_positive else values, kind.dtype)
 
-    def custom(operands: list[Array]) -> list[Array]:
-        return list(filter(is_float, jaxprs.bind(call.eqn, operands)))
+    def custom(free: list[Array]) -> list[Array]:
+        return list(filter(is_float, jaxprs.bind(call.eqn, constants + free)))
 
-    def plain(operands: list[Array]) -> list[Array]:
-        return list(filter(is_float, as_arrays(Evaluator({}, None).run(call.body, operands))))
+    def plain(free: list[Array]) -> list[Array]:
+        results = Evaluator({}, None).run(call.body, constants + free)
+        return list(filter(is_float, as_arrays(results)))
 
-    with jax.ensure_compile_time_eval():
-        operands = list(map(drawn, call.eqn.invars))
-        constants = operands[: call.eqn.params["num_consts"]]
-        free = operands[len(constants) :]
-        pullbacks = [jax.vjp(lambda a, f=f: f(constants + a), free)[1] for f in (custom, plain)]
-        errors = list(filter(is_float, map(drawn, call.eqn.outvars)))
-        for size in _SIZES:
-            ours, true = (pullback([size * d for d in errors])[0] for pullback in pullbacks)
-            if not all(_is_close(a, b) for a, b in zip(ours, true, strict=True) if is_float(a)):
-                return True
-    return False
+    operands, count = list(map(drawn, call.eqn.invars)), call.eqn.params["num_consts"]
+    constants, errors = operands[:count], list(filter(is_float, map(drawn, call.eqn.outvars)))
+    pullbacks = [jax.vjp(function, operands[count:])[1] for function in (custom, plain)]
+    return [
+        (ours, true)
+        for size in _SIZES
+        for ours, true in zip(*(f([size * d for d in errors])[0] for f in pullbacks), strict=True)
+        if is_float(true)
+    ]
 
 
 def _is_close(a: Array, b: Array) -> bool:
@@ -66,7 +77,7 @@ def _is_close(a: Array, b: Array) -> bool:
 
 def kept(call: Call, operands: Sequence[Array], analog: Sequence[Array]) -> list[Array]:
     """Return the analog results, with the custom derivative of the digital function."""
-    digital = jaxprs.bind(call.eqn, operands)
+    digital = jaxprs.bind(call.eqn, list(map(jnp.asarray, operands)))  # No NumPy constants.
     return [
         straight_through(b, lax.stop_gradient(a)) if is_float(a) else a
         for a, b in zip(analog, digital, strict=True)

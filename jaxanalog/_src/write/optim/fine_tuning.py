@@ -13,8 +13,8 @@ from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.read.crossbar import ADAPTER
 from jaxanalog._src.traces import gradient_trees
-from jaxanalog._src.traces.paths import parameters
-from jaxanalog._src.write.optim.analog_parameters import all_updates, float_part
+from jaxanalog._src.traces.paths import is_analog, parameters
+from jaxanalog._src.write.optim.analog_parameters import all_updates, float_part, placement_of
 from jaxanalog._src.write.optim.transformation import Transformation
 
 
@@ -29,7 +29,7 @@ def adapters(inner: optax.GradientTransformation, *, also: Sequence[str] = ()) -
 
     Args:
         inner: Any digital optimizer.
-        also: The paths of further parameters to train, in which `*` stands for any text.
+        also: The paths of further digital parameters to train, in which `*` stands for any text.
 
     >>> import jaxanalog as ja
     >>> tile = ja.tile.init(None, jnp.eye(2), ja.TileConfig(adapter_rank=1))
@@ -47,10 +47,11 @@ def adapters(inner: optax.GradientTransformation, *, also: Sequence[str] = ()) -
     def is_adapter(path: str) -> bool:
         return path.rpartition("/")[2] in ADAPTER
 
+    def is_also(path: str) -> bool:
+        return any(fnmatch.fnmatchcase(path, pattern) for pattern in also)
+
     def trained(tree: PyTree) -> PyTree:
-        return float_part(
-            tree, lambda p: is_adapter(p) or any(fnmatch.fnmatchcase(p, s) for s in also)
-        )
+        return float_part(tree, lambda path: is_adapter(path) or is_also(path))
 
     def init(params: PyTree) -> optax.OptState:
         paths = parameters(params)
@@ -62,6 +63,13 @@ def adapters(inner: optax.GradientTransformation, *, also: Sequence[str] = ()) -
         for pattern in (pattern for pattern in also if not fnmatch.filter(paths, pattern)):
             hint = checks.suggest(pattern, paths)
             raise ValueError(f"also has {pattern!r}, which matches no parameter; {hint}")
+        for path in filter(is_also, paths):
+            placement = placement_of(paths[path]) if is_analog(paths[path]) else None
+            if placement and (placement.tile.adapter_rank or placement.memory):
+                raise ValueError(
+                    f"also matches {path}, which is frozen on its tiles; keep that layer digital"
+                    " with a rule"
+                )
         return tx.init(trained(params))
 
     def update(
