@@ -4,8 +4,8 @@
     python examples/survive_pcm.py wikitext wiki.test.raw
 
 The first gives DistilBERT's accuracy on SST-2, from GLUE's files. The second gives distilgpt2's
-perplexity on the end of a text, whose start calibrates and trains. The control is the digital model
-after the same fine-tune, on the same batches.
+perplexity on the end of a text, whose start calibrates and trains. The ranges' quantile is
+chosen on training data. The control is the digital model after the same fine-tune and batches.
 """
 
 import argparse
@@ -129,12 +129,13 @@ def main() -> None:
     parser.add_argument("problem", choices=["sst2", "wikitext"])
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--steps", type=int, default=80, help="of each fine-tune")
-    parser.add_argument("--chips", type=int, default=2)
+    parser.add_argument("--chips", type=int, default=3)
+    parser.add_argument("--quantiles", type=float, nargs="+", default=[0.99995, 0.9997, 0.999])
     options, start, key = parser.parse_args(), time.perf_counter(), jax.random.key(0)
     problem = {"sst2": sst2, "wikitext": wikitext}[options.problem](*options.files)
     order = np.random.default_rng(0).permutation(len(problem.train))
     train = [problem.train[i] for i in np.resize(order, options.steps)]
-    calibration = [inputs for inputs, _ in train[:4]]
+    calibration, trials = [inputs for inputs, _ in train[:4]], train[4:8]
 
     module, pretrained = ja.torch.to_jax(problem.module)
 
@@ -150,6 +151,21 @@ def main() -> None:
     compiled = jax.jit(digital)
     apply, params = ja.convert(function, TILE, pretrained, calibration[0], rules=problem.rules)
 
+    def error(params: object) -> float:
+        """Return how far a chip is from the teacher after a day, on some training data."""
+        memory = ja.presets.pcm_memory
+        chip = ja.inference.drift(params, seconds=TIMES["1 day"], key=key, memory=memory)
+        return sum(
+            float(ja.optim.distillation_loss(apply(chip, key, x), teacher(x))) for x, _ in trials
+        )
+
+    def best(prepare: Callable[..., object]) -> tuple[float, object]:
+        """Return the quantile with the least error, and the parameters prepared with it."""
+        found = (
+            (q, prepare(params, calibration, quantile=q, apply=apply)) for q in options.quantiles
+        )
+        return min(found, key=lambda pair: error(pair[1]))
+
     def report(name: str, control: float, params: object) -> None:
         """Print the control's score, and each chip's at each time."""
         found = np.zeros((len(TIMES), options.chips))
@@ -164,9 +180,13 @@ def main() -> None:
 
     print("Weights", "Digital control", *TIMES, sep=" | ")
     control = score(problem, compiled, pretrained, key)
-    report("Mapped directly", control, ja.inference.calibrate(params, calibration, apply=apply))
-    params = ja.inference.rescale(params, calibration, apply=apply)
-    report("Rescaled", control, params)
+    for name, prepare in {
+        "Direct": ja.inference.calibrate,
+        "Rescaled": ja.inference.rescale,
+    }.items():
+        quantile, prepared = best(prepare)
+        report(f"{name}, quantile {quantile}", control, prepared)
+    params = prepared
 
     adam = optax.adam(optax.linear_schedule(problem.learning_rate, 0, options.steps))
     control = score(problem, compiled, tuned(digital, pretrained, adam, teacher, train), key)

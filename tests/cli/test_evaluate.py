@@ -187,6 +187,7 @@ def remote(folder):
         (lambda f: with_config(f, dim=2**16, n_layers=64), [], "GiB are free"),
         (lambda f: None, ["--length", "9999"], "takes 512 tokens"),
         (lambda f: None, ["--set", "aihwkit=EcRamPreset"], "which has no memory"),
+        (lambda f: None, ["--quantile", "99"], "--quantile is 99"),
         (lambda f: None, ["--chips", "0"], "--chips is 0"),
         (lambda f: None, ["--set", "training.epochs=1"], "training.epochs is not a setting"),
         (lambda f: None, ["--digital", "clasifier"], "matches no weight"),

@@ -123,6 +123,17 @@ def test_adapters_learn_a_chips_errors_beside_frozen_tiles(front_end):
         tx.init({"w": jnp.ones(2)})
 
 
+def test_rescaling_calibrates_at_the_quantile_of_the_rescaled_inputs():
+    x, tile = normal(3, 4000, 12) * np.arange(1, 13), ja.TileConfig(input_range=ja.InputRange())
+    state = ja.inference.rescale(ja.tile.init(None, W, tile), x, quantile=0.9)
+    factors = np.abs(x).max(0) ** 0.5 / np.abs(W).max(1) ** 0.5
+    inputs = np.abs(x / factors)
+    expected = np.quantile(inputs, 0.9) * np.abs(x).max() / inputs.max()
+    assert_close(state.input_range, [expected], 0.02)
+    with refused("no range to calibrate"):
+        ja.inference.rescale(ja.tile.init(None, W), x, quantile=0.9)
+
+
 def test_a_learned_clip_finds_the_share_with_the_least_error():
     """One outlier in a column of 400 makes the noise of all the others."""
     w = normal(1, 400, 1).clip(-1, 1)

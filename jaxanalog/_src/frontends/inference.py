@@ -170,7 +170,12 @@ def calibrate(
 
 
 def rescale(
-    model: M, batches: PyTree, *, share: float = 0.5, apply: Callable[..., object] | None = None
+    model: M,
+    batches: PyTree,
+    *,
+    share: float = 0.5,
+    quantile: float | None = None,
+    apply: Callable[..., object] | None = None,
 ) -> M:
     """Return the model with its inputs' outliers moved into its weights, without any training.
 
@@ -180,14 +185,15 @@ def rescale(
         factor = max|input|**share / max|row of weights|**(1 - share)
 
     The digital function and the kernels stay as they are. Any input ranges and ADC ranges are
-    calibrated anew on the same batches, as `calibrate` does by default. Source: NORA, Hou et al.,
-    DATE (2025), from a summary: the paper was not opened.
+    calibrated anew on the same batches. Source: NORA, Hou et al., DATE (2025), from a summary: the
+    paper was not opened.
 
     Args:
         model: Any model that `calibrate` takes, before it is programmed.
         batches: An array, or an iterable of arrays or of tuples of arguments.
         share: How much of the inputs' unevenness goes into the weights, from 0 to 1.
-        apply: As in `calibrate`.
+        quantile: The quantile of the magnitudes that the ranges cover, by default 0.99995.
+        apply: `f(model, *batch)`, if calling the model is not enough, as for `calibrate`.
 
     >>> import jax.numpy as jnp, jaxanalog as ja
     >>> tile = ja.tile.init(None, jnp.ones((2, 1)))
@@ -197,10 +203,13 @@ def rescale(
     """
     front_end, data = front_end_of(model), calibration.as_batches(batches)
     share = checks.number("share", share, at_least=0, at_most=1)
+    checks.optional(checks.number)("quantile", quantile, above=0, at_most=1)
     run = _over_batches(model, data, apply)
     changed = rescaling.rescale(front_end.crossbars(model), run, share)
-    if any(c.input_range is not None or c.adc_range is not None for c in changed.values()):
-        changed = calibration.calibrate(changed, run, {"inputs": "auto", "adc": "auto"}, None, None)
+    has_ranges = any(c.input_range is not None or c.adc_range is not None for c in changed.values())
+    if has_ranges or quantile is not None:
+        methods: dict[str, str | None] = {"inputs": "auto", "adc": "auto"}
+        changed = calibration.calibrate(changed, run, methods, quantile, None)
     return front_end.with_crossbars(model, changed)
 
 

@@ -42,6 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--rescale", action="store_true", help="move activations' outliers into the weights first")
     add(
+        "--quantile",
+        type=float,
+        metavar="Q",
+        help="the share of its values that a range covers (default: 0.99995; try 0.999)",
+    )
+    add(
         "--digital",
         nargs="+",
         action="extend",
@@ -111,6 +117,11 @@ def run(options: argparse.Namespace) -> None:
     if tile.weight_noise or tile.learned_clip or tile.adapter_rank:
         raise ValueError(
             "tile has a setting that acts in training, and this evaluates; leave it out"
+        )
+    checks.optional(checks.number)("--quantile", options.quantile, above=0, at_most=1)
+    if options.quantile and not (tile.input_range or tile.adc_range):
+        raise ValueError(
+            f"--quantile is {options.quantile}, but the tile has no range to set; leave it out"
         )
     _check_paths(options.data, options.calibration, options.output)
     extras.require("jaxanalog evaluate", "transformers", "torch", "transformers", "PIL")

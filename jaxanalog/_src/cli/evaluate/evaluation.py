@@ -80,17 +80,16 @@ def deployed(
     params: PyTree,
     tile: TileConfig,
     batches: Sequence[tasks.Batch],
-    key: Array,
-    digital: Sequence[str] = (),
-    is_rescaled: bool = False,
+    options: argparse.Namespace,
 ) -> tuple[AnalogFunction, PyTree]:
     """Return the model on tiles, with any ranges calibrated on some batches."""
-    rules, inputs = [(path, None) for path in digital], [batch.inputs for batch in batches]
+    rules, inputs = [(path, None) for path in options.digital], [batch.inputs for batch in batches]
+    key = jax.random.key(options.seed)
     apply, params = convert(function, tile, params, inputs[0], rules=rules, key=key)
-    if is_rescaled:
-        return apply, inference.rescale(params, inputs, apply=apply)
+    if options.rescale:
+        return apply, inference.rescale(params, inputs, quantile=options.quantile, apply=apply)
     if tile.input_range or tile.adc_range:
-        return apply, inference.calibrate(params, inputs, apply=apply)
+        return apply, inference.calibrate(params, inputs, quantile=options.quantile, apply=apply)
     return apply, params
 
 
@@ -113,9 +112,7 @@ def run(options: argparse.Namespace, hardware: Hardware) -> None:
     function, digital = logits_of(module)
     _say(f"Putting it on tiles, and calibrating on {len(held_out)} {task.unit}.")
     key, batches = jax.random.key(options.seed), list(task.batches(held_out, is_one_shape=True))
-    apply, params = deployed(
-        function, digital, hardware.tile, batches, key, options.digital, options.rescale
-    )
+    apply, params = deployed(function, digital, hardware.tile, batches, options)
 
     folder = options.output or run_folder.new_folder(run_folder.RUNS)
     folder.mkdir(parents=True, exist_ok=True)
