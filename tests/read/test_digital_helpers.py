@@ -129,7 +129,7 @@ def test_rescaling_calibrates_at_the_quantile_of_the_rescaled_inputs():
     factors = np.abs(x).max(0) ** 0.5 / np.abs(W).max(1) ** 0.5
     inputs = np.abs(x / factors)
     expected = np.quantile(inputs, 0.9) * np.abs(x).max() / inputs.max()
-    assert_close(state.input_range, [expected], 0.02)
+    assert_close(state.input_range[0], expected, 0.02)
     with refused("no range to calibrate"):
         ja.inference.rescale(ja.tile.init(None, W), x, quantile=0.9)
 
