@@ -16,6 +16,7 @@ job = json.loads(path.read_text())
 config = StandardHWATrainingPreset()
 config.pre_post.input_range.enable = False
 config.forward.noise_management = NoiseManagementType.ABS_MAX
+config.forward.nm_thres = 0.0  # The preset's 1 would cap that scale, and clip the inputs.
 found = {"logits": [], "seconds": []}
 
 torch.manual_seed(0)
