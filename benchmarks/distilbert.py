@@ -37,9 +37,11 @@ def seconds(function: Callable[[], object], repeats: int = 1) -> list[float]:
     return found
 
 
-def command(data: Path, folder: str) -> None:
+def command(texts: list[str], calibration: Path, folder: Path) -> None:
     """Time the command on one batch, with nothing in the compile cache."""
-    options = ["--limit", "1", "--chips", "2", "--seconds", "1", str(DAY), "--output", folder]
+    (data := folder / "batch.tsv").write_text("".join(f"{text}\t0\n" for text in texts), "utf-8")
+    options = ["--calibration", calibration, "--output", folder / "run"]
+    options += ["--chips", "2", "--seconds", "1", str(DAY)]
     start, environment = time.perf_counter(), os.environ | {"JAX_ENABLE_COMPILATION_CACHE": "0"}
     arguments = [sys.executable, "-m", "jaxanalog", "evaluate", MODEL, "--data", data, *options]
     pipes = {"stderr": subprocess.PIPE, "stdout": subprocess.DEVNULL}
@@ -111,7 +113,7 @@ def main() -> None:
     encoded = tokenizer(texts, padding="max_length", max_length=LENGTH)
     inputs = {name: encoded[name] for name in ("input_ids", "attention_mask")}
     with tempfile.TemporaryDirectory() as folder:
-        command(options.data, f"{folder}/run")
+        command(texts, options.data, Path(folder))
         job = {"model": MODEL, "inputs": inputs, "chips": options.chips, "seconds": DAY}
         (path := Path(folder, "job.json")).write_text(json.dumps(job))
         script = Path(__file__).with_name("distilbert_aihwkit.py")

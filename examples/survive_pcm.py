@@ -65,6 +65,8 @@ def sst2(train_file: Path, test_file: Path) -> Problem:
 
     train, test = of_lengths(rows(train_file), 16, 32), rows(test_file)
     lengths = (0, 16), (16, 24), (24, 32), (32, 40), (40, 64)
+    if len(of_lengths(test, 0, 64)) < len(test):
+        raise SystemExit(f"{test_file} has a sentence of over 64 tokens; use GLUE's dev.tsv")
     test_batches = [b for pair in lengths for b in batches(of_lengths(test, *pair), 16, pair[1])]
     module = transformers.AutoModelForSequenceClassification.from_pretrained(name)
     return Problem(module, batches(train, 16, 32), test_batches, [], 3e-5, True)
@@ -135,7 +137,8 @@ def main() -> None:
     problem = {"sst2": sst2, "wikitext": wikitext}[options.problem](*options.files)
     order = np.random.default_rng(0).permutation(len(problem.train))
     train = [problem.train[i] for i in np.resize(order, options.steps)]
-    calibration, trials = [inputs for inputs, _ in train[:4]], train[4:8]
+    first = [problem.train[i][0] for i in np.resize(order, 8)]
+    calibration, trials = first[:4], first[4:]
 
     module, pretrained = ja.torch.to_jax(problem.module)
 
@@ -156,7 +159,7 @@ def main() -> None:
         memory = ja.presets.pcm_memory
         chip = ja.inference.drift(params, seconds=TIMES["1 day"], key=key, memory=memory)
         return sum(
-            float(ja.optim.distillation_loss(apply(chip, key, x), teacher(x))) for x, _ in trials
+            float(ja.optim.distillation_loss(apply(chip, key, x), teacher(x))) for x in trials
         )
 
     def best(prepare: Callable[..., object]) -> tuple[float, object]:

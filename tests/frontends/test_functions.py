@@ -253,6 +253,9 @@ def test_a_functions_own_training_and_key_keywords_reach_it():
     apply, params = ja.convert(function, DOUBLING, jnp.eye(4), X, key=KEY)
     assert_close(apply(params, None, X, key=KEY), 2 * X)
     assert_close(apply(params, None, X, key=KEY, training=True), 2 * X * jax.random.normal(KEY))
+    bound = functools.partial(function, key=KEY, training=False)
+    apply, params = ja.convert(bound, DOUBLING, jnp.eye(4), X)
+    assert_close(apply(params, None, X, training=True), 2 * X)
 
 
 def test_the_state_of_an_nnx_module_converts_with_its_bare_parameters():

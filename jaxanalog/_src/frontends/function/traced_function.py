@@ -70,7 +70,12 @@ class TracedFunction:
         self._jitted = jax.jit(functools.partial(_call, function), static_argnums=0)
 
     def takes(self, keyword: str, arguments: int) -> bool:
-        """Return whether the function takes a keyword, after `params` and so many arguments."""
+        """Return whether the function takes a keyword, after `params` and so many arguments.
+
+        One that a partial has bound keeps that value, and so is not taken.
+        """
+        if isinstance(self.function, functools.partial) and keyword in self.function.keywords:
+            return False
         try:
             signature = inspect.signature(self.function)
             signature.bind_partial(*[None] * (1 + arguments), **{keyword: None})
