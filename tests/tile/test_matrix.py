@@ -85,7 +85,7 @@ def test_it_is_calibrated_on_columns():
 
 def test_bad_operands():
     ranged = ja.TileConfig(forward=ja.IO(adc_bound=9), adc_range="tile")
-    with refused("adc_range sets the ADCs of A @ x alone"):
+    with refused("adc_range sets the ADCs of one direction alone"):
         np.ones(2) @ ja.AnalogMatrix(np.eye(2), ranged)
     for values, match in [
         ([1, 2], "values has shape"),

@@ -33,7 +33,8 @@ class AnalogMatrix:
         tile: The config of the tiles that it is read from.
         key: The source of the periphery's fixed variations, if it has any.
 
-    >>> A = AnalogMatrix([[1, 1j], [0, 2]], TileConfig(forward=IO(out_noise=0.001)))
+    >>> import jaxanalog as ja
+    >>> A = AnalogMatrix([[1, 1j], [0, 2]], TileConfig(forward=ja.IO(out_noise=0.001)))
     >>> y = A.with_key(jax.random.key(0)) @ jnp.array([1.0, 2.0])
     >>> bool(jnp.allclose(y, jnp.array([1 + 2j, 4]), atol=0.01))
     True

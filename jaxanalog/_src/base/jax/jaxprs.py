@@ -4,6 +4,7 @@ Only this file knows how a version stores a program's constants or a loop's oper
 file registers anything with JAX. `interpreter` runs the programs.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar, cast
@@ -14,6 +15,8 @@ from jax.extend import core
 from jax.extend.core import JaxprEqn, Var, primitives
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters.partial_eval import dce_jaxpr
+
+from jaxanalog._src.base.jax.name_scopes import SIMULATION
 
 T = TypeVar("T")
 Carry = TypeVar("Carry")
@@ -61,9 +64,11 @@ def type_of(atom: Atom) -> jax.core.ShapedArray:
 
 
 def bind(eqn: JaxprEqn, operands: Sequence[Array]) -> list[Array]:
-    """Return the results of an equation for these operands."""
+    """Return the results of an equation for these operands. Simulation stays marked as such."""
     primitive = eqn.primitive
-    with eqn.ctx.manager:
+    is_simulation = SIMULATION in str(eqn.source_info.name_stack)
+    scope = jax.named_scope(SIMULATION) if is_simulation else contextlib.nullcontext()
+    with eqn.ctx.manager, scope:
         result = primitive.bind(*operands, **primitive.get_bind_params(eqn.params))
     return list(result) if primitive.multiple_results else [result]
 

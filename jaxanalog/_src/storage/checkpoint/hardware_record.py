@@ -222,6 +222,8 @@ class SavedHardware:
         self._at_hand.add(code)
         saved, probes = config_tables.with_estimator(saved, here.get("memory")), _probes_in(saved)
         tables, tables_here = {key: saved[key] for key in here}, dump(here)
+        if isinstance(tile := tables.get("tile"), dict):  # Newer settings were at their defaults.
+            tables["tile"] = cast(Table, dump({"tile": TileConfig()})["tile"]) | tile
         phrases = list(_differing("", tables, tables_here))
         changed = [] if phrases else self._at_hand.changed(tables, probes, code)
         if not phrases and not changed:
