@@ -49,6 +49,7 @@ def _start(*arguments, environment=()):
     own = {"JAX_ENABLE_COMPILATION_CACHE": "false"} | {
         k: v for k, v in os.environ.items() if not k.startswith("SLURM_")
     }
+    own["PYTHONPATH"] = os.pathsep.join(sys.path)  # It has the tests' helpers.
     return subprocess.Popen(
         [sys.executable, __file__, *map(str, arguments)],
         env=own | {"JAX_PLATFORMS": "cpu"} | dict(environment),
