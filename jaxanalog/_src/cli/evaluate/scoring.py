@@ -1,5 +1,7 @@
 """Scoring a model's examples digitally, and on chips at several times."""
 
+import ctypes
+import platform
 from collections.abc import Callable, Iterator, Sequence
 from typing import Generic, TypeVar
 
@@ -14,6 +16,16 @@ from jaxanalog._src.frontends.function.analog_function import AnalogFunction
 from jaxanalog._src.hardware.memories.memory import Memory
 
 E = TypeVar("E")
+
+
+def _return_freed_memory() -> None:
+    """Give freed pages back to the system.
+
+    glibc keeps the aligned blocks of earlier chips and seldom uses them again, so a run would
+    otherwise grow to several times the size of its live arrays.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Scorer(Generic[E]):
@@ -63,3 +75,4 @@ class Scorer(Generic[E]):
             for time in seconds:
                 chip = inference.drift(chip, seconds=time, key=drift_key)
                 yield self.analog(apply, chip, read_key)
+                _return_freed_memory()
