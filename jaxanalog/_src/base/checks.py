@@ -253,5 +253,6 @@ def key(name: str, value: object) -> jax.Array:
             if value.ndim == 0:
                 return cast(jax.Array, value)
         elif value.dtype == np.uint32 and value.ndim == 1:
-            return cast(jax.Array, jax.random.wrap_key_data(cast(jax.Array, value)))
+            key: jax.Array = jax.random.wrap_key_data(cast(jax.Array, value))
+            return key
     raise TypeError(f"{name} is {describe(value)}; use one PRNG key, such as jax.random.key(0)")

@@ -8,7 +8,6 @@ so a draw for a cell or a pulse slot can be made wherever it is needed.
 
 import math
 import zlib
-from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -82,7 +81,8 @@ def fork(seed: Array, *labels: str | ArrayLike) -> Array:
 
 def as_key(seed: Array) -> Array:
     """Return a seed as a key, for users' functions."""
-    return cast(Array, jax.random.wrap_key_data(seed, impl="threefry2x32"))
+    key: Array = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    return key
 
 
 def to_floats(words: Array) -> Array:

@@ -223,7 +223,7 @@ def _screened(data: MemoryData) -> tuple[np.ndarray, list[str]]:
             )
 
     if is_timed.any():
-        if (is_low := is_timed & (g <= 0)).sum() > trends.most_outliers(is_timed.sum()):
+        if (is_low := is_timed & (g <= 0)).sum() > trends.most_outliers(int(is_timed.sum())):
             raise ValueError(
                 f"conductances has {is_low.sum():,} readings of 0 or less, down to {g.min():g}, and"
                 " a power law of time needs values above 0; check their offset, or leave those"
@@ -266,7 +266,7 @@ def _with_few_times(
     order = np.flatnonzero(rows)[np.lexsort((seconds[rows], owner[rows]))]
     is_new = (np.diff(owner[order], prepend=-1) != 0) | (np.diff(seconds[order], prepend=-1) != 0)
     counts = np.bincount(owner[order[is_new]], minlength=owner.max() + 1)
-    short, devices = ((counts > 0) & (counts < _LEAST_TIMES)).sum(), (counts > 0).sum()
+    short, devices = int(((counts > 0) & (counts < _LEAST_TIMES)).sum()), int((counts > 0).sum())
     if is_strict and (short == devices or short > max(1, devices // 10)):
         raise ValueError(
             f"seconds has under {_LEAST_TIMES} times for {short:,} of the {devices:,} devices; read"

@@ -229,7 +229,7 @@ class Ramps:
         for rows in (np.flatnonzero(group == number) for number in np.unique(group)):
             if len(rows) >= count:
                 folds[rows] = np.arange(len(rows))[:, None] % count
-        return np.where(self.is_read & (share >= 0.03), folds, -1)
+        return np.asarray(np.where(self.is_read & (share >= 0.03), folds, -1))
 
 
 def _lowest(traces: list[np.ndarray], unit: str | None) -> float:

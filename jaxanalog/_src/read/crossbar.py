@@ -370,7 +370,7 @@ class Crossbar:
             )
         if self.programming is not None:
             types = self.programming.checksum.dtype, self.programming.witness.dtype
-            if types != (jnp.float32, self.kernel.dtype):
+            if types != (jnp.dtype(jnp.float32), self.kernel.dtype):
                 raise TypeError(
                     "a programmed layer has been cast to another type, which would spoil its"
                     " programming; cast the model first, or narrow the activations with dtype="

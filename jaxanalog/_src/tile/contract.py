@@ -97,7 +97,7 @@ def check_algorithm(name: str, device: Device | Cell, **settings: object) -> Non
 
     for label, (one, same_chip, other_chip) in dotted_names(fixed).items():
         _require((one == same_chip).all(), f"{label} depends on key, although device_key is given")
-        varies = (one != one.flat[0]).any() or (other_chip != other_chip.flat[0]).any()
+        varies = any((a != a.ravel()[0]).any() for a in (one, other_chip))
         _require(not varies or (one != other_chip).any(), f"{label} does not depend on device_key")
     if rule.first.pulses.scheme == "stochastic" and not rule.first.is_ideal:
         _require((steps.pulses[0] != steps.pulses[1]).any(), "two keys sent the same pulses")

@@ -162,7 +162,7 @@ def _collected(sums: dict[Report, Array], crossbars: Crossbars) -> Counts:
         {}, hashable_sizes({path: layer_hardware.sizes(c, ()) for path, c in crossbars.items()})
     )
     for report, values in sums.items():
-        events = dict(zip(report.names, values[0], strict=True))
+        events: dict[str, float | Array] = dict(zip(report.names, values[0], strict=True))
         if report.sizes:
             total += Counts(
                 {report.path: events}, hashable_sizes({report.path: dict(report.sizes)})

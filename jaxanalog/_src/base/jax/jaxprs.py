@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, TypeVar, cast
 import jax
 from jax import Array, lax
 from jax.extend import core
-from jax.extend.core import JaxprEqn, Var, primitives
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Var, primitives  # type: ignore[attr-defined]
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters.partial_eval import dce_jaxpr
 
@@ -34,7 +34,7 @@ class Program(NamedTuple):
     outvars: Sequence[Atom]
 
     @classmethod
-    def of(cls, jaxpr: core.Jaxpr | core.ClosedJaxpr) -> "Program":
+    def of(cls, jaxpr: core.Jaxpr | ClosedJaxpr) -> "Program":
         """Return a jaxpr's program. Constants that have no values become its first inputs."""
         # JAX 0.10 has open and closed jaxprs. In 0.12 they are one class.
         constants = dict(zip(jaxpr.constvars, getattr(jaxpr, "consts", ()), strict=False))
@@ -50,7 +50,7 @@ class Program(NamedTuple):
         return spent[::-1]
 
 
-def without_dead_code(closed: core.ClosedJaxpr) -> Program:
+def without_dead_code(closed: ClosedJaxpr) -> Program:
     """Return a jaxpr's program without the equations that none of its results needs."""
     jaxpr = closed.jaxpr.replace(constvars=[], invars=[*closed.constvars, *closed.invars])
     jaxpr, _ = dce_jaxpr(jaxpr, True, instantiate=True)

@@ -80,8 +80,9 @@ class Task(abc.ABC, Generic[E]):
 
     def total(self, logits: Array, targets: np.ndarray) -> float:
         """Return a batch's sum of the quantity whose mean gives the metric."""
-        right = np.asarray(logits).argmax(-1) == targets
-        return float(right.sum()) if np.isfinite(logits).all() else math.nan
+        scores = np.asarray(logits)
+        right = scores.argmax(-1) == targets
+        return float(right.sum()) if np.isfinite(scores).all() else math.nan
 
     def result(self, mean: float) -> float:
         """Return the metric, from the mean of that quantity."""

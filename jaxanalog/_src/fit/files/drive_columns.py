@@ -88,7 +88,11 @@ def read_drive(columns: Columns, column: int, labels: Sequence[str] | None, read
         is_read = np.array([cell in reads for cell in cells])
     if not _have_own_rows(is_read, directions != 0, sheet.readings(readings)):
         return Drive(
-            directions, np.ones(len(directions), bool), None, is_signed, (volts[1:] == 0).any()
+            directions,
+            np.ones(len(directions), bool),
+            None,
+            is_signed,
+            bool((volts[1:] == 0).any()),
         )
     rests = int(((directions == 0) & ~is_read).sum())
     sheet.notes.append(

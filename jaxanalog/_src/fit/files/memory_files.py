@@ -173,7 +173,8 @@ def _read_columns(
     blanks = 0
     for place, column in enumerate(found):
         g = _in_microsiemens(sheet, converter, column)
-        rows, blanks = np.flatnonzero(~np.isnan(g)), blanks + np.isnan(sheet.readings(column)).sum()
+        rows = np.flatnonzero(~np.isnan(g))
+        blanks += int(np.isnan(sheet.readings(column)).sum())
         for other, values in [(target, targets), (time, seconds)]:
             if other is not None and len(wrong := rows[~(values[rows] >= 0)]):
                 problem = f"{sheet.label(other)} has {sheet.cells[other][wrong[0]]!r}"

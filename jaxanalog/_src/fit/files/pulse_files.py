@@ -372,7 +372,7 @@ def _unlabelled_directions(
     numbers start at 0, so the first reading comes before the pattern's first pulse.
     """
     if options.pattern:
-        cycle = np.repeat(np.sign(options.pattern), np.abs(options.pattern))
+        cycle = np.repeat(np.sign(options.pattern), [abs(n) for n in options.pattern])
         return np.roll(np.resize(cycle, len(readings)), int(is_from_zero)), "--pattern"
     if direction:
         return direction, "--directions" if options.directions else "the headers"

@@ -121,7 +121,8 @@ def _eye(size: int, like: Matrix) -> Matrix:
 def _matmul(a: Matrix, b: Matrix) -> Matrix:
     """Return `a @ b`, never in TF32."""
     if isinstance(a, np.ndarray):
-        return a @ b
+        product: Matrix = a @ b
+        return product
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 

@@ -33,7 +33,7 @@ def is_special(call: Call) -> bool:
     with jax.ensure_compile_time_eval():
         for is_positive in (False, True):  # A root or a logarithm needs the second.
             pairs = _derivatives(call, is_positive)
-            if all(np.isfinite(true).all() for _, true in pairs):
+            if all(np.isfinite(np.asarray(true)).all() for _, true in pairs):
                 break
     return not all(_is_close(*pair) for pair in pairs)
 
