@@ -50,8 +50,26 @@ def retune(monkeypatch):
 
 @pytest.fixture
 def as_if_large(retune):
-    """Send small tiles through the fast engine and its gathers, as large ones go."""
+    """Send small tiles through the shortcut and the native loop, as large ones go."""
     retune(importlib.import_module("jaxanalog._src.write.pulses.engine"), _FEW=0, _FEW_IF_BUSY=0)
+
+
+@pytest.fixture
+def as_if_accelerator(monkeypatch):
+    """Return a function after whose call the CPU runs the programs that a TPU would get."""
+    platforms = importlib.import_module("jaxanalog._src.base.jax.platforms")
+    updated = platforms.updated
+
+    def elsewhere(change, *arguments):
+        return updated(lambda _, *rest: change(platforms.OTHER, *rest), *arguments)
+
+    def switch():
+        monkeypatch.setattr(platforms, "updated", elsewhere)
+        monkeypatch.setattr(jax.lax, "platform_dependent", lambda *a, default, **_: default(*a))
+        jax.clear_caches()
+
+    yield switch
+    jax.clear_caches()
 
 
 @pytest.fixture(autouse=True, scope="module")

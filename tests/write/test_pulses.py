@@ -8,11 +8,9 @@ from engine_agreement import QUICK, TOLERANCE, errors
 from support import KEY, assert_close, assert_uncorrelated, keys, normal, refused
 
 import jaxanalog as ja
-from jaxanalog._src.base.arrays import pack_flags
 from jaxanalog._src.hardware.devices.sampling import sample
-from jaxanalog._src.write.pulses.exact_replay import replay, replay_all
-from jaxanalog._src.write.pulses.fast_engine import _ordered_pairs, shortcut
-from jaxanalog._src.write.pulses.trains import Block
+from jaxanalog._src.write.pulses.fast_engine import counts_in, shortcut, tallied
+from jaxanalog._src.write.pulses.words import Word
 from jaxanalog.devices import ConstantStep, SoftBounds
 
 STEP = 2.0**-10
@@ -43,9 +41,9 @@ def slots_and_chances(x, d, rate, pulses):
         (5, 0.004, {"length_management": False}, {}),
         (5, 0.004, UNMANAGED, {}),
         (40, 0.01, {}, {"max_inputs": 3, "max_outputs": 2}),
-        (700, 0.0003, {}, {"max_inputs": 3, "max_outputs": 2}),  # Mostly silent slots.
-        (700, 0.0003, {}, {"max_inputs": 2}),  # The inputs are the narrow side.
-        (300, 0.004, UNMANAGED, {}),  # Several windows.
+        (700, 0.0003, {}, {"max_inputs": 3, "max_outputs": 2}),  # Mostly single pulses.
+        (40, 0.01, {"engine": "kernel"}, {"max_inputs": 3}),
+        (300, 0.004, UNMANAGED, {}),  # Many words.
     ],
 )
 def test_the_update_has_its_closed_form_mean_and_variance(rows, rate, options, sizes):
@@ -96,43 +94,38 @@ def test_rows_act_in_order(engine, rows):
     np.testing.assert_array_equal(new.weights, [[0.625, 1]] * 1100)
 
 
-def random_block(words, n_in, n_out):
-    rng = np.random.default_rng(0)
-    shapes = [(words, n_in, 1)] * 2 + [(words, 1, n_out)] * 2
-    return Block(*(jnp.asarray(rng.integers(0, 2**32, shape, np.uint32)) for shape in shapes))
+def random_words(*shape):
+    return jnp.asarray(np.random.default_rng(0).integers(0, 2**32, (2, *shape), np.uint32))
 
 
-@pytest.mark.parametrize(("kind", "shape"), [(ConstantStep, (20, 15)), (SoftBounds, (30, 25))])
-def test_replay_is_a_loop_over_single_pulses(kind, shape):
-    device = kind(step=0.2, step_variation=0.3, w_max_variation=0.3, asymmetry=0.2)
-    block, cells = random_block(3, *shape), sample(device, KEY, shape)
-    w = expected = jnp.zeros(shape)
-    for word, bit in np.ndindex(3, 32):
-        x, x_negative, d, d_negative = (np.asarray(field)[word] >> bit & 1 for field in block[:4])
-        step = np.where(x_negative != d_negative, *device.response(expected, cells))
-        expected = np.clip(expected + x * d * step, cells["w_min"], cells["w_max"])
-    chosen, given = normal(0, *shape) > -1, (jnp.zeros(2, "uint32"), device, cells, {"w": w}, block)
-    assert_close(replay(*given, pack_flags(chosen.ravel()))["w"], np.where(chosen, expected, 0))
-    assert_close(replay_all(*given)["w"], expected)
+def tally_of(slots, is_up):
+    tally = jnp.zeros(slots.shape[1:], "int32")
+    for word in zip(slots, is_up, strict=True):
+        tally = tallied(tally, Word(*word), is_ordered=True)
+    return tally
 
 
-def test_ordered_pairs():
-    block = random_block(1, 8, 8)
-    ups, downs = block.masks(0)
-    up, down = (np.asarray(m)[..., None] >> np.arange(32) & 1 for m in (ups, downs))
-    np.testing.assert_array_equal(_ordered_pairs(ups, downs), (up.cumsum(-1) * down).sum(-1))
-    assert _ordered_pairs(jnp.uint32(2**31 - 1), jnp.uint32(2**31)) == 31
+def test_a_tally_counts_pulses_and_the_pairs_with_the_up_pulse_first():
+    slots, is_up = random_words(7, 64)
+    slots = slots.at[:, :3].set(2**32 - 1)  # The largest counts, and the most pairs.
+    half = np.uint32([2**32 - 1] * 3 + [2**16 - 1] + [0] * 3)
+    is_up = is_up.at[:, 0].set(0).at[:, 1].set(2**32 - 1).at[:, 2].set(half)
+    up, down = (
+        (np.asarray(m).T[..., None] >> np.arange(32) & 1).reshape(64, -1)
+        for m in (slots & is_up, slots & ~is_up)
+    )
+    tally = tally_of(slots, is_up)
+    np.testing.assert_array_equal(counts_in(tally), [up.sum(1), down.sum(1)])
+    np.testing.assert_array_equal(tally >> 16, (up.cumsum(-1) * down).sum(-1))
 
 
 @pytest.mark.parametrize("kind", [ConstantStep, SoftBounds])
 def test_the_shortcut_takes_safe_devices_and_leaves_those_at_a_bound(kind):
-    device, block = kind(step=0.001, cycle_noise=0.3), random_block(2, 2, 32)
-    w = jnp.zeros((2, 32)).at[1].set(1)
-    touched = pack_flags(block.touched().ravel())
-    new, left = shortcut(touched, device, sample(device, KEY, w.shape), w, block, touched)
-    assert left.tolist() == [0, 2**32 - 1]
-    assert (new[0] != 0).all()
-    assert (new[1] == 1).all()
+    device, w = kind(step=0.001, cycle_noise=0.3), jnp.zeros((2, 32)).at[1].set(1)
+    tally = tally_of(*random_words(2, 2, 32))
+    new = shortcut(device, sample(device, KEY, w.shape), w, tally, normal(0, 2, 32))
+    assert (np.abs(new[0]) > 0).all()
+    assert np.isnan(new[1]).all()
 
 
 @pytest.mark.parametrize("rows", [64, 600])
@@ -167,12 +160,9 @@ def test_the_second_order_step_follows_the_order_of_the_pulses(step):
 @pytest.mark.parametrize(("noise", "left"), [(2.5, 0), (4.0, 1)])
 def test_the_shortcut_leaves_devices_whose_noise_feeds_back(noise, left):
     """Two pulses of 0.02, far from the bounds: the feedback is 0.005 or 0.0128."""
-    device, zero = SoftBounds(step=0.02, cycle_noise=noise), jnp.zeros((1, 1), "uint32")
-    block, seed = Block(zero + 3, zero + 1, zero + 3, zero), jnp.zeros(2, "uint32")
-    assert (
-        shortcut(seed, device, sample(device, KEY, (1,)), jnp.zeros(1), block, zero[0] + 1)[1]
-        == left
-    )
+    device, zero = SoftBounds(step=0.02, cycle_noise=noise), jnp.zeros(1)
+    tally = tally_of(jnp.uint32([[3]]), jnp.uint32([[1]]))
+    assert np.isnan(shortcut(device, sample(device, KEY, (1,)), zero, tally, zero)) == left
 
 
 @pytest.mark.parametrize("case", QUICK, ids=str)

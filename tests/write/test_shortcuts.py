@@ -15,13 +15,9 @@ from support import KEY, assert_close, normal, refused
 import jaxanalog as ja
 from jaxanalog._src.base import arrays, prng
 from jaxanalog._src.cli.network import max_pool
-from jaxanalog._src.hardware.devices.sampling import sample
 from jaxanalog._src.read import periphery
-from jaxanalog._src.read.line_reads import OUTPUTS
 from jaxanalog._src.tile.tile_state import crossbar_of
-from jaxanalog._src.write.pulses import engine, pulse_config
-from jaxanalog._src.write.pulses.drives import Batch, LineWrite
-from jaxanalog._src.write.pulses.train_plan import line_counts
+from jaxanalog._src.write.pulses.drives import Batch
 from jaxanalog._src.write.pulses.trains import make_trains
 
 
@@ -57,52 +53,6 @@ def test_gathered_patches_give_the_convolution(kind, shape, options):
         return [model(x), *jax.tree.leaves(grads)]
 
     assert_close(results(ja.nnx.convert(digital, ja.TileConfig())), results(digital))
-
-
-@pytest.mark.parametrize("count", [0, 1024, 1025])
-def test_a_write_is_the_same_however_few_devices_are_worked_out(count, retune):
-    device, seed = ja.devices.ConstantStep(step=0.01, write_noise=2), prng.seeds(KEY)
-    shape = (1, 128, 1, 1, 128)
-    chosen = np.random.default_rng(0).permutation(2**14).reshape(shape) < count
-    write = LineWrite(seed, ja.Pulses(), OUTPUTS, chosen * normal(0, *shape), 0.05, jnp.int32(0))
-    start = {"w": jnp.zeros(shape), "write_error": jnp.ones(shape)}
-
-    def sent():
-        own = sample(device, KEY, shape)
-        return jax.jit(lambda: engine.send(seed, device, own, start, write, device.step))()
-
-    found = sent()
-    np.testing.assert_array_equal(found["write_error"] != 1, found["w"] != 0)
-    assert count / 2 <= (found["w"] != 0).sum() <= count
-    retune(arrays, _MANY=2**15)
-    assert_close(found, sent(), 1e-8)
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "device", "settings"),
-    [
-        ("sgd", ja.presets.reram_sb, {}),
-        ("sgd", ja.cells.OneSidedPair(device=ja.presets.gokmen_vlasov), {}),
-        ("agad", ja.presets.reram_sb, {"transfer_rate": 100, "chop_period": 2}),
-    ],
-)
-def test_the_engines_sizes_change_no_pulse_and_no_draw(algorithm, device, settings, retune):
-    """Replay on whole tiles, on gathered devices, and with an accelerator's trips."""
-    x, d, pulses = normal(1, 40, 9), normal(2, 40, 7), ja.Pulses(engine="exact")
-    tx = getattr(ja.optim, algorithm)(0.1, device, key=KEY, pulses=pulses, **settings)
-    start = ja.tile.init(None, normal(0, 9, 7) / 8, ja.TileConfig(max_inputs=5))
-
-    def updated():
-        grads = ja.grad(lambda tile: jnp.sum(ja.tile.mvm(None, tile, x) * d))(start)
-        updates, state = jax.jit(tx.update)(grads, tx.init(start), start)
-        assert (updates.weights != 0).any()
-        return updates.weights, state.hidden
-
-    expected = updated()
-    retune(engine, _FEW=0, _FEW_IF_BUSY=0)
-    for sizes in (pulse_config.CPU._replace(least_devices=16), pulse_config.ACCELERATOR):
-        retune(pulse_config, CPU=sizes)
-        assert_close(updated(), expected)
 
 
 @pytest.mark.parametrize("management", ["iterative", "worst_case"])
@@ -151,15 +101,6 @@ def test_too_many_tiles_are_refused_at_once():
     assert ja.tile.init(None, jnp.zeros((256, 256)), tile).weights.shape == (256, 256)
     with refused("257 x 256 matrix on 65,792 tiles; use larger ones.*at most 65,536"):
         ja.tile.init(None, jnp.zeros((257, 256)), tile)
-
-
-def test_a_line_gets_the_same_pulses_in_an_accelerators_trips(retune):
-    values, seed = normal(0, 1, 6, 1, 1, 9), prng.seeds(KEY)
-    write = LineWrite(seed, ja.Pulses(), OUTPUTS, jnp.asarray(values), 0.1, jnp.int32(0))
-    expected = line_counts(write, 0.01)
-    retune(pulse_config, CPU=pulse_config.ACCELERATOR)
-    np.testing.assert_array_equal(line_counts(write, 0.01), expected)
-    assert np.abs(expected).max() > pulse_config.ACCELERATOR.slots
 
 
 def test_the_fast_engine_keeps_a_devices_whole_numbers():

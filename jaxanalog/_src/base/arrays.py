@@ -15,8 +15,6 @@ WORD = 32
 
 _RUN = 32
 """The longest axis that XLA reduces with vector instructions on a CPU."""
-_MANY = 2**14
-"""The fewest elements for which `only_where` gathers."""
 
 T = TypeVar("T")
 PyTree = Any
@@ -68,6 +66,15 @@ def when(condition: Array, change: Callable[[T], T], state: T) -> T:
     return loops.fori_loop(0, jnp.int32(condition), lambda _, state: change(state), state)
 
 
+def after(a: Array, other: Array) -> Array:
+    """Return `a`, in a way that XLA cannot compute before the matrix `other`, of equal length.
+
+    On a CPU, XLA drops an optimization barrier before it merges and orders operations.
+    """
+    bits = lax.stop_gradient(other[:, 0]).astype(jnp.float32).view(jnp.uint32)
+    return jnp.where(lax.expand_dims(count_bits(bits) > WORD, range(1, a.ndim)), 0, a)
+
+
 def choose(condition: Array, new: T, old: T) -> T:
     """Return `where(condition, new, old)` for each leaf of the condition's rank, or else `old`."""
 
@@ -75,6 +82,12 @@ def choose(condition: Array, new: T, old: T) -> T:
         return jnp.where(condition, new, old) if old.ndim == condition.ndim else old
 
     return map_arrays(pick, new, old)
+
+
+def divided(a: Array, size: int) -> tuple[Array, Array]:
+    """Return `divmod(a, size)` for indices, without the work that negative numbers need."""
+    divisor = jnp.full_like(a, size)
+    return lax.div(a, divisor), lax.rem(a, divisor)
 
 
 def count_bits(words: Array) -> Array:
@@ -136,30 +149,6 @@ class SetBits(NamedTuple):
         last = jnp.arange(4, dtype=jnp.int32)[:, None]
         steps = jnp.where(last == 0, index[None] * WORD + bit, is_passed(bit + last))
         return steps.sum(0, dtype=jnp.int32), rank < self.total
-
-
-def only_where(
-    flags: Array, compute: Callable[..., Array], arrays: tuple[Array, ...], rest: Array
-) -> Array:
-    """Return `where(flags, compute(*arrays), rest)`, for a costly function of each element.
-
-    If few flags of many are set, only those elements are worked out.
-    """
-
-    def everywhere(rest: Array) -> Array:
-        return jnp.where(flags, compute(*arrays), rest).astype(rest.dtype)
-
-    if flags.size < _MANY:
-        return everywhere(rest)
-    chosen, size = SetBits.of(pack_flags(flags.ravel())), flags.size // 16
-
-    def gathered(rest: Array) -> Array:
-        position, _ = chosen.take(0, size)
-        whole = (jnp.broadcast_to(a, flags.shape).ravel() for a in arrays)
-        new = compute(*(a.at[position].get(mode="clip") for a in whole)).astype(rest.dtype)
-        return rest.ravel().at[position].set(new, mode="drop").reshape(rest.shape)
-
-    return cast(Array, lax.cond(chosen.total <= size, gathered, everywhere, rest))
 
 
 def owners(ends: Array, start: Array | int, size: int) -> Array:

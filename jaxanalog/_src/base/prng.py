@@ -1,11 +1,15 @@
 """Counter-based random numbers that XLA fuses into the code that uses them.
 
-The generator is JAX's own, Threefry-2x32 with 20 rounds (Salmon et al., "Parallel random
-numbers: as easy as 1, 2, 3", SC 2011). On a CPU `jax.random` runs its rounds in a loop that
-does not fuse; here they are unrolled. A draw is a pure function of a seed and two counters,
-so a draw for a cell or a pulse slot can be made wherever it is needed.
+The generator is JAX's own, Threefry-2x32 (Salmon et al., "Parallel random numbers: as easy as
+1, 2, 3", SC 2011). On a CPU `jax.random` runs its rounds in a loop that does not fuse; here they
+are unrolled. A draw is a pure function of a seed and two counters, so a draw for a cell or a
+pulse slot can be made wherever it is needed.
+
+Draws have JAX's 20 rounds, and must keep their bits: a checkpoint stores only the seed of a chip's
+periphery. The noise of reads and pulses is drawn anew at each step, and has `QUICK` rounds.
 """
 
+import functools
 import math
 import zlib
 
@@ -19,6 +23,8 @@ from jaxanalog._src.base import checks
 
 _ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
+_FULL, QUICK = 20, 13
+"""JAX's number of rounds, and the fewest with which Salmon et al. found no statistical flaw."""
 
 
 def seeds(key: Array, *shape: int) -> Array:
@@ -42,17 +48,20 @@ def counters(shape: tuple[int, ...]) -> Array:
     return index
 
 
-@jax.jit
-def threefry(seed: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:
+@functools.partial(jax.jit, static_argnums=3)
+def threefry(
+    seed: Array, first: ArrayLike, second: ArrayLike, rounds: int = _FULL
+) -> tuple[Array, Array]:
     """Return two random words for each pair of (broadcast) counters."""
     schedule = (seed[0], seed[1], seed[0] ^ seed[1] ^ _PARITY)
     a, b = jnp.broadcast_arrays(jnp.uint32(first) + seed[0], jnp.uint32(second) + seed[1])
-    for injection in range(1, 6):
-        for r in _ROTATIONS[:4] if injection % 2 else _ROTATIONS[4:]:
-            a = a + b
-            b = ((b << np.uint32(r)) | (b >> np.uint32(32 - r))) ^ a
-        a = a + schedule[injection % 3]
-        b = b + schedule[(injection + 1) % 3] + np.uint32(injection)
+    for number in range(rounds):
+        r, (injection, is_between) = _ROTATIONS[number % 8], divmod(number + 1, 4)
+        a = a + b
+        b = ((b << np.uint32(r)) | (b >> np.uint32(32 - r))) ^ a
+        if not is_between:
+            a = a + schedule[injection % 3]
+            b = b + (schedule[(injection + 1) % 3] + np.uint32(injection))
     return a, b
 
 
@@ -106,9 +115,12 @@ def uniform_like(seed: Array, like: Array | np.ndarray) -> Array:
     return uniform(seed, counters(like.shape), 0)
 
 
-def uniform_pair(seed: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:
+def uniform_pair(
+    seed: Array, first: ArrayLike, second: ArrayLike, rounds: int = _FULL
+) -> tuple[Array, Array]:
     """Return two independent uniform draws in [0, 1), for the price of one."""
-    a, b = (jnp.float32(jnp.int32(word >> 8)) * 2.0**-24 for word in threefry(seed, first, second))
+    words = threefry(seed, first, second, rounds)
+    a, b = (jnp.float32(jnp.int32(word >> 8)) * 2.0**-24 for word in words)
     return a, b
 
 
@@ -141,13 +153,20 @@ def normal(seed: Array, first: ArrayLike, second: ArrayLike) -> Array:
     return _radius(a) * top / bottom
 
 
-def normal_pair(seed: Array, first: ArrayLike, second: ArrayLike) -> tuple[Array, Array]:
-    """Return two independent normal draws, for the price of one if both go into one array."""
-    a, b = threefry(seed, first, second)
-    # `p / q` is a Pade approximant of the tangent, which gives the doubled angle's sine and cosine.
-    angle = _angle(b)
-    t = angle * angle
-    p = angle * (1 + t * (-5 / 39 + t * (2 / 715 - t * (1 / 135135))))
-    q = 1 + t * (-6 / 13 + t * (10 / 429 - t * (4 / 19305)))
-    scale = _radius(a) * (1 / (p * p + q * q))
-    return scale * (2 * p * q), scale * (q * q - p * p)
+def noise(seed: Array, first: ArrayLike, second: ArrayLike) -> Array:
+    """Return standard normal draws for one read or one write. They reach 6.3 sigma."""
+    return as_normal(threefry(seed, first, second, QUICK)[0])
+
+
+def as_normal(word: Array) -> Array:
+    """Return the normal quantile of a random word, within 3e-5 of its value.
+
+    The lowest bit is the sign, and the others give the tail's probability `p`. Both polynomials are
+    least-squares fits. A float's bits already are its logarithm, but for a small bulge.
+    """
+    bits = lax.bitcast_convert_type(jnp.float32(jnp.int32(word >> 1)) + 0.5, jnp.int32)
+    f = jnp.float32(bits & 2**23 - 1) * 2.0**-23
+    bulge = 0.44250168 + f * (-0.27516645 + f * (0.18057648 + f * (f * 0.025125574 - 0.094255837)))
+    s = jnp.sqrt(jnp.float32((159 << 23) - bits) * 2.0**-23 - f * (1 - f) * bulge) - 1
+    top = s * (1.7372241 + s * (1.4808021 + s * 0.27174073))  # `s` is `sqrt(-log2 p) - 1`.
+    return jnp.where(word & 1 == 1, top, -top) / (1 + s * (1.044505 + s * 0.23026354))

@@ -4,6 +4,7 @@
 if it clips. Arrays are `[groups, source tiles, target tiles, rows or sources, lines]`.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -36,6 +37,11 @@ _DAC, _INPUT, _OUTPUT, _ADC, _STREAMS = range(5)
 """The numbers of the random streams of one read, and how many there are."""
 _FEW = 128
 """Up to so many rows are all read again if any clips, which makes a far smaller program."""
+_SMALL = 2**30
+"""Up to so many multiply-adds, an accelerator makes all of a read's possible repeats at once.
+
+They then take about as long as a GPU waits for the host to learn that none is needed.
+"""
 
 Factor = Array | np.ndarray | float
 """A number or an array of them, which is NumPy's where it is known before the program runs."""
@@ -138,7 +144,7 @@ class Read(NamedTuple):
         return [(self, up + down)] if io.two_pass == "analog" else [(self, up), (other, down)]
 
     def _draw(self, stream: int, shape: tuple[int, ...]) -> Array:
-        sample = prng.uniform if stream in (_DAC, _ADC) else prng.normal
+        sample = prng.uniform if stream in (_DAC, _ADC) else prng.noise
         return sample(self.seed, prng.counters(shape), self.attempt * _STREAMS + stream)
 
     def _fixed(self, name: str, shape: tuple[int, ...]) -> Array:
@@ -174,7 +180,7 @@ class Read(NamedTuple):
         if is_on(io.read_noise):
             is_pcm = io.read_noise_kind == "pcm"
             power = times(v * v, jnp.abs(w)) if is_pcm else (v * v).sum(-1, keepdims=True)
-            z = prng.normal(prng.fork(self.seed, "weights"), prng.counters(u.shape), self.attempt)
+            z = prng.noise(prng.fork(self.seed, "weights"), prng.counters(u.shape), self.attempt)
             u += io.read_noise * root(power) * z
         return (
             bit_serial.summed(u, io) * bit_serial.first_pass_share(io)
@@ -296,10 +302,15 @@ def read_tiles(seed: Array, x: Array, w: Array, io: IO, wiring: Wiring) -> Readi
 
     if not rereads(io):
         reading = Reading(*_read(Read(seed, 0, io, wiring), w, rows, 0))
-    elif x.shape[3] <= _FEW or tracing_modes.differentiating.value:
+    elif tracing_modes.differentiating.value:
         reading = _repeat_all(attempt, rows, rereads(io))
     else:
-        reading = _repeat_some(attempt, rows, rereads(io))
+        repeat = _repeat_all if x.shape[3] <= _FEW else _repeat_some
+        in_turn, at_once = (
+            functools.partial(way, attempt, rows, rereads(io)) for way in (repeat, _repeat_at_once)
+        )
+        is_small = w.size * x.shape[3] * (rereads(io) + 1) <= _SMALL and not wiring.circuit
+        reading = lax.platform_dependent(cpu=in_turn, default=at_once) if is_small else in_turn()
     return reading._replace(y=reading.y * (scale if io.out_gain is None else scale * io.out_gain))
 
 
@@ -350,6 +361,15 @@ def _repeat_all(attempt: _Attempt, rows: _Rows, most: int) -> Reading:
     trips = most + 1 if tracing_modes.differentiating.value else None
     y, _, _, repeats = loops.while_loop(lambda state: state[1].any(), read, start, trips)
     return Reading(y, repeats=repeats)
+
+
+def _repeat_at_once(attempt: _Attempt, rows: _Rows, most: int) -> Reading:
+    """Return what `_repeat_all` does, without a loop: every row gets all its possible reads."""
+    counts = jnp.arange(most + 1, dtype=jnp.int32)
+    y, clipped = jax.vmap(lambda count: attempt(rows, count, count))(counts)
+    repeats = jnp.argmin(clipped.at[-1].set(False), 0).astype(jnp.int32)
+    y = jnp.take_along_axis(y, repeats[None, ..., None], 0, mode="clip")[0]
+    return Reading(y, repeats=repeats if tracing_modes.counting.value else None)
 
 
 def _repeat_some(attempt: _Attempt, rows: _Rows, most: int) -> Reading:

@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxanalog._src.base import fingerprints, prng
-from jaxanalog._src.base.arrays import PyTree
+from jaxanalog._src.base.arrays import PyTree, after
 from jaxanalog._src.base.jax import meshes, name_scopes, replicas
 from jaxanalog._src.base.jax.jaxprs import Marker
 from jaxanalog._src.read import (
@@ -314,8 +314,8 @@ def _backward(
 ) -> tuple[Array | None, ...]:
     """Read the errors backward, and tie the weights' gradients to the rows that make them."""
     seeds, crossbar, x, mask, clipped = residuals
-    if unfold:  # Or XLA would keep the forward pass's patches, and not make them again.
-        x, d = lax.optimization_barrier((x, d))
+    if unfold and d.size:  # Or XLA would keep the forward pass's patches, and not make them again.
+        x = after(x, d.reshape(len(x), -1))
     rows, fold = jax.vjp(getattr(unfold, "to_reverse", unfold or (lambda rows: rows)), x)
     placement, stored = crossbar.placement, crossbar.input_range
     seeds = seeds_for_errors(seeds, crossbar, d)

@@ -1,7 +1,7 @@
 """JAX's traced programs, in one form for every supported version of JAX.
 
-Only this file knows how a version stores a program's constants or a loop's operands, and only this
-file registers anything with JAX. `interpreter` runs the programs.
+Only this file knows how a version stores a program's constants or a loop's operands, and it
+registers the markers with JAX. `interpreter` runs the programs.
 """
 
 import contextlib
@@ -23,6 +23,15 @@ Carry = TypeVar("Carry")
 Y = TypeVar("Y")
 Atom = Var | core.Literal
 """An operand or result in a program: a variable, or a number that is written out."""
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type
+    broadcast_in_dim cbrt ceil clamp convert_element_type copy cos cosh custom_jvp_call div eq erf
+    erf_inv erfc exp exp2 expm1 floor ge gt integer_pow is_finite jit le le_to log log1p logistic lt
+    lt_to max min mul ne neg nextafter not or pow rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh
+    xor""".split()  # noqa: SIM905
+)
+"""The names of the operations that treat each element on its own, and of the calls around them."""
 
 
 class Program(NamedTuple):
@@ -84,6 +93,11 @@ def all_equations(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
     for eqn in eqns:
         yield eqn
         yield from equations_within(eqn)
+
+
+def operations_of(function: Callable[..., object], *arguments: object) -> set[str]:
+    """Return the names of the operations in a function, at any depth."""
+    return {name_of(eqn) for eqn in all_equations(jax.make_jaxpr(function)(*arguments).eqns)}
 
 
 @dataclasses.dataclass(frozen=True)

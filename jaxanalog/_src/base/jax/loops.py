@@ -4,6 +4,9 @@
 Here all carried values vary wherever one of them, or the loop's bound, does.
 
 Arrays are carried without their axes of length 1, or XLA would copy them just to reorder those.
+
+A GPU waits for the host at each trip of a loop whose length depends on the data. `on_cpu` and
+`stride` give a loop a fixed length there.
 """
 
 from collections.abc import Callable
@@ -18,6 +21,11 @@ from jaxanalog._src.base.jax.replicas import alike
 T = TypeVar("T")
 
 
+def on_cpu() -> Array:
+    """Return whether the program is lowered for a CPU. To the compiler this is a constant."""
+    return jnp.asarray(lax.platform_dependent(cpu=lambda: True, default=lambda: False))
+
+
 def fori_loop(lower: int | Array, upper: int | Array, body: Callable[[Array, T], T], start: T) -> T:
     """Return the state after `body(i, state)` for each `i` from `lower` up to `upper`."""
 
@@ -28,12 +36,22 @@ def fori_loop(lower: int | Array, upper: int | Array, body: Callable[[Array, T],
 
 
 def while_loop(
-    goes_on: Callable[[T], Array], body: Callable[[T], T], start: T, most: int | None = None
+    goes_on: Callable[[T], Array],
+    body: Callable[[T], T],
+    start: T,
+    most: int | None = None,
+    stride: int = 1,
 ) -> T:
     """Return the state after repeating `body` for as long as `goes_on(state)`.
 
-    With a limit of `most` trips, the loop has a reverse derivative.
+    With a limit of `most` trips, the loop has a reverse derivative. An accelerator repeats `body`
+    `stride` times between two tests, so a `body` that runs on past the end must then do no harm.
     """
+    if stride > 1:
+        trips = jnp.where(on_cpu(), 1, stride)
+        return while_loop(
+            goes_on, lambda now: fori_loop(0, trips, lambda _, s: body(s), now), start
+        )
     if most is not None:
 
         @jax.checkpoint

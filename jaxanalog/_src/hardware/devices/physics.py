@@ -13,7 +13,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxanalog._src.base import prng
-from jaxanalog._src.base.arrays import only_where
 from jaxanalog._src.hardware.devices.device import Device, DeviceArrays
 from jaxanalog._src.hardware.devices.device_drift import drifted
 
@@ -92,14 +91,10 @@ def written(
     """Return the state with new write errors, for the devices that `where` marks or for all."""
     if not (noise := device.write_noise):
         return state
-
-    def errors(position: Array) -> Array:
-        return noise * device.step * prng.normal(seed, position, 0)
-
-    position, old = prng.counters(state["w"].shape), state["write_error"]
-    if where is None:
-        return state | {"write_error": errors(position).astype(old.dtype)}
-    return state | {"write_error": only_where(where, errors, (position,), old)}
+    old = state["write_error"]
+    draw = prng.normal if where is None else prng.noise
+    new = (noise * device.step * draw(seed, prng.counters(old.shape), 0)).astype(old.dtype)
+    return state | {"write_error": new if where is None else jnp.where(where, new, old)}
 
 
 def assigned(

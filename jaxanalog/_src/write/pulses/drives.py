@@ -21,7 +21,8 @@ class Batch:
     Arrays start with the axes `[input tiles, groups, output tiles]`, or 1 where tiles share them.
 
     Attributes:
-        seed: The source of the trains. The same seed gives the same trains.
+        seed: The source of the trains. The same seed gives the same trains, even if some lines are
+            masked.
         pulses: The settings of the trains.
         x: Inputs, `[*tiles, rows, inputs]`.
         d: Errors, `[*tiles, rows, outputs]`.
@@ -29,8 +30,7 @@ class Batch:
         d_max: Each row's largest error, before any lines were masked, `[*tiles, rows]`.
         rate: Each row's learning rate, or 0 for a row that sends nothing, `[*tiles, rows]`.
         turn: The number of writes to the array before each row's, in this optimizer step, `[rows]`.
-        slots: A guess at the slots of a row, which sets the size of the engine's blocks.
-        is_part: Whether some lines are masked here, and get the same trains in another call.
+        slots: A guess at the slots of a row, by which the engine expects long trains or short ones.
     """
 
     seed: Array
@@ -42,7 +42,6 @@ class Batch:
     rate: Array
     turn: Array
     slots: int
-    is_part: bool = False
 
     @classmethod
     def of(

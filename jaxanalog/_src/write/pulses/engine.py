@@ -1,29 +1,30 @@
-"""Sending a drive to one array of devices, under any pulse scheme."""
+"""Sending a drive to one array of devices, under any pulse scheme and on any platform."""
 
-import jax
+import functools
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxanalog._src.base import prng
-from jaxanalog._src.base.arrays import WORD, pack_flags
-from jaxanalog._src.base.jax import loops
+from jaxanalog._src.base.arrays import WORD
+from jaxanalog._src.base.jax import loops, native_loops, platforms
+from jaxanalog._src.base.jax.jaxprs import ELEMENTWISE
 from jaxanalog._src.hardware.devices.device import Device, DeviceArrays
 from jaxanalog._src.hardware.devices.ideal import Ideal
 from jaxanalog._src.hardware.devices.physics import confine, written
+from jaxanalog._src.write.pulses import array_walk, cpu_walk
 from jaxanalog._src.write.pulses.drives import Batch, Drive, Gate, LineWrite, route_signed
-from jaxanalog._src.write.pulses.exact_replay import OneWayPulses, replay, replay_all
-from jaxanalog._src.write.pulses.fast_engine import shortcut
-from jaxanalog._src.write.pulses.pulse_config import WITHOUT_PULSES
+from jaxanalog._src.write.pulses.exact_replay import COUNTERS, TOUCHED, Target
+from jaxanalog._src.write.pulses.pulse_config import WITHOUT_PULSES, Pulses
 from jaxanalog._src.write.pulses.train_plan import line_counts, row_counts
-from jaxanalog._src.write.pulses.trains import Block, walk
+from jaxanalog._src.write.pulses.trains import Trains, make_trains, most_words
+from jaxanalog._src.write.pulses.words import OneWayPulses
 
 _FEW, _FEW_IF_BUSY = 2048, 128
-"""Up to so many devices, replaying all costs less than choosing some.
+"""Up to so many devices, neither the shortcut nor a native loop for lines is worth compiling.
 
-The second limit is for a batch whose trains are long.
+The second limit is for the shortcut, if a batch's trains are long.
 """
-COUNTERS = ("pulses_up", "pulses_down")
-"""The names under which a state may count each device's up pulses and down pulses."""
 
 
 def send(
@@ -49,73 +50,70 @@ def send(
     if isinstance(device, Ideal) or drive.pulses.scheme in WITHOUT_PULSES:
         is_unbounded = isinstance(device, Ideal) or drive.pulses.scheme == "floating_point"
         return state | {"w": _add_exactly(fixed, state["w"], drive, gate, is_unbounded)}
+    target, pulses = Target(device, seed, fixed, gate), drive.pulses
+    if pulses.engine == "kernel":
+        _check_kernel(target)
+    new = {name: a for name, a in state.items() if name in (*target.pulsed, *COUNTERS)}
+
+    def one_way(seed: Array, state: DeviceArrays, counts: Array) -> DeviceArrays:
+        counts = route_signed(gate, counts)
+        walk = functools.partial(_walk, pulses, -(-pulses._longest // WORD), False)
+        rest = {name: a for name, a in state.items() if name != TOUCHED}
+        new = platforms.updated(walk, rest, Target(device, seed, fixed, None), OneWayPulses(counts))
+        return new | ({TOUCHED: state[TOUCHED] | counts} if TOUCHED in state else {})
+
     if device.write_noise:  # Only a device's last write error shows, so it is drawn once.
-        state = state | {"touched": jnp.zeros_like(state["w"], bool)}
-
-    def apply(seed: Array, state: DeviceArrays, counts: Array) -> DeviceArrays:
-        source = OneWayPulses(route_signed(gate, counts))
-        state = _record(state, source)
-        if state["w"].size <= _FEW:
-            return replay_all(seed, device, fixed, state, source)
-        return replay(seed, device, fixed, state, source, pack_flags(source.touched().ravel()))
-
+        new[TOUCHED] = jnp.zeros_like(state["w"], jnp.int32)
     if isinstance(drive, LineWrite):
-        state = apply(seed, state, line_counts(drive, step))
-    elif drive.pulses.scheme == "stochastic":
-        state = _send_trains(seed, device, fixed, state, drive, step, gate)
+        new = one_way(seed, new, line_counts(drive, step))
+    elif pulses.scheme == "stochastic":
+        is_busy = drive.slots > 1 and drive.rows * drive.slots > WORD
+        is_fast = pulses.engine == "fast" and bool(device.shortcut) and not device.hidden_states()
+        is_fast &= state["w"].size > (_FEW_IF_BUSY if is_busy else _FEW)
+        walk = functools.partial(_walk, pulses, most_words(drive), is_fast)
+        new = platforms.updated(walk, new, target, make_trains(drive, step))
     else:
 
         def row(i: Array, state: DeviceArrays) -> DeviceArrays:
-            return apply(prng.fork(seed, i), state, row_counts(drive.window(i, 1), step))
+            return one_way(prng.fork(seed, i), state, row_counts(drive.window(i, 1), step))
 
-        state = loops.fori_loop(0, drive.rows, row, state)
+        new = loops.fori_loop(0, drive.rows, row, new)
     if not device.write_noise:
-        return state
-    touched = state.pop("touched")
-    return written(prng.fork(seed, "write"), device, state, touched)
+        return state | new
+    touched = new.pop(TOUCHED) != 0
+    return written(prng.fork(seed, "write"), device, state | new, touched)
 
 
-def _record(state: DeviceArrays, source: Block | OneWayPulses) -> DeviceArrays:
-    """Note which devices get pulses, and count the pulses, if the state keeps track of either."""
-    if "touched" in state:
-        state = state | {"touched": state["touched"] | source.touched()}
-    if COUNTERS[0] in state:
-        state = state | {k: state[k] + n for k, n in zip(COUNTERS, source.totals(), strict=True)}
-    return state
-
-
-def _send_trains(
-    seed: Array,
-    device: Device,
-    fixed: DeviceArrays,
+def _walk(
+    pulses: Pulses,
+    most: int,
+    is_fast: bool,
+    platform: str,
     state: DeviceArrays,
-    batch: Batch,
-    step: float,
-    gate: Gate | None,
+    target: Target,
+    source: Trains | OneWayPulses,
 ) -> DeviceArrays:
-    """Return the state after a batch's stochastic trains, by the fast engine or by replay."""
-    # In a loop XLA copies an array just to reorder its axes of length 1, so they are dropped.
-    tiled = state["w"].shape
-    axes = tuple(axis for axis, size in enumerate(tiled[:-1]) if size == 1)
-    fixed, state = jax.tree.map(lambda a: a.squeeze(axes), (fixed, state))
-    is_fast = batch.pulses.engine == "fast" and device.shortcut and not device.hidden_states()
-    is_busy = batch.slots > 1 and batch.rows * batch.slots > WORD
+    """Return the state after at most `most` words of pulses, by the engine for this platform."""
+    if pulses.engine == "kernel":
+        from jaxanalog._src.write.pulses import kernel_walk  # Pallas is slow to import.
 
-    def apply(state: DeviceArrays, block: Block, count: Array) -> DeviceArrays:
-        block = block.map(lambda words: words.squeeze([1 + axis for axis in axes]))
-        block = block._replace(gate=gate)
-        state = _record(state, block)
-        if state["w"].size <= (_FEW_IF_BUSY if is_busy else _FEW):
-            return replay_all(prng.stream(seed, 1, count), device, fixed, state, block)
-        to_replay = pack_flags(block.touched().ravel())
-        if is_fast:
-            w, to_replay = shortcut(
-                prng.stream(seed, 0, count), device, fixed, state["w"], block, to_replay
-            )
-            state = state | {"w": w}
-        return replay(prng.stream(seed, 1, count), device, fixed, state, block, to_replay)
+        return kernel_walk.walk(state, target, source, most, platform != platforms.GPU)
+    in_word = WORD if isinstance(source, Trains) else pulses._longest
+    if platform != platforms.CPU or in_word == 1:
+        return array_walk.walk(state, target, source, most, in_word)
+    is_small_write = isinstance(source, OneWayPulses) and state["w"].size <= _FEW
+    if is_small_write or target.operations() - native_loops.SUPPORTED:
+        return array_walk.walk(state, target, source, most, None)
+    return cpu_walk.walk(state, target, source, is_fast)
 
-    return {name: a.reshape(tiled) for name, a in walk(apply, state, batch, step).items()}
+
+def _check_kernel(target: Target) -> None:
+    """Refuse a device whose pulse a kernel cannot work out in its registers."""
+    if others := sorted(target.operations() - ELEMENTWISE):
+        raise ValueError(
+            f"engine is 'kernel', which takes only arithmetic on each device's own numbers, but"
+            f" {type(target.device).__name__} uses {', '.join(others)}; use engine='exact'"
+        )
 
 
 def _add_exactly(

@@ -1,135 +1,102 @@
-"""Exact replay: every pulse in its true order. This defines what an update does."""
+"""Exact replay: every pulse in its true order. This defines what an update does on any platform."""
 
-import itertools
-from typing import NamedTuple
+import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxanalog._src.base import prng
-from jaxanalog._src.base.arrays import SetBits, choose
-from jaxanalog._src.base.jax import loops
+from jaxanalog._src.base.arrays import WORD, count_bits
+from jaxanalog._src.base.jax.jaxprs import operations_of
 from jaxanalog._src.hardware.devices.device import Device, DeviceArrays
 from jaxanalog._src.hardware.devices.physics import pulse
-from jaxanalog._src.write.pulses.pulse_config import loop_sizes
-from jaxanalog._src.write.pulses.trains import Block, Queue
+from jaxanalog._src.write.pulses.drives import Gate
+from jaxanalog._src.write.pulses.words import Word
+
+COUNTERS = ("pulses_up", "pulses_down")
+"""The names under which a state may count each device's up pulses and down pulses."""
+TOUCHED = "touched"
+"""The name under which a state may keep an `int32` that is not 0 for each device with a pulse."""
 
 
-class OneWayPulses(NamedTuple):
-    """Pulses that all go one way on each device: their number, negative if they go down.
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """The devices that get pulses, without their state.
 
-    It has the methods of a `Block` and of its `Queue`, so that replay takes either.
+    Attributes:
+        device: The devices' model.
+        seed: The source of their noise.
+        fixed: Their fixed parameters, in the shape of their state.
+        gate: What lies between the lines and the devices, if anything.
     """
 
-    signed: Array
-
-    def touched(self) -> Array:
-        """Return which devices get any pulse."""
-        return self.signed != 0
-
-    def totals(self) -> tuple[Array, Array]:
-        """Return each device's number of up pulses, and of down pulses."""
-        return jnp.maximum(self.signed, 0), jnp.maximum(-self.signed, 0)
-
-    def at(self, position: Array) -> "OneWayPulses":
-        """Return the counts of the devices at these flat positions."""
-        return OneWayPulses(self.signed.ravel().at[position].get(mode="clip"))
-
-    def queue(self) -> "OneWayPulses":
-        """Return these pulses, which are already a queue: they have `length` and `directions`."""
-        return self
+    device: Device = dataclasses.field(metadata={"static": True})
+    seed: Array
+    fixed: DeviceArrays
+    gate: Gate | None
 
     @property
-    def length(self) -> Array:
-        """Each device's number of pulses."""
-        return jnp.abs(self.signed)
+    def pulsed(self) -> tuple[str, ...]:
+        """The names of the states that a pulse changes."""
+        return "w", *self.device.hidden_states()
 
-    def directions(self, first: Array) -> Array:
-        """Return a word whose bits say whether the pulses from `first` on go up."""
-        return jnp.where(self.signed > 0, ~jnp.uint32(0), 0)
+    def operations(self) -> set[str]:
+        """Return the names of the operations that one pulse takes, which may be a user's."""
+        fixed = {name: jax.ShapeDtypeStruct((2,), a.dtype) for name, a in self.fixed.items()}
+        values, flags = jax.ShapeDtypeStruct((2,), jnp.float32), jax.ShapeDtypeStruct((2,), bool)
+        state = dict.fromkeys(self.pulsed, values)
+        return operations_of(functools.partial(pulse, self.device), fixed, state, flags, values)
 
+    def having(self, fixed: DeviceArrays) -> "Target":
+        """Return the target with other arrays of parameters, such as those of some devices."""
+        return dataclasses.replace(self, fixed=fixed)
 
-def replay_all(
-    seed: Array,
-    device: Device,
-    fixed: DeviceArrays,
-    state: DeviceArrays,
-    source: Block | OneWayPulses,
-) -> DeviceArrays:
-    """Return the state after every device has had its pulses, one by one."""
-    pulsed, shape = _pulsed_state(device, state), state["w"].shape
-    fixed, pulsed, queue = jax.tree.map(
-        lambda a: lax.collapse(a, a.ndim - len(shape)), (fixed, pulsed, source.queue())
-    )
-    position = prng.counters(pulsed["w"].shape)
-    end = _in_order(seed, device, fixed, pulsed, queue, position, queue.length)
-    return state | {name: a.reshape(shape) for name, a in end.items()}
+    def next_pulse(
+        self, state: DeviceArrays, word: Word, number: Array, position: Array
+    ) -> tuple[DeviceArrays, Word]:
+        """Give each device its first pulse in the word, if any. Return the state, and the rest.
 
-
-def replay(
-    seed: Array,
-    device: Device,
-    fixed: DeviceArrays,
-    state: DeviceArrays,
-    source: Block | OneWayPulses,
-    chosen: Array,
-) -> DeviceArrays:
-    """Return the state after some devices have had their pulses, one by one.
-
-    `chosen` has a bit for each device. Those whose bit is set are gathered a part at a time.
-    """
-    shape, waiting = state["w"].shape, SetBits.of(chosen)
-    size = loop_sizes().devices_per_part(state["w"].size)
-
-    def run_part(part: Array, pulsed: DeviceArrays) -> DeviceArrays:
-        position, exists = waiting.take(part * size, size)
-        part_fixed, start = jax.tree.map(
-            lambda a: a.ravel().at[position].get(mode="clip"), (fixed, pulsed)
-        )
-        queue = source.at(position).queue()
-        length = jnp.where(exists, queue.length, 0)
-        end = _in_order(seed, device, part_fixed, start, queue, position, length)
-        return {
-            name: a.ravel().at[position].set(end[name], mode="drop").reshape(shape)
-            for name, a in pulsed.items()
+        A pulse's noise depends only on its slot, in the word with this `number`, and on its
+        device's `position` in `numbered`. So how the work is cut up changes no result.
+        """
+        rest = word.slots & (word.slots - 1)
+        first = word.slots ^ rest
+        draw = prng.noise(self.seed, position, WORD * number + count_bits(first - 1))
+        before = {name: state[name] for name in self.pulsed}
+        after = pulse(self.device, self.fixed, before, word.is_up & first != 0, draw)
+        after = {
+            name: jnp.where(first != 0, jnp.asarray(after[name], a.dtype), a)
+            for name, a in before.items()
         }
+        return state | after, word._replace(slots=rest)
 
-    return state | loops.fori_loop(
-        0, -(-waiting.total // size), run_part, _pulsed_state(device, state)
-    )
+    def replay(
+        self, state: DeviceArrays, word: Word, number: Array, position: Array
+    ) -> DeviceArrays:
+        """Return the state after all of a word's pulses, in as many trips as a device needs."""
+        end: DeviceArrays = lax.fori_loop(
+            np.int32(0),
+            count_bits(word.slots).max(),
+            lambda _, now: self.next_pulse(*now, number, position),
+            (state, word),
+        )[0]
+        return end
 
 
-def _pulsed_state(device: Device, state: DeviceArrays) -> DeviceArrays:
-    """Return the part of the state that a pulse changes."""
-    return {name: state[name] for name in ("w", *device.hidden_states())}
+def recorded(state: DeviceArrays, counts: tuple[Array, Array]) -> DeviceArrays:
+    """Note which devices get pulses, and count those up and down, if the state keeps track."""
+    if TOUCHED in state:
+        state = state | {TOUCHED: state[TOUCHED] | counts[0] | counts[1]}
+    if COUNTERS[0] in state:
+        state = state | {name: state[name] + n for name, n in zip(COUNTERS, counts, strict=True)}
+    return state
 
 
-def _in_order(
-    seed: Array,
-    device: Device,
-    fixed: DeviceArrays,
-    start: DeviceArrays,
-    queue: Queue | OneWayPulses,
-    position: Array,
-    length: Array,
-) -> DeviceArrays:
-    """Give each device of a flat array the first `length` pulses of its queue.
-
-    A pulse's noise depends on its device's `position` and on its number, and not on the loop sizes.
-    """
-    pairs = loop_sizes().pulses // 2
-
-    def trip(number: Array, now: DeviceArrays) -> DeviceArrays:
-        first = 2 * pairs * number
-        ups = queue.directions(first)
-        # With the number in the seed, XLA makes no kernels of the seed's own arithmetic.
-        seeds = (seed + jnp.uint32(pairs * number + i) for i in range(pairs))
-        draws = (prng.normal_pair(seed, position, 0) for seed in seeds)
-        for i, draw in enumerate(itertools.chain(*draws)):
-            after = pulse(device, fixed, now, ups & 1 << i != 0, draw)
-            after = {name: jnp.asarray(after[name], a.dtype) for name, a in now.items()}
-            now = choose(first + i < length, after, now)
-        return now
-
-    return loops.fori_loop(0, -(-length.max() // (2 * pairs)), trip, start)
+def numbered(shape: tuple[int, ...]) -> Array:
+    """Number the devices of an array in the shape of `Layout.to_tiles`, tile after tile."""
+    in_tiles, inputs, groups, out_tiles, outputs = shape
+    return prng.counters((in_tiles, groups, out_tiles, inputs, outputs)).transpose(0, 3, 1, 2, 4)

@@ -1,9 +1,7 @@
-"""The settings of a pulsed update: the user's `Pulses`, and the sizes of the engine's loops."""
+"""The settings of a pulsed update."""
 
 import dataclasses
-from typing import Literal, NamedTuple
-
-import jax
+from typing import Literal
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.frozen_config import Config, setting
@@ -11,6 +9,7 @@ from jaxanalog._src.base.quantization import ROUNDINGS, Rounding
 
 MAX_LENGTH = 2**16
 SCHEMES = ("stochastic", "mean_count", "implicit", "none", "floating_point")
+ENGINES = ("fast", "exact", "kernel")
 WITHOUT_PULSES = ("none", "floating_point")
 
 
@@ -42,8 +41,10 @@ class Pulses(Config):
         input_resolution: Round each `p` to a multiple of this.
         error_resolution: Round each `q` to a multiple of this.
         rounding: "nearest" or "stochastic", for `input_resolution` and `error_resolution`.
-        engine: "exact" replays every pulse in order, and is the definition. "fast" takes many
-            stochastic pulses in one step, and replays only the devices for which that is unsafe.
+        engine: "exact" replays every pulse in order, and is the definition. On a CPU, "fast"
+            takes many stochastic pulses in one step, and replays only the devices for which that is
+            unsafe; elsewhere it is "exact". "kernel" is exact replay in a Pallas kernel for GPUs.
+            It has not yet run on one. Other platforms interpret it, slowly.
     """
 
     scheme: Literal["stochastic", "mean_count", "implicit", "none", "floating_point"] = setting(
@@ -57,7 +58,7 @@ class Pulses(Config):
     input_resolution: float | None = setting(None, checks.number, above=0, at_most=1)
     error_resolution: float | None = setting(None, checks.number, above=0, at_most=1)
     rounding: Rounding = setting("nearest", checks.choice, options=ROUNDINGS)
-    engine: Literal["fast", "exact"] = setting("fast", checks.choice, options=("fast", "exact"))
+    engine: Literal["fast", "exact", "kernel"] = setting("fast", checks.choice, options=ENGINES)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -75,40 +76,12 @@ class Pulses(Config):
         is_rounded = bool(self.input_resolution or self.error_resolution)
         self._refuse_idle("rounding", "input_resolution or error_resolution", is_rounded)
 
+    @property
+    def _longest(self) -> int:
+        """The most slots that a train can have."""
+        return MAX_LENGTH if self.grow_length else self.max_length
+
 
 def check_pulses(name: str, value: object) -> Pulses:
     """Return `value` if it is a `Pulses`."""
     return checks.instance(name, value, kind=Pulses, example="ja.Pulses(...)")
-
-
-class LoopSizes(NamedTuple):
-    """How much work one trip of each of the engine's loops does. No size changes the physics.
-
-    On a CPU a trip costs under a microsecond, and what counts is idle work and the compiler's time.
-    On an accelerator a loop whose length depends on the data costs a launch and a synchronisation
-    at each trip, so trips are large.
-
-    Attributes:
-        pulses: The pulses that exact replay gives each device in a trip; even, and at most 16.
-        parts: The number of parts in which replay gathers the devices, if all of them need it.
-        least_devices: The fewest devices in such a part.
-        slots: The slots of a line's write that are drawn in a trip.
-    """
-
-    pulses: int
-    parts: int
-    least_devices: int
-    slots: int
-
-    def devices_per_part(self, total: int) -> int:
-        """Return how many devices replay gathers at a time, out of `total`."""
-        return min(max(total // self.parts, self.least_devices), total)
-
-
-CPU = LoopSizes(pulses=2, parts=64, least_devices=64, slots=1)
-ACCELERATOR = LoopSizes(pulses=16, parts=8, least_devices=2**16, slots=8)
-
-
-def loop_sizes() -> LoopSizes:
-    """Return the loop sizes for JAX's default back end."""
-    return CPU if jax.default_backend() == "cpu" else ACCELERATOR

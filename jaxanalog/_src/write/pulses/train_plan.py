@@ -10,12 +10,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxanalog._src.base import prng
-from jaxanalog._src.base.arrays import abs_max, only_where
+from jaxanalog._src.base.arrays import abs_max
 from jaxanalog._src.base.jax import loops
 from jaxanalog._src.base.quantization import level
 from jaxanalog._src.read.line_reads import INPUTS, across
 from jaxanalog._src.write.pulses.drives import Batch, LineWrite
-from jaxanalog._src.write.pulses.pulse_config import MAX_LENGTH, Pulses, loop_sizes
+from jaxanalog._src.write.pulses.pulse_config import MAX_LENGTH, Pulses
+
+_SHORT = 64
+"""Up to so many slots, an accelerator draws a whole train, and does not ask where it ends."""
 
 
 class Plan(NamedTuple):
@@ -92,24 +95,28 @@ def line_counts(write: LineWrite, step: float) -> Array:
     if pulses.scheme != "stochastic":
         return _deterministic_count(p, q, length, pulses)
 
-    def coincidences(p: Array, q: Array, length: Array, *lines: Array) -> Array:
-        def slot(number: Array, count: Array) -> Array:
-            x_fires, d_fires = (
-                prng.uniform(write.seed, lines[i], 2 * number + i) < jnp.abs(a)
-                for i, a in enumerate((p, q))
-            )
-            return count + (x_fires & d_fires & (number < length))
+    line, device = (p, q) if write.axis == INPUTS else (q, p)
 
-        def trip(number: Array, count: Array) -> Array:
-            for i in range(size):
-                count = slot(size * number + i, count)
-            return count
+    def fired(side: int, chance: Array, slots: Array) -> Array:
+        """Return in how many of its slots each element fires."""
 
-        size = min(loop_sizes().slots, pulses.max_length)
-        return loops.fori_loop(0, -(-length.max() // size), trip, jnp.zeros_like(p * q, jnp.int32))
+        def pair(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            first, count = carry
+            draws = prng.uniform_pair(write.seed, places, first + side, prng.QUICK)
+            for i, draw in enumerate(draws):
+                count += (draw < jnp.abs(chance)) & (first + i < slots)
+            return first + 2, count
 
-    arrays = (p, q, length, prng.counters(p.shape), prng.counters(q.shape))
-    count = only_where(values != 0, coincidences, arrays, jnp.zeros_like(values, jnp.int32))
+        places, start = prng.counters(chance.shape), (jnp.int32(0), jnp.zeros_like(chance, "int32"))
+        if pulses._longest <= 2:
+            return pair(start)[1]
+        end = slots.max()
+        if pulses._longest <= _SHORT:
+            end = jnp.where(loops.on_cpu(), end, pulses.max_length)
+        return loops.while_loop(lambda carry: carry[0] < end, pair, start)[1]
+
+    # A device can take a step only in the slots in which its line fires.
+    count = fired(1, device, fired(0, line, length))
     return jnp.where(values < 0, -count, count)
 
 

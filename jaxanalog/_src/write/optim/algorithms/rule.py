@@ -39,7 +39,7 @@ from jaxanalog._src.write.device_state import (
     on_tiles,
 )
 from jaxanalog._src.write.pulses.drives import Batch, Drive
-from jaxanalog._src.write.pulses.engine import COUNTERS
+from jaxanalog._src.write.pulses.exact_replay import COUNTERS
 from jaxanalog._src.write.pulses.pulse_config import WITHOUT_PULSES, Pulses, check_pulses
 
 Updated = tuple[Array, AlgorithmState, KernelCounts]

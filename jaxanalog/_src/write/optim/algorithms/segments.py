@@ -13,6 +13,7 @@ import functools
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxanalog._src.base import prng
@@ -108,7 +109,11 @@ class Schedule:
             return start + inside.sum(dtype=jnp.int32), state
 
         start = (jnp.int32(0), state)
-        return loops.while_loop(lambda carry: carry[0] < batch.rows, next_segment, start)[1]
+        # A segment past the last row is idle. Each size of tile, and each later link, cuts its own.
+        sweeps = sum(-(-batch.rows // max(n // count, 1) // period) for n in np.unique(sizes))
+        later = sum(-(-batch.rows // ticks) for ticks in self.periods[1:] if ticks)
+        usual = max(-(-batch.rows // size), int(sweeps)) + later + 1
+        return loops.while_loop(lambda c: c[0] < batch.rows, next_segment, start, stride=usual)[1]
 
     def segment(
         self, seed: Array, state: AlgorithmState, batch: Batch, ticks: Array, most: int
@@ -133,8 +138,10 @@ class Schedule:
 
         def transfer(state: AlgorithmState, is_time: Array | bool = True) -> AlgorithmState:
             for link, counts in due.items():
+                counts = jnp.where(is_time, counts, 0)
                 along_link = functools.partial(self._transfer, seed, batch, link, counts, most)
-                state = when(is_time & (counts[-1] > 0), along_link, state)
+                # A transfer of no lines changes nothing, and costs a GPU less than asking.
+                state = when((counts[-1] > 0) | ~loops.on_cpu(), along_link, state)
             return state
 
         if most == 1:
@@ -145,14 +152,14 @@ class Schedule:
             before_row = jnp.pad(due[0], (1, 0))[:-1]
             is_after_read = before_row[None, :, None] > turn[:, None]
             is_after_read = jnp.expand_dims(is_after_read, (1, 2) if axis == INPUTS else (0, 1))
-            whole = dataclasses.replace(batch, is_part=True)
 
             def half(number: Array, state: AlgorithmState) -> AlgorithmState:
                 """Half 0 sends each line's rows up to its read and reads; half 1 sends the rest."""
-                part = whole.lines_times(axis, is_after_read == (number == 1))
+                part = batch.lines_times(axis, is_after_read == (number == 1))
                 return transfer(send(prng.fork(seed, "send", number), state, part), number == 0)
 
-            state = loops.fori_loop(0, 1 + (batch.counted & (before_row > 0)).any(), half, state)
+            has_rest = (batch.counted & (before_row > 0)).any() | ~loops.on_cpu()
+            state = loops.fori_loop(0, 1 + jnp.int32(has_rest), half, state)
         is_swept = (state.transfers[0] > earlier) & (state.transfers[0] % sizes == 0)
         return rule.after_sweeps(prng.fork(seed, "swept"), state, spread(is_swept, axis))
 

@@ -1,0 +1,85 @@
+"""Code that differs by the platform for which a program is lowered.
+
+That platform is not known while a function is traced, and need not be JAX's default one.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend import core
+from jax.interpreters import batching, mlir
+from jax.sharding import PartitionSpec
+
+from jaxanalog._src.base.arrays import PyTree
+from jaxanalog._src.base.jax import meshes, replicas
+
+T = TypeVar("T")
+
+CPU, GPU, OTHER = "cpu", "gpu", "other"
+"""The kinds of platform. `OTHER` is a TPU, or any program that the compiler may still split."""
+_Flat = Callable[..., Sequence[Array]]
+
+
+def updated(change: Callable[..., T], state: T, *arguments: PyTree) -> T:
+    """Return `change(platform, state, *arguments)`, which has the shapes and types of `state`.
+
+    Unlike with `lax.platform_dependent`, `change` is traced only for the platform that is lowered
+    for. It must not close over traced arrays, and has no derivative. On a mesh each JAX device runs
+    it on whole arrays. On a CPU the lanes of a `vmap` take turns.
+    """
+    leaves, structure = jax.tree.flatten(replicas.alike((state, *arguments)))
+    results = jax.tree.structure(state)
+
+    def flat(platform: str, *leaves: Array) -> list[Array]:
+        return jax.tree.leaves(change(platform, *jax.tree.unflatten(structure, leaves)))
+
+    def bind(*leaves: Array) -> Sequence[Array]:
+        return cast(list[Array], _updated_p.bind(*leaves, change=flat, count=results.num_leaves))
+
+    mesh, whole = meshes.mesh_of(leaves), PartitionSpec()
+    if mesh.size > 1 and (axes := set(mesh.axis_names) - set(mesh.manual_axes)):
+        leaves = [meshes.moved(jnp.asarray(a), (), mesh) for a in leaves]
+        bind = jax.shard_map(bind, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=axes)
+    return cast(T, jax.tree.unflatten(results, bind(*leaves)))
+
+
+def _lowering(
+    platform: str, context: mlir.LoweringRuleContext, *operands: object, change: _Flat, count: int
+) -> object:
+    axes = context.module_context.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        is_whole = all(n in axes.manual_axes or size == 1 for n, size in axes.mesh.shape.items())
+    else:
+        is_whole = getattr(axes, "num_devices", 1) == 1
+    # Without their places on a mesh, the arrays need no casts in `change`.
+    plain = [jax.core.ShapedArray(a.shape, a.dtype) for a in context.avals_in]  # type: ignore[attr-defined]
+    lower = mlir.lower_fun(functools.partial(change, platform if is_whole else OTHER))
+    return lower(context.replace(avals_in=plain), *operands)
+
+
+def _batched(
+    operands: Sequence[Array], axes: Sequence[int | None], *, change: _Flat, count: int
+) -> tuple[Sequence[Array], list[int]]:
+    size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
+
+    def lanes(platform: str, *operands: Array) -> Sequence[Array]:
+        one = functools.partial(change, platform)
+        if platform == CPU:  # A mapped loop would choose between whole arrays at each trip.
+            return cast(list[Array], lax.map(lambda lane: one(*lane), operands))
+        return jax.vmap(one)(*operands)
+
+    first = (batching.bdim_at_front(a, axis, size) for a, axis in zip(operands, axes, strict=True))
+    return _updated_p.bind(*first, change=lanes, count=count), [0] * count
+
+
+_updated_p = core.Primitive("analog_by_platform")
+_updated_p.multiple_results = True
+_updated_p.def_impl(lambda *a, **params: jax.jit(functools.partial(_updated_p.bind, **params))(*a))
+_updated_p.def_abstract_eval(lambda *types, change, count: types[:count])
+batching.primitive_batchers[_updated_p] = _batched
+for _name, _kind in {"cpu": CPU, "cuda": GPU, "rocm": GPU, None: OTHER}.items():
+    mlir.register_lowering(_updated_p, functools.partial(_lowering, _kind), _name)  # type: ignore[arg-type]
