@@ -11,8 +11,9 @@ VALIDATE = PYTHONPATH=tests/helpers $(BIN)/python benchmarks/validation
 DATA ?= /usr/share/datasets/fashion-mnist
 AIHWKIT_PYTHON ?= python3.12
 AIHWKIT_VENV ?= .venv-aihwkit
+CUDA_VENV ?= .venv-cuda
 
-.PHONY: demo test test-long lint docs validate-fits bench validate validate-scaling weight-programming learning-curves circuits pretrained any-model notebooks
+.PHONY: demo test test-long lint docs validate-fits bench gpu-programs validate validate-scaling weight-programming learning-curves circuits pretrained any-model notebooks
 
 demo: $(VENV)/installed
 	$(BIN)/jaxanalog run
@@ -36,6 +37,11 @@ bench: $(VENV)/installed $(AIHWKIT_VENV)/installed
 	$(BIN)/python benchmarks/training_step.py --data '$(DATA)' --aihwkit $(AIHWKIT_VENV)/bin/python
 	$(BIN)/python benchmarks/loops.py --data '$(DATA)' --aihwkit $(AIHWKIT_VENV)/bin/python
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/waiting.py --aihwkit $(AIHWKIT_VENV)/bin/python
+
+# This needs no card. The CUDA packages take 3 GB, and get an environment of their own.
+gpu-programs: $(CUDA_VENV)/installed
+	$(CUDA_VENV)/bin/python benchmarks/gpu_programs.py
 
 validate: $(VENV)/installed-test
 	XLA_FLAGS= $(BIN)/python -m pytest -n auto --maxprocesses 4 -m ""
@@ -92,4 +98,9 @@ $(AIHWKIT_VENV)/installed:
 	PYENV_VERSION=3.12 $(AIHWKIT_PYTHON) -m venv $(AIHWKIT_VENV)
 	$(AIHWKIT_VENV)/bin/python -m pip install --quiet aihwkit==1.2.0 torch==2.14.1
 	$(AIHWKIT_VENV)/bin/python -m pip install --quiet --no-deps aihwkit-lightning==2.1.0
+	touch $@
+
+$(CUDA_VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet --editable . 'jax[cuda13]'
 	touch $@

@@ -5,11 +5,11 @@ from matplotlib.figure import Figure
 from workloads import Workload
 
 
-def draw(ratios: dict[Workload, tuple[float, float]], title: str, path: str) -> None:
+def draw(ratios: dict[Workload, list[float]], title: str, path: str) -> None:
     """Write each row's speed-ups as two bars."""
     figure = Figure(figsize=(8, 1.4 + 0.42 * len(ratios)), layout="constrained")
     axes, places = figure.subplots(), np.arange(len(ratios))
-    loops = [("The fast loop", "#0072B2", -0.2), ("nnx.jit", "#56B4E9", 0.2)]
+    loops = [("Early in a run", "#0072B2", -0.2), ("Late", "#56B4E9", 0.2)]
     for values, (label, color, shift) in zip(np.transpose([*ratios.values()]), loops, strict=True):
         bars = axes.barh(places + shift, values, 0.4, color=color, label=label)
         axes.bar_label(bars, fmt="%.1fx", padding=3, fontsize=9)

@@ -28,7 +28,7 @@ def main(row: str, path: str, threads: str) -> None:
     with np.load(path) as data:
         images = torch.from_numpy(data["images"]).permute(0, 1, 4, 2, 3).contiguous()
         labels = torch.from_numpy(data["labels"]).long()
-    batches = zip(images, labels, strict=True)
+    batches = itertools.cycle(zip(images, labels, strict=True))
     print(f"aihwkit {aihwkit.__version__}, torch {torch.__version__}", flush=True)
     for _ in sys.stdin:
         print(json.dumps(time_steps(step, itertools.islice(batches, STEPS_PER_ROUND))), flush=True)

@@ -1,4 +1,4 @@
-"""Time a whole training step beside aihwkit and the digital Flax twin, on Fashion-MNIST.
+"""Time the README's training loop beside aihwkit and the digital Flax twin, on Fashion-MNIST.
 
 Each row runs in a new process. The contenders take turns, a round of steps each, so that a change
 in the machine's speed reaches them all alike. `docs/performance.md` has the method and the figures.
@@ -6,7 +6,6 @@ in the machine's speed reaches them all alike. `docs/performance.md` has the met
 
 import argparse
 import contextlib
-import functools
 import itertools
 import json
 import multiprocessing
@@ -19,56 +18,40 @@ import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import chart
 import flax
+import floors
 import jax
 import numpy as np
-from flax import nnx
-from workloads import LEARNING_RATE, LIGHTNING, STEPS_PER_ROUND, WORKLOADS, Workload, time_steps
+from trainees import HERE, Step, flat_loop, readme_loop, trainee
+from workloads import LIGHTNING, STEPS_PER_ROUND, WORKLOADS, Workload, time_steps
 
-from jaxanalog._src.cli import config_file, datasets, learners, network, training
+from jaxanalog._src.cli import datasets
 
-HERE = Path(__file__).parent
-AIHWKIT_INIT = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
-OURS, PLAIN, DIGITAL = "jaxanalog", "nnx.jit", "digital"
-COLUMNS = (
-    *("Network, batch, preset", "aihwkit", "jaxanalog", "Speed-up", "Its quartiles"),
-    *("Under nnx.jit", "Digital Flax", "First step, s", "Peak, MiB", "Late loss, and aihwkit's"),
+OURS, FLAT, DIGITAL, THEIRS = "jaxanalog", "flattened", "digital", "aihwkit"
+IMAGES = 2**14
+"""The images that a run goes through, again and again."""
+TIMES = (
+    *("Network, batch, preset", "From step", "aihwkit", "jaxanalog", "Speed-up", "Its quartiles"),
+    *("Over flattened", "Digital Flax", "Loss, and aihwkit's"),
 )
+COSTS = ("Network, batch, preset", "First step, s", "Peak, MiB", *floors.COLUMNS)
 
 Round = Callable[[], list[list[float]]]
+Phase = dict[str, np.ndarray]
+"""Each contender's `[round, step, (seconds, loss)]`."""
 
 
-def ours(workload: Workload, batches: datasets.Examples) -> dict[str, Round]:
-    """Return the JAX contenders: the network of `configs/`, made of Flax's own layers."""
-    # The command has a faster pooling of its own, which a user's model would not have.
-    network.max_pool = functools.partial(nnx.max_pool, window_shape=(2, 2), strides=(2, 2))
-    settings = {"batch_size": workload.batch, "learning_rate": LEARNING_RATE}
-    overrides = [f"training.{name}={value}" for name, value in settings.items()]
-    if workload.preset == LIGHTNING:
-        experiment = config_file.load(HERE / "lightning.toml", overrides)
-    else:
-        path = HERE.parent / "configs" / f"{workload.network}.toml"
-        experiment = config_file.load(path, [*overrides, f"aihwkit={workload.preset}"])
-    examples = datasets.Examples(batches.images[0], batches.labels.ravel())
-    dataset = datasets.Dataset(examples, examples)
-    digital = training.digital_network(experiment, dataset, kernel_init=AIHWKIT_INIT)
-    analog, key = training.on_tiles(experiment, digital), jax.random.key(0)
-    pulsed, exact = (training.optimizer(experiment, 1, is_analog) for is_analog in (True, False))
-    steps = {
-        OURS: analog.learner(pulsed, key).step,
-        PLAIN: functools.partial(nnx.jit(learners.train_step), *analog.with_optimizer(pulsed)),
-        DIGITAL: digital.learner(exact, key).step,
-    }
-    on_device = jax.device_put(list(zip(*batches, strict=True)))
+class Measured(NamedTuple):
+    """One row: its timed rounds by their first step, the first step's seconds, and more costs."""
 
-    def rounds(step: Callable) -> Round:
-        remaining = iter(on_device)
-        return lambda: time_steps(step, itertools.islice(remaining, STEPS_PER_ROUND))
-
-    return {name: rounds(step) for name, step in steps.items()}
+    phases: dict[int, Phase]
+    first_step: float
+    peak: float
+    floor: list[str]
+    device: str
 
 
 @contextlib.contextmanager
@@ -100,49 +83,74 @@ def peak_mebibytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 
-def measure(workload: Workload, path: Path, python: str | None, rounds: int) -> dict[str, Any]:
-    """Return each contender's `[round, step, (seconds, loss)]`, of which the first warms up."""
-    with np.load(path) as stored, contextlib.ExitStack() as stack:
-        contenders = ours(workload, datasets.Examples(**stored))
-        first, peak = contenders[OURS](), peak_mebibytes()
-        for threads in sorted({1, 2, os.cpu_count() or 1}) if python else ():
-            contenders[f"aihwkit {threads}"] = stack.enter_context(
-                aihwkit(python, workload, path, threads)
-            )
-        turns = [[first, *(run() for run in list(contenders.values())[1:])]]
-        turns += [[run() for run in contenders.values()] for _ in range(rounds)]
-    results = dict(zip(contenders, np.array(turns).swapaxes(0, 1), strict=True))
-    return {"results": results, "peak": peak, "device": jax.devices()[0].device_kind}
+def measure(workload: Workload, path: Path, python: str | None, rounds: int) -> Measured:
+    """Time some rounds after a warm-up, train on, and time as many again."""
+    if python:  # aihwkit's wheel runs on a CPU, so a GPU here would be no fair match.
+        jax.config.update("jax_platforms", "cpu")
+    with np.load(path) as stored:
+        images, labels = stored["images"], stored["labels"]
+    batches = jax.device_put(list(zip(images, labels, strict=True)))
+    examples = datasets.Examples(images[0], labels.ravel())
+
+    def rounds_of(step: Step) -> Round:
+        remaining = itertools.cycle(batches)
+        return lambda: time_steps(step, itertools.islice(remaining, STEPS_PER_ROUND))
+
+    def timed(contenders: dict[str, Round], count: int) -> Phase:
+        turns = [[run() for run in contenders.values()] for _ in range(count)]
+        return dict(zip(contenders, np.swapaxes(turns, 0, 1), strict=True)) if count else {}
+
+    trained = trainee(workload, examples)
+    ours = rounds_of(readme_loop(*trained))
+    (first_step, _), *_ = ours()
+    peak, others = peak_mebibytes(), {FLAT: rounds_of(flat_loop(*trainee(workload, examples)))}
+    others[DIGITAL] = rounds_of(readme_loop(*trainee(workload, examples, is_analog=False)))
+    with contextlib.ExitStack() as stack:
+        peers = {
+            f"{THEIRS} {threads}": stack.enter_context(aihwkit(python, workload, path, threads))
+            for threads in (sorted({1, 2, os.cpu_count() or 1}) if python else ())
+        }
+        timed(others | peers, 1)
+        contenders = {OURS: ours} | others
+        early = timed(contenders | peers, rounds)
+        if peers:  # aihwkit goes on at its better thread count.
+            best = min(peers, key=lambda name: np.median(early[name][..., 0]))
+            contenders[THEIRS], early[THEIRS] = peers[best], early[best]
+        between = max(workload.late // STEPS_PER_ROUND - 1 - rounds, 0)
+        timed(contenders, between)
+        late = timed(contenders, rounds)
+    phases = {STEPS_PER_ROUND: early, (1 + rounds + between) * STEPS_PER_ROUND: late}
+    floor = floors.cells(*trained, batches[0])
+    return Measured(phases, first_step, peak, floor, jax.devices()[0].device_kind)
 
 
-def row(
-    workload: Workload, results: dict[str, np.ndarray], peak: float
-) -> tuple[list[str], tuple[float, float]]:
-    """Return a line of the table, and the two loops' speed-ups, which are NaN without aihwkit."""
-    theirs = [result for name, result in results.items() if name.startswith("aihwkit")]
-    best = min(theirs, key=lambda r: np.median(r[1:, :, 0]), default=results[OURS] * np.nan)
-    times = {name: 1e3 * result[1:, :, 0] for name, result in (results | {"": best}).items()}
-    medians = {name: np.median(steps) for name, steps in times.items()}
-    low, high = np.percentile(np.median(times[""], 1) / np.median(times[OURS], 1), [25, 75])
-    losses = (result[-4:, :, 1].mean() for result in (results[OURS], best))
-    ratio = medians[""] / medians[OURS]
-    cells = [str(workload), f"{medians['']:.3g}", f"{medians[OURS]:.3g}", f"{ratio:.1f}x"]
-    cells += [f"{low:.1f} to {high:.1f}", f"{medians[PLAIN]:.3g}"]
-    cells += [f"{medians[DIGITAL]:.3g}", f"{results[OURS][0, 0, 0]:.1f}", f"{peak:.0f}"]
-    return [*cells, ", ".join(f"{loss:.2f}" for loss in losses)], (
-        ratio,
-        medians[""] / medians[PLAIN],
-    )
+def summary(phase: Phase) -> tuple[list[str], float]:
+    """Return a phase's cells of the table, and its speed-up, which is NaN without aihwkit."""
+    phase = {THEIRS: phase[OURS] * np.nan} | phase
+    medians = {name: 1e3 * np.median(result[..., 0]) for name, result in phase.items()}
+    by_round = {name: np.median(result[..., 0], 1) for name, result in phase.items()}
+    low, high = np.percentile(by_round[THEIRS] / by_round[OURS], [25, 75])
+    ratio, extra = medians[THEIRS] / medians[OURS], np.median(by_round[OURS] / by_round[FLAT]) - 1
+    cells = [f"{medians[THEIRS]:.3g}", f"{medians[OURS]:.3g}", f"{ratio:.1f}x"]
+    cells += [f"{low:.1f} to {high:.1f}", f"{extra:+.0%}", f"{medians[DIGITAL]:.3g}"]
+    return [*cells, ", ".join(f"{phase[name][..., 1].mean():.2f}" for name in (OURS, THEIRS))], ratio
+
+
+def table(columns: tuple[str, ...]) -> str:
+    """Return the head of a table in Markdown."""
+    return f"| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", required=True, help="the folder that holds Fashion-MNIST")
     parser.add_argument("--aihwkit", help="the Python that has aihwkit; without it, it is left out")
-    parser.add_argument("--rounds", type=int, default=10, help="timed rounds of steps")
+    parser.add_argument("--rounds", type=int, default=10, help="timed rounds, early and late")
     parser.add_argument("--only", default="", help="run the rows whose names have this text")
     parser.add_argument("--chart", help="a file in which to draw the speed-ups; needs --aihwkit")
     options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error(f"--rounds is {options.rounds}; use 1 or more")
     if options.chart and not options.aihwkit:
         parser.error("--chart draws speed-ups over aihwkit; give --aihwkit too")
     if not (chosen := [one for one in WORKLOADS if options.only.lower() in str(one).lower()]):
@@ -151,36 +159,32 @@ def main() -> None:
         examples = datasets.load(options.data).train
     except ValueError as error:
         sys.exit(f"{error} (here: make bench DATA=PATH)")
-    print(
-        "Median milliseconds a step\n\n| "
-        + " | ".join(COLUMNS)
-        + " |\n"
-        + "| --- " * len(COLUMNS)
-        + "|"
-    )
-    ratios, fresh = {}, multiprocessing.get_context("spawn")
+    print(f"Median milliseconds a step\n\n{table(TIMES)}")
+    ratios, costs, fresh = {}, [], multiprocessing.get_context("spawn")
     for workload in chosen:
-        size = ((1 + options.rounds) * STEPS_PER_ROUND, workload.batch)
+        size = (IMAGES // workload.batch, workload.batch)
         order = np.random.default_rng(0).integers(len(examples.labels), size=size)
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, fresh) as pool:
-            np.savez(
-                path := Path(folder, "batches.npz"),
-                images=examples.images[order],
-                labels=examples.labels[order],
-            )
+            path = Path(folder, "batches.npz")
+            np.savez(path, images=examples.images[order], labels=examples.labels[order])
             found = pool.submit(measure, workload, path, options.aihwkit, options.rounds).result()
-        cells, ratios[workload] = row(workload, found["results"], found["peak"])
-        print("| " + " | ".join(cells) + " |", flush=True)
+        ratios[workload] = []
+        for start, phase in found.phases.items():
+            cells, ratio = summary(phase)
+            ratios[workload].append(ratio)
+            print(f"| {workload} | {start} | {' | '.join(cells)} |", flush=True)
+        costs.append([str(workload), f"{found.first_step:.1f}", f"{found.peak:.0f}", *found.floor])
+    print(f"\n{table(COSTS)}", *(f"| {' | '.join(cells)} |" for cells in costs), sep="\n")
     presets = [ratio for workload, ratio in ratios.items() if workload.preset != LIGHTNING]
     if presets and options.aihwkit:
-        fast, plain = np.exp(np.log(presets).mean(0))
-        print(f"\nGeometric mean against aihwkit: {fast:.1f}x, and {plain:.1f}x under nnx.jit")
+        early, late = np.exp(np.log(presets).mean(0))
+        print(f"\nGeometric mean against aihwkit: {early:.1f}x early, and {late:.1f}x late")
     if options.chart:
-        title = f"jaxanalog against aihwkit, jax {jax.__version__} on {found['device']}"
+        title = f"jaxanalog against aihwkit, jax {jax.__version__} on {found.device}"
         chart.draw(ratios, title, options.chart)
     print(
         f"\nPython {platform.python_version()}, jax {jax.__version__}, flax {flax.__version__},"
-        f" on {found['device']}, with {os.cpu_count()} CPU cores"
+        f" on {found.device}, with {os.cpu_count()} CPU cores"
     )
 
 

@@ -13,11 +13,12 @@ SWEEP_BATCH = 500
 
 
 class Workload(NamedTuple):
-    """A network of `configs/`, its batch size, and a preset of aihwkit."""
+    """A network of `configs/`, its batch size, a preset of aihwkit, and when a run is late."""
 
     network: str
     batch: int
     preset: str
+    late: int = 2000
 
     def __str__(self) -> str:
         name = {"mlp": "MLP", "lenet": "LeNet"}[self.network]
@@ -28,10 +29,10 @@ WORKLOADS = (
     Workload("mlp", 64, "GokmenVlasovPreset"),
     Workload("mlp", 64, "TikiTakaEcRamPreset"),
     Workload("mlp", 10, "EcRamPreset"),
-    Workload("lenet", 8, "GokmenVlasovPreset"),
-    Workload("lenet", 64, "ReRamSBPreset"),
-    Workload("mlp", 64, "TTv2ReRamSBPreset"),
-    Workload("lenet", 8, "AGADReRamSBPreset"),
+    Workload("lenet", 8, "GokmenVlasovPreset", 1000),
+    Workload("lenet", 64, "ReRamSBPreset", 300),
+    Workload("mlp", 64, "TTv2ReRamSBPreset", 300),
+    Workload("lenet", 8, "AGADReRamSBPreset", 300),
     Workload("mlp", 64, "MixedPrecisionReRamSBPreset"),
     Workload("mlp", 64, "StandardHWATrainingPreset"),
     Workload("mlp", 64, LIGHTNING),

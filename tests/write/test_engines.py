@@ -157,8 +157,10 @@ def test_constant_and_unused_operands_compile():
 def exported(device, engine, platform):
     state, pulses = ja.tile.init(KEY, jnp.zeros((9, 7)), device=device), ja.Pulses(engine=engine)
     update = jax.jit(lambda x, d: ja.tile.update(KEY, state, x, d, 0.1, pulses).weights)
-    traced = update.trace(normal(1, 4, 9), normal(2, 4, 7))
-    return traced.lower(lowering_platforms=(platform,)).as_text()
+    card = jax.sharding.AbstractDevice("NVIDIA H100", None, "cuda")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
+        traced = update.trace(normal(1, 4, 9), normal(2, 4, 7))
+        return traced.lower(lowering_platforms=(platform,)).as_text()
 
 
 @pytest.mark.parametrize(
@@ -175,6 +177,20 @@ def test_the_engine_follows_the_platform_that_is_lowered_for(
 ):
     program = exported(NOISY, engine, platform)
     assert ("xla_cpu_small_call" in program, "triton" in program) == (is_native, has_kernel)
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        ja.presets.ecram,
+        ja.presets.reram_es,
+        ja.devices.PowerStep(power=0.5),
+        ja.cells.OneSidedPair(device=ja.presets.gokmen_vlasov),
+        Wearing(),
+    ],
+)
+def test_the_kernel_lowers_for_a_gpu(device):
+    assert "triton" in exported(device, "kernel", "cuda")
 
 
 def test_a_kernel_that_cannot_hold_a_response_says_so():

@@ -92,7 +92,7 @@ def divided(a: Array, size: int) -> tuple[Array, Array]:
 
 def count_bits(words: Array) -> Array:
     """Return the number of set bits in each word."""
-    return lax.population_count(words).astype(jnp.int32)
+    return lax.population_count(words.astype(jnp.int32))  # Triton counts only signed words.
 
 
 def pack_bits(flags: Array, axis: int) -> Array:

@@ -5,8 +5,10 @@ anything. A recomputed, compiled or split program rounds in its own way, and so 
 gets the same noise. Arrays that differ by under about 1e-4 of their norm can count as the same.
 """
 
+import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -27,6 +29,7 @@ def _weights(numbers: Array, label: int) -> Array:
     return lax.bitcast_convert_type(mixed, jnp.int32).astype(jnp.float32) * 2.0**-31
 
 
+@jax.jit
 def of(a: Array, first_row: ArrayLike = 0) -> Array:
     """Return the fingerprint of an array: two weighted sums of all its entries.
 
@@ -40,6 +43,7 @@ def of(a: Array, first_row: ArrayLike = 0) -> Array:
     return (merged[None] * columns).sum(range(1, a.ndim))
 
 
+@jax.jit
 def of_sample(a: Array) -> Array:
     """Return a cheap fingerprint: one weighted sum of entries spread evenly through an array."""
     strides = [max(-(-size // _SAMPLE), 1) for size in a.shape]
@@ -47,6 +51,7 @@ def of_sample(a: Array) -> Array:
     return (part * _weights(prng.counters(part.shape), 2)).sum()
 
 
+@functools.partial(jax.jit, static_argnames="digits")
 def word(sums: Array, digits: int = 11) -> Array:
     """Return one 32-bit word for a fingerprint, from the first `digits` bits of each sum."""
     dropped = 23 - digits
@@ -68,6 +73,7 @@ LABEL = Marker("label", _label_lanes)
 """Marks the word that tells a read from others with the same seed. Sweeps replace the word."""
 
 
+@jax.jit
 def forked(seed: Array, sums: Array) -> Array:
     """Return a new seed for the inputs whose fingerprint is `sums`.
 

@@ -29,7 +29,11 @@ _FULL, QUICK = 20, 13
 
 def seeds(key: Array, *shape: int) -> Array:
     """Return independent seeds, each two words, from a key of any PRNG implementation."""
-    key = checks.key("key", key)
+    return _seeds(checks.key("key", key), shape)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _seeds(key: Array, shape: tuple[int, ...]) -> Array:
     if str(jax.random.key_impl(key)) != "threefry2x32":
         return jax.random.bits(key, (*shape, 2), jnp.uint32)
     # These are the bits of `jax.random.bits`. XLA does not repeat a reduction in each of its users.
@@ -79,9 +83,14 @@ def fork(seed: Array, *labels: str | ArrayLike) -> Array:
 
     Seeds only have to differ, so one round of invertible mixing for each label is enough.
     """
+    numbers = (zlib.crc32(label.encode()) if isinstance(label, str) else label for label in labels)
+    return _forked(seed, *(np.uint32(n) if isinstance(n, int) else n for n in numbers))
+
+
+@jax.jit
+def _forked(seed: Array, *numbers: Array) -> Array:
     a, b = seed[0], seed[1]
-    for label in labels:
-        number = np.uint32(zlib.crc32(label.encode())) if isinstance(label, str) else label
+    for number in numbers:
         b = (b ^ (a + jnp.uint32(number))) * np.uint32(0x85EBCA6B)
         b = b ^ (b >> np.uint32(16))
         a = (a + b) * np.uint32(0xC2B2AE35)
@@ -94,6 +103,7 @@ def as_key(seed: Array) -> Array:
     return key
 
 
+@jax.jit
 def to_floats(words: Array) -> Array:
     """Return 32-bit words as pairs of floats, which `jax.grad` accepts in its arguments."""
     return jnp.concatenate([words >> 16, words & 0xFFFF], -1).astype(jnp.float32)

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxanalog._src.base import checks, prng
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import meshes
+from jaxanalog._src.base.jax.shared_calls import shared
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.read import tracing_modes
 from jaxanalog._src.traces.paths import content, is_wrapper, parameters
@@ -115,7 +116,8 @@ def device_initializer(
             path_key = jax.random.fold_in(chip_key, zlib.crc32(path.encode()))
             names = shards.annotation(parameter)
             spec = shards.spec_on_mesh(path, w, names)
-            drawn = shards.drawn_in_shards(path, w, spec, draw, path_key, w / scales.unit(path))
+            held = w / scales.unit(path) if path in scales.columns else w
+            drawn = shards.drawn_in_shards(path, w, spec, draw, path_key, held)
             if any(names):
                 drawn = shards.annotated_like(parameter, drawn)
                 annotations.append((path, names))
@@ -203,16 +205,24 @@ def write_all(
     by_path, scales = parameters(params), Scales(state.scaled, params)
     changes = {path: scale - content(by_path[path]) for path, scale in scales.stored.items()}
     devices: dict[str, DeviceState] = jax.tree.map(content, state.hidden, is_leaf=is_wrapper)
-    annotations, counts = dict(state.annotations), {}
+    calls = {}
     for path, (rows, change) in writes.items():
         check_dtype(path, content(by_path[path]).dtype)
-        unit, old = scales.unit(path), devices[path]
+        unit = scales.unit(path)
         w, change = content(by_path[path]) / unit, None if change is None else change / unit
-        spec = shards.spec_on_mesh(path, w, annotations.get(path, ()))
-        write: shards.Update = functools.partial(shards.update_in_shards, path, spec, update)
-        arrays = (old, w, change, scales.columns.get(path), jnp.full(rows.stack, rate, w.dtype))
-        new_w, new, counts[path] = per_layer(write, w, step_seed(state, path), rows, *arrays)
-        changes[path], devices[path] = (new_w - w) * unit, DeviceState(old.fixed, new)
+        arrays = devices[path], w, change, scales.columns.get(path)
+        calls[path] = (w, step_seed(state, path), rows, *arrays, jnp.full(rows.stack, rate, w.dtype))
+    is_plain = meshes.mesh_of(calls).size <= 1
+    plain = {path: call for path, call in calls.items() if is_plain and not is_on_host(call[2])}
+    results = shared(functools.partial(per_layer, update), plain)
+    annotations, counts = dict(state.annotations), {}
+    for path, (w, seed, rows, *rest) in calls.items():
+        if path not in results:
+            spec = shards.spec_on_mesh(path, w, annotations.get(path, ()))
+            write: shards.Update = functools.partial(shards.update_in_shards, path, spec, update)
+            results[path] = per_layer(write, w, seed, rows, *rest)
+        (new_w, new, counts[path]), old = results[path], devices[path]
+        changes[path], devices[path] = (new_w - w) * scales.unit(path), DeviceState(old.fixed, new)
         if counts_costs:
             layer, _, name = path.rpartition("/")  # An analog bias shares all but its pulses.
             events = {} if name == "bias" else rule.events(old.state, new, rows)

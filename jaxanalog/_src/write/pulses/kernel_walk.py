@@ -12,8 +12,11 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental import pallas
 from jax.experimental.pallas import triton
+from jax.extend.core import JaxprEqn
 
 from jaxanalog._src.base.arrays import divided, map_arrays
+from jaxanalog._src.base.jax.interpreter import Evaluator, Value, as_arrays
+from jaxanalog._src.base.jax.jaxprs import Program, type_of
 from jaxanalog._src.hardware.devices.device import DeviceArrays
 from jaxanalog._src.write.pulses.array_walk import in_blocks
 from jaxanalog._src.write.pulses.drives import Gate
@@ -77,7 +80,7 @@ def _launch(
         gate = target.gate and Gate(numbers[2] != 0, numbers[3] != 0)
         fixed, state = map_arrays(lambda a: a[index], (fixed, old))
         # Triton cannot index an array that is in registers, so the seed is a pair.
-        own = Target(target.device, (seed[0], seed[1]), fixed, gate)  # type: ignore[arg-type]
+        own = _InKernel(target.device, (seed[0], seed[1]), fixed, gate)  # type: ignore[arg-type]
 
         def step(i: Array, state: DeviceArrays) -> DeviceArrays:
             word = word_of(i).through(gate)
@@ -96,3 +99,20 @@ def _launch(
         name="pulses",
     )(target.seed, numbers, *operands)[0]
     return {name: a.reshape(shape) for name, a in new.items()}
+
+
+class _InKernel(Target):
+    """A target that gives a type to the Python numbers in a `where`. Pallas takes them for flags."""
+
+    def next_pulse(
+        self, state: DeviceArrays, word: Word, number: Array, position: Array
+    ) -> tuple[DeviceArrays, Word]:
+        def typed(eqn: JaxprEqn, operands: list[Value]) -> list[Value]:
+            (which, *cases), dtype = as_arrays(operands), type_of(eqn.outvars[0]).dtype
+            return [lax.select_n(which, *(jnp.asarray(case, dtype) for case in cases))]
+
+        untyped = functools.partial(super().next_pulse, state, word, number, position)
+        program, shapes = jax.make_jaxpr(untyped, return_shape=True)()
+        results = Evaluator({"select_n": typed}, None).run(Program.of(program), [])
+        new: tuple[DeviceArrays, Word] = jax.tree.unflatten(jax.tree.structure(shapes), results)
+        return new

@@ -13,6 +13,7 @@ from typing import ClassVar, NamedTuple, Self
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -193,8 +194,14 @@ class Rule(Config, abc.ABC):
 
     def init(self, key: Array, w: Array) -> DeviceState:
         """Draw a kernel's devices, and set them to `w`."""
+        devices, peak = self._drawn(key, w)
         for stage in self.stages.values():
-            _check_steps(stage, w)
+            _check_steps(stage, w.dtype, 1.0 if checks.is_traced(peak) else float(peak))
+        return devices
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _drawn(self, key: Array, w: Array) -> tuple[DeviceState, Array]:
+        """Return what `init` does, and the largest magnitude of a weight, or 1."""
         fixed = {
             name: stage.cell._sample(jax.random.fold_in(key, i), w.shape)
             for i, (name, stage) in enumerate(reversed(self.stages.items()))
@@ -203,9 +210,8 @@ class Rule(Config, abc.ABC):
         if self.has_varied_reads:
             seed = jax.random.bits(jax.random.fold_in(key, 2**16), w.shape[:-1], "uint32")
             state = dataclasses.replace(state, periphery=seed)
-        return DeviceState(fixed, state)
+        return DeviceState(fixed, state), jnp.abs(w).max(initial=1)
 
-    @functools.partial(jax.jit, static_argnums=0)
     def _initial(self, key: Array, fixed: Fixed, w: Array) -> AlgorithmState:
         fixed = self._with_bounds_in_force(fixed)
         arrays = {name: stage.cell._initial(fixed[name], w) for name, stage in self.stages.items()}
@@ -414,17 +420,15 @@ def dotted_names(tree: Fixed | AlgorithmState | KernelCounts) -> dict[str, Array
     return {".".join(k.key for k in keys if k.key != ONLY): leaf for keys, leaf in leaves}
 
 
-def _check_steps(stage: Stage, w: Array) -> None:
+def _check_steps(stage: Stage, dtype: np.dtype, largest: float) -> None:
     """Refuse steps that rounding would change by over 3 %, at a weight that they may reach."""
-    peak = jnp.abs(w).max(initial=1)
-    largest = 1.0 if checks.is_traced(peak) else float(peak)
     for device in stage.devices:
         reach = min(max(abs(device.w_min), abs(device.w_max)), largest)
-        least = 16 * float(jnp.finfo(w.dtype).eps) * reach
+        least = 16 * float(jnp.finfo(dtype).eps) * reach
         is_pulsed = not isinstance(device, Ideal) and stage.pulses.scheme not in WITHOUT_PULSES
         if is_pulsed and device.step < least:
             raise ValueError(
-                f"step is {device.step:g}, which {w.dtype} rounds away on a weight of {reach:g};"
+                f"step is {device.step:g}, which {dtype} rounds away on a weight of {reach:g};"
                 f" use {least:.2g} or more, narrower bounds, an Ideal device, or float64 weights"
             )
 
