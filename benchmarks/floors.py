@@ -40,7 +40,9 @@ def random_numbers(model: nnx.Module, optimizer: nnx.Optimizer, batch: Batch) ->
 
     def counting(walk: Callable, state: dict, target: engine.Target, source: tuple) -> dict:
         new, device = updated(walk, state, target, source), target.device
-        count = (new["w"] != state["w"]).sum() * (bool(device.cycle_noise) + bool(device.write_noise))
+        count = (new["w"] != state["w"]).sum() * (
+            bool(device.cycle_noise) + bool(device.write_noise)
+        )
         if isinstance(source, engine.Trains):
             count += source.slots.sum() * (source.inputs.size + source.outputs.size)
         jax.debug.callback(drawn.append, count)

@@ -1,6 +1,7 @@
 """How a step's time and memory grow at ten times the job, and what a 4096x4096 layer needs."""
 
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ import jaxanalog as ja
 from jaxanalog._src.cli.learners import NnxNetwork
 
 KEY = jax.random.key(0)
+ROUNDS = 9
 
 
 class Job(NamedTuple):
@@ -43,8 +45,8 @@ def hardware(method: str, length: int) -> tuple[ja.TileConfig, optax.GradientTra
     return ja.presets.training_tile.replace(max_inputs=None, max_outputs=None), tx
 
 
-def measure(method: str, job: Job, steps: int = 5) -> tuple[float, float]:
-    """Return a step's median milliseconds, and its MiB of state and temporaries by XLA's count."""
+def prepared(method: str, job: Job) -> tuple[Callable[[], float], float]:
+    """Return a function that times a few steps, and the MiB of state and temporaries by XLA."""
     (tile, tx), keys = hardware(method, job.length), jax.random.split(KEY, job.layers)
     kernels = jax.random.normal(KEY, (job.layers, job.width, job.width)) / job.width**0.5
     params = jax.vmap(lambda key, w: ja.tile.init(key, w, tile))(keys, kernels)
@@ -61,18 +63,22 @@ def measure(method: str, job: Job, steps: int = 5) -> tuple[float, float]:
         updates, state = tx.update(ja.grad(loss)(chip[0]), chip[1], chip[0])
         return optax.apply_updates(chip[0], updates), state
 
-    chip, seconds, corner = (params, tx.init(params)), [], np.array(kernels[0, :64])
-    program = jax.jit(step, donate_argnums=0).lower(chip).compile()
-    for _ in range(1 + steps):
-        start = time.perf_counter()
-        chip = jax.block_until_ready(program(chip))
-        seconds.append(time.perf_counter() - start)
-    moved = np.abs(chip[0].weights[0, :64] - corner).max()
-    if not (moved > 0 or (method == "agad" and moved == 0)):  # AGAD first gathers a baseline.
-        raise SystemExit(f"{method} did not train on {job}")
+    chips, corner = [(params, tx.init(params))], np.array(kernels[0, :64])
+    program = jax.jit(step, donate_argnums=0).lower(chips[0]).compile()
+
+    def milliseconds() -> float:
+        times = []
+        for _ in range(4):
+            start = time.perf_counter()
+            chips[0] = jax.block_until_ready(program(chips[0]))
+            times.append(time.perf_counter() - start)
+        moved = np.abs(chips[0][0].weights[0, :64] - corner).max()
+        if not (moved > 0 or (method == "agad" and moved == 0)):  # AGAD first gathers a baseline.
+            raise SystemExit(f"{method} did not train on {job}")
+        return 1e3 * np.median(times[1:])  # The first fills the caches.
+
     memory = program.memory_analysis()
-    size = memory.argument_size_in_bytes + memory.temp_size_in_bytes
-    return 1e3 * np.median(seconds[1:]), size / 2**20
+    return milliseconds, (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**20
 
 
 def large_layer() -> float:
@@ -89,11 +95,13 @@ def main() -> None:
     print(f"\nTime and memory at ten times the size, as multiples of {Job()}\n")
     print(f"| Method | Its ms and MiB | {' | '.join(LARGER)} |\n{'| --- ' * 6}|")
     for method in ("sgd", "agad", "hardware_aware"):
-        base = np.array(measure(method, Job()))
-        cells = [f"{base[0]:.3g}, {base[1]:.1f}"]
-        for job in LARGER.values():
-            is_idle = method == "hardware_aware" and job.length != Job().length
-            cells.append("" if is_idle else "{:.1f}, {:.1f}".format(*measure(method, job) / base))
+        pulsed = method != "hardware_aware"
+        jobs = [Job(), *(job for job in LARGER.values() if pulsed or job.length == Job().length)]
+        timers, sizes = zip(*(prepared(method, job) for job in jobs), strict=True)
+        times = np.array([[timer() for timer in timers] for _ in range(ROUNDS)])  # They take turns.
+        growths = zip(np.median(times / times[:, :1], 0), np.divide(sizes, sizes[0]), strict=True)
+        cells = [f"{np.median(times[:, 0]):.3g}, {sizes[0]:.1f}"]
+        cells += [f"{time:.1f}, {size:.1f}" for time, size in growths][1:] + [""] * (not pulsed)
         print(f"| `{method}` | {' | '.join(cells)} |", flush=True)
 
 

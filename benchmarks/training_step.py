@@ -133,7 +133,10 @@ def summary(phase: Phase) -> tuple[list[str], float]:
     ratio, extra = medians[THEIRS] / medians[OURS], np.median(by_round[OURS] / by_round[FLAT]) - 1
     cells = [f"{medians[THEIRS]:.3g}", f"{medians[OURS]:.3g}", f"{ratio:.1f}x"]
     cells += [f"{low:.1f} to {high:.1f}", f"{extra:+.0%}", f"{medians[DIGITAL]:.3g}"]
-    return [*cells, ", ".join(f"{phase[name][..., 1].mean():.2f}" for name in (OURS, THEIRS))], ratio
+    return [
+        *cells,
+        ", ".join(f"{phase[name][..., 1].mean():.2f}" for name in (OURS, THEIRS)),
+    ], ratio
 
 
 def table(columns: tuple[str, ...]) -> str:

@@ -1,6 +1,7 @@
 """Time what a new process waits for: an import, a forward pass, a step and a drift, on the MLP."""
 
 import argparse
+import itertools
 import json
 import subprocess
 import sys
@@ -66,7 +67,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.run:
         ends = [time.perf_counter(), *(time.perf_counter() for _ in globals()[options.run]())]
-        return print(json.dumps([end - start for start, end in zip(ends, ends[1:], strict=False)]))
+        return print(json.dumps([end - start for start, end in itertools.pairwise(ends)]))
     print(f"Seconds, in the middle one of three new processes\n\n| | {' | '.join(STAGES)} | All |")
     print("| --- " * (len(STAGES) + 2) + "|")
     contenders = {"jaxanalog": (sys.executable, "ours"), "aihwkit": (options.aihwkit, "theirs")}

@@ -26,6 +26,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("default")
+collect_ignore = ["reference/adapter_as_if_large.py"]  # Importing it changes the pulse engine.
 
 
 def pytest_collection_modifyitems(items):

@@ -18,6 +18,7 @@ from jaxanalog._src.write.pulses.drives import Batch
 from jaxanalog._src.write.pulses.trains import make_trains
 
 SEED = prng.seeds(KEY)
+CARD = jax.sharding.AbstractDevice("NVIDIA H100", None, "cuda")
 NOISY = ja.presets.reram_sb.replace(step=0.02, cycle_noise=1.0, write_noise=2.0)
 
 
@@ -157,8 +158,7 @@ def test_constant_and_unused_operands_compile():
 def exported(device, engine, platform):
     state, pulses = ja.tile.init(KEY, jnp.zeros((9, 7)), device=device), ja.Pulses(engine=engine)
     update = jax.jit(lambda x, d: ja.tile.update(KEY, state, x, d, 0.1, pulses).weights)
-    card = jax.sharding.AbstractDevice("NVIDIA H100", None, "cuda")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=card)):
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=CARD)):
         traced = update.trace(normal(1, 4, 9), normal(2, 4, 7))
         return traced.lower(lowering_platforms=(platform,)).as_text()
 
@@ -191,6 +191,30 @@ def test_the_engine_follows_the_platform_that_is_lowered_for(
 )
 def test_the_kernel_lowers_for_a_gpu(device):
     assert "triton" in exported(device, "kernel", "cuda")
+
+
+@pytest.mark.parametrize(
+    ("platform", "engine", "mark"),
+    [("cpu", "fast", "xla_cpu_small_call"), ("cuda", "kernel", "triton")],
+)
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_replicas_get_the_same_engine(platform, engine, mark, is_mapped):
+    state, pulses = ja.tile.init(KEY, jnp.zeros((9, 7)), device=NOISY), ja.Pulses(engine=engine)
+    mesh = jax.sharding.AbstractMesh((2,), ("data",), abstract_device=CARD)
+
+    def update(x, d):
+        return ja.tile.update(
+            KEY, state, x, d, 0.1, pulses, axis_name=() if is_mapped else None
+        ).weights
+
+    if is_mapped:
+        update = jax.shard_map(update, in_specs=jax.P("data"), out_specs=jax.P("data"))
+    rows = [
+        jax.ShapeDtypeStruct((4, n), "f", sharding=jax.NamedSharding(mesh, jax.P("data")))
+        for n in (9, 7)
+    ]
+    with jax.sharding.use_abstract_mesh(mesh):
+        assert mark in jax.jit(update).trace(*rows).lower(lowering_platforms=(platform,)).as_text()
 
 
 def test_a_kernel_that_cannot_hold_a_response_says_so():

@@ -233,3 +233,18 @@ def test_a_sequential_cell_moves_on_only_when_a_buffer_writes():
     hidden = ja.probe.hidden(train(tx, x, -np.ones((40, 1, 2), "f")))
     for name in ("slow.device0.w", "slow.device1.w"):
         assert_close(hidden[name][0], np.full(2, 5 * STEP))
+
+
+@pytest.mark.parametrize("algorithm", ["tiki_taka", "chopped_ttv2", "agad"])
+def test_a_batch_that_is_not_finite_leaves_the_whole_state_as_it_was(algorithm):
+    tx = getattr(ja.optim, algorithm)(0.1, ja.presets.reram_sb, key=KEY)
+    tile = ja.tile.init(None, jnp.zeros((5, 3)))
+
+    @jax.jit
+    def update(x, state):
+        return tx.update(ja.grad(lambda t: ja.tile.mvm(None, t, x).sum())(tile), state, tile)[1]
+
+    x = jnp.linspace(-1, 1, 35).reshape(7, 5)
+    before = update(x, tx.init(tile))
+    after = update(x.at[2, 3].set(jnp.nan), before)
+    jax.tree.map(np.testing.assert_array_equal, after.hidden, before.hidden)

@@ -12,6 +12,7 @@ periphery. The noise of reads and pulses is drawn anew at each step, and has `QU
 import functools
 import math
 import zlib
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +30,7 @@ _FULL, QUICK = 20, 13
 
 def seeds(key: Array, *shape: int) -> Array:
     """Return independent seeds, each two words, from a key of any PRNG implementation."""
-    return _seeds(checks.key("key", key), shape)
+    return cast(Array, _seeds(checks.key("key", key), shape))
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -84,7 +85,7 @@ def fork(seed: Array, *labels: str | ArrayLike) -> Array:
     Seeds only have to differ, so one round of invertible mixing for each label is enough.
     """
     numbers = (zlib.crc32(label.encode()) if isinstance(label, str) else label for label in labels)
-    return _forked(seed, *(np.uint32(n) if isinstance(n, int) else n for n in numbers))
+    return cast(Array, _forked(seed, *(np.uint32(n) if isinstance(n, int) else n for n in numbers)))
 
 
 @jax.jit
@@ -103,7 +104,6 @@ def as_key(seed: Array) -> Array:
     return key
 
 
-@jax.jit
 def to_floats(words: Array) -> Array:
     """Return 32-bit words as pairs of floats, which `jax.grad` accepts in its arguments."""
     return jnp.concatenate([words >> 16, words & 0xFFFF], -1).astype(jnp.float32)

@@ -19,6 +19,7 @@ from jaxanalog._src.base import fingerprints, prng
 from jaxanalog._src.base.arrays import PyTree, after
 from jaxanalog._src.base.jax import meshes, name_scopes, replicas
 from jaxanalog._src.base.jax.jaxprs import Marker
+from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.read import (
     digital_helpers,
     input_ranges,
@@ -259,7 +260,14 @@ def _with_analog_backward(
     if limit is not None:
         call = replace(call, replicas=replicas.size(replicas.summing(limit, x)))
     operands = seeds, lax.stop_gradient(rest), x, crossbar.kernel, crossbar.bias, limit, mask
-    return _product(call, unfold, *replicas.alike(operands))
+    y: Array = analog_product(call, unfold, *replicas.alike(operands))
+    return y
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def analog_product(call: Call, unfold: Unfold | None, *operands: PyTree) -> Array:
+    """Return `_product`, traced once for all layers of a kind. `traces` knows it by this name."""
+    return _product(call, unfold, *operands)
 
 
 def _joined(rest: Crossbar, kernel: Array, bias: Array | None, limit: Array | None) -> Crossbar:
@@ -383,20 +391,33 @@ def with_ranges(
         store = None
     batch = _batch(count if store else (stored, count), x, crossbar)
 
-    def measured(
-        x: Array, stored: Array, count: Array, identity: Array, is_warming: Array
-    ) -> tuple[Array, Array, Array]:
-        rows = unfold(x) if unfold else x
-        anchor = stored + identity if store else None  # What is kept has no axis for the lanes.
-        spread = input_ranges.Spread.of(rows, layout, batch._replace(identity=identity), anchor)
-        return input_ranges.in_call(config, stored, count, spread, is_warming)
-
     is_undecided = store and caller and caller.training is None
     is_warming = tracing_modes.is_differentiated(crossbar.kernel) if is_undecided else bool(store)
+    settings = config, layout, unfold, (batch.known, batch.guessed), bool(store)
+    measured = functools.partial(_measured_ranges, *settings)
     limit, *kept = meshes.automatic(measured, x, stored, count, batch.identity, is_warming)
     if store:
         store(dict(zip(("input_range", "range_count"), kept, strict=True)))
     return replace(crossbar, input_range=limit)
+
+
+@functools.partial(jax.jit, static_argnums=range(5))
+def _measured_ranges(
+    config: input_ranges.InputRange,
+    layout: Layout,
+    unfold: Unfold | None,
+    axes: tuple[replicas.Axes, replicas.Axes],
+    is_kept: bool,
+    x: Array,
+    stored: Array,
+    count: Array,
+    identity: Array,
+    is_warming: Array,
+) -> tuple[Array, Array, Array]:
+    rows = unfold(x) if unfold else x
+    anchor = stored + identity if is_kept else None  # What is kept has no axis for the lanes.
+    spread = input_ranges.Spread.of(rows, layout, replicas.Batch(*axes, identity), anchor)
+    return input_ranges.in_call(config, stored, count, spread, is_warming)
 
 
 def call_seeds(caller: Caller, crossbar: Crossbar, x: Array, is_noisy: bool) -> Seeds:

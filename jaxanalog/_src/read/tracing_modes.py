@@ -36,6 +36,7 @@ def _with_tangent(
 _one_if_differentiated.defjvp(_with_tangent, symbolic_zeros=True)  # type: ignore[arg-type]
 
 
+@jax.jit
 def is_differentiated(a: Array) -> Array:
     """Return whether a gradient is being taken with respect to an array, from inside any jit."""
     return _one_if_differentiated(a) > 0

@@ -95,9 +95,9 @@ def all_equations(eqns: Sequence[JaxprEqn]) -> Iterator[JaxprEqn]:
         yield from equations_within(eqn)
 
 
-def operations_of(function: Callable[..., object], *arguments: object) -> set[str]:
+def operations_of(function: Callable[[], object]) -> set[str]:
     """Return the names of the operations in a function, at any depth."""
-    return {name_of(eqn) for eqn in all_equations(jax.make_jaxpr(function)(*arguments).eqns)}
+    return {name_of(eqn) for eqn in all_equations(jax.make_jaxpr(function)().eqns)}
 
 
 @dataclasses.dataclass(frozen=True)

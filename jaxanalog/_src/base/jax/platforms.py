@@ -32,13 +32,13 @@ def updated(change: Callable[..., T], state: T, *arguments: PyTree) -> T:
     it on whole arrays. On a CPU the lanes of a `vmap` take turns.
     """
     leaves, structure = jax.tree.flatten(replicas.alike((state, *arguments)))
-    results = jax.tree.structure(state)
+    results, count = jax.tree.structure(state), len(jax.tree.leaves(state))
 
     def flat(platform: str, *leaves: Array) -> list[Array]:
         return jax.tree.leaves(change(platform, *jax.tree.unflatten(structure, leaves)))
 
     def bind(*leaves: Array) -> Sequence[Array]:
-        return cast(list[Array], _updated_p.bind(*leaves, change=flat, count=results.num_leaves))
+        return cast(list[Array], _updated_p.bind(*leaves, change=flat, count=count))
 
     mesh, whole = meshes.mesh_of(leaves), PartitionSpec()
     if mesh.size > 1 and (axes := set(mesh.axis_names) - set(mesh.manual_axes)):
@@ -55,8 +55,8 @@ def _lowering(
         is_whole = all(n in axes.manual_axes or size == 1 for n, size in axes.mesh.shape.items())
     else:
         is_whole = getattr(axes, "num_devices", 1) == 1
-    # Without their places on a mesh, the arrays need no casts in `change`.
-    plain = [jax.core.ShapedArray(a.shape, a.dtype) for a in context.avals_in]  # type: ignore[attr-defined]
+    # If no array is known to vary over replicas, none needs a cast in `change`.
+    plain = [a.update(manual_axis_type=jax.sharding.ManualAxisType()) for a in context.avals_in]  # type: ignore[attr-defined]
     lower = mlir.lower_fun(functools.partial(change, platform if is_whole else OTHER))
     return lower(context.replace(avals_in=plain), *operands)
 

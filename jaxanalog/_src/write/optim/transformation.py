@@ -4,12 +4,12 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Callable
-from typing import TypeAlias, TypeVar, TypeVarTuple
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import Array, lax
+from jax import Array
 
 from jaxanalog._src.base import checks, prng
 from jaxanalog._src.base.arrays import PyTree
@@ -18,12 +18,12 @@ from jaxanalog._src.base.jax.shared_calls import shared
 from jaxanalog._src.hardware.devices.device import Device
 from jaxanalog._src.read import tracing_modes
 from jaxanalog._src.traces.paths import content, is_wrapper, parameters
-from jaxanalog._src.traces.row_batches import Rows, is_on_host, to_device
+from jaxanalog._src.traces.row_batches import Rows, is_on_host
 from jaxanalog._src.traces.trace import Trace, digital_part, rows_of
 from jaxanalog._src.write.cells.cell import Cell
 from jaxanalog._src.write.device_state import DeviceState, KernelCounts
 from jaxanalog._src.write.optim import shards
-from jaxanalog._src.write.optim.algorithms.rule import Rule, check_dtype, check_rate
+from jaxanalog._src.write.optim.algorithms.rule import Rule, Updated, check_dtype, check_rate
 from jaxanalog._src.write.optim.analog_parameters import (
     Scales,
     all_updates,
@@ -33,11 +33,10 @@ from jaxanalog._src.write.optim.analog_parameters import (
     scaled_kernels,
 )
 from jaxanalog._src.write.optim.pulsed_state import PulsedState
+from jaxanalog._src.write.optim.stacked_layers import per_layer
 from jaxanalog._src.write.optim.weight_decay import Sparing
 
-T = TypeVar("T")
 R = TypeVar("R", bound=Rule)
-Arrays = TypeVarTuple("Arrays")
 Transformation: TypeAlias = optax.GradientTransformationExtraArgs
 
 
@@ -163,35 +162,6 @@ def step_seed(state: PulsedState, path: str) -> Array:
     return prng.fork(state.key, state.count, path)
 
 
-def per_layer(
-    function: Callable[[Array, Rows, *Arrays], T],
-    w: Array,
-    seed: Array,
-    rows: Rows,
-    *arrays: *Arrays,
-) -> T:
-    """Return `function(seed, rows, *arrays)`, mapped over the layers that the kernel `w` stacks."""
-
-    def in_turn(one: Callable[..., T]) -> Callable[..., T]:
-        return lambda *arguments: lax.map(lambda parts: one(*parts), arguments)
-
-    def stack(seed: Array, rows: Rows, *arrays: *Arrays) -> T:
-        def layer(number: Array, rows: Rows, *arrays: *Arrays) -> T:
-            return function(prng.fork(seed, number), to_device(rows), *arrays)
-
-        # Offloaded rows are fetched, and images unfolded, for one layer at a time.
-        is_in_turn = is_on_host(rows) or rows.inputs.unfold
-        each: Callable[..., T] = layer
-        for _ in rows.stack:
-            each = in_turn(each) if is_in_turn else jax.vmap(each)
-        return each(prng.counters(rows.stack), rows, *arrays)
-
-    placing = meshes.beside(w.shape, meshes.spec_of(w))
-    return meshes.automatic(
-        stack, seed, rows, *arrays, placing=placing, is_needed=meshes.is_split(w)
-    )
-
-
 def write_all(
     rule: Rule,
     state: PulsedState,
@@ -201,32 +171,49 @@ def write_all(
 ) -> tuple[dict[str, Array], PulsedState]:
     """Write each parameter's rows and digital change. Return the updates, and the new state."""
     counts_costs = tracing_modes.counting.value
-    update = (rule.replace(count_pulses=True) if counts_costs else rule).update
+    in_force = rule.replace(count_pulses=True) if counts_costs else rule
+
+    def layer(
+        update: shards.Update, seed: Array, rows: Rows, given: PyTree, old: Updated
+    ) -> Updated:
+        return update(seed, rows, DeviceState(given[0], old[1]), old[0], *given[1:])
+
+    def write(
+        update: shards.Update, seed: Array, rows: Rows, given: PyTree, old: Updated
+    ) -> Updated:
+        return per_layer(functools.partial(layer, update), old[0], seed, rows, given, old)
+
     by_path, scales = parameters(params), Scales(state.scaled, params)
     changes = {path: scale - content(by_path[path]) for path, scale in scales.stored.items()}
     devices: dict[str, DeviceState] = jax.tree.map(content, state.hidden, is_leaf=is_wrapper)
-    calls = {}
+    calls: dict[str, tuple[PyTree, ...]] = {}
     for path, (rows, change) in writes.items():
         check_dtype(path, content(by_path[path]).dtype)
         unit = scales.unit(path)
         w, change = content(by_path[path]) / unit, None if change is None else change / unit
-        arrays = devices[path], w, change, scales.columns.get(path)
-        calls[path] = (w, step_seed(state, path), rows, *arrays, jnp.full(rows.stack, rate, w.dtype))
+        fixed, rates = devices[path].fixed, jnp.full(rows.stack, rate, w.dtype)
+        given = fixed, change, scales.columns.get(path), rates
+        calls[path] = (
+            step_seed(state, path),
+            rows,
+            given,
+            (w, devices[path].state, in_force.zero_counts(w)),
+        )
     is_plain = meshes.mesh_of(calls).size <= 1
-    plain = {path: call for path, call in calls.items() if is_plain and not is_on_host(call[2])}
-    results = shared(functools.partial(per_layer, update), plain)
+    plain = {path: call for path, call in calls.items() if is_plain and not is_on_host(call[1])}
+    results = shared(functools.partial(write, in_force.update), plain)
     annotations, counts = dict(state.annotations), {}
-    for path, (w, seed, rows, *rest) in calls.items():
+    for path, (_, rows, _, (w, *_)) in calls.items():
         if path not in results:
             spec = shards.spec_on_mesh(path, w, annotations.get(path, ()))
-            write: shards.Update = functools.partial(shards.update_in_shards, path, spec, update)
-            results[path] = per_layer(write, w, seed, rows, *rest)
+            update = functools.partial(shards.update_in_shards, path, spec, in_force.update)
+            results[path] = write(update, *calls[path])
         (new_w, new, counts[path]), old = results[path], devices[path]
         changes[path], devices[path] = (new_w - w) * scales.unit(path), DeviceState(old.fixed, new)
         if counts_costs:
-            layer, _, name = path.rpartition("/")  # An analog bias shares all but its pulses.
+            owner, _, name = path.rpartition("/")  # An analog bias shares all but its pulses.
             events = {} if name == "bias" else rule.events(old.state, new, rows)
-            changes[path] = rule.reported(layer, changes[path], counts[path], events)
+            changes[path] = rule.reported(owner, changes[path], counts[path], events)
     written = devices, counts if rule.count_pulses else {}
     devices, counts = shards.wrapped_like((state.hidden, state.pulses), written)
     count = optax.safe_increment(state.count)

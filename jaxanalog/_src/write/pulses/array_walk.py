@@ -92,7 +92,7 @@ def _through_words(
         end: DeviceArrays = lax.fori_loop(
             0,
             min(trips, WORD),
-            lambda _, now: target.next_pulse(*now, first + i, position),
+            lambda _, now: target.next_pulse(now[0], now[1], first + i, position),
             (state, word),
             unroll=_UNROLLED,
         )[0]

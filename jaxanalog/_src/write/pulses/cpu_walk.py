@@ -120,10 +120,10 @@ def _stochastic(
             most = jnp.minimum(total - drawn.first, MOST_WORDS)
 
             def is_dense(drawn: _Drawn) -> Array:
-                return drawn.load * _PULSE > _WORD + _STEP / jnp.float32(most)
+                return drawn.load * _PULSE > _WORD + _STEP / most.astype(jnp.float32)
 
             def wants_more(drawn: _Drawn) -> Array:
-                words = jnp.float32(drawn.words)
+                words = drawn.words.astype(jnp.float32)
                 fits = (drawn.words < most) & (drawn.load * (words + 1) < most_load * words)
                 return (drawn.words == 0) | (is_dense(drawn) & fits)
 

@@ -1,7 +1,6 @@
 """Exact replay: every pulse in its true order. This defines what an update does on any platform."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -46,10 +45,13 @@ class Target:
 
     def operations(self) -> set[str]:
         """Return the names of the operations that one pulse takes, which may be a user's."""
-        fixed = {name: jax.ShapeDtypeStruct((2,), a.dtype) for name, a in self.fixed.items()}
-        values, flags = jax.ShapeDtypeStruct((2,), jnp.float32), jax.ShapeDtypeStruct((2,), bool)
-        state = dict.fromkeys(self.pulsed, values)
-        return operations_of(functools.partial(pulse, self.device), fixed, state, flags, values)
+
+        def on_two_devices() -> DeviceArrays:
+            fixed = {name: jnp.zeros(2, a.dtype) for name, a in self.fixed.items()}
+            state = dict.fromkeys(self.pulsed, jnp.zeros(2))
+            return pulse(self.device, fixed, state, jnp.zeros(2, bool), jnp.zeros(2))
+
+        return operations_of(on_two_devices)
 
     def having(self, fixed: DeviceArrays) -> "Target":
         """Return the target with other arrays of parameters, such as those of some devices."""
@@ -81,7 +83,7 @@ class Target:
         end: DeviceArrays = lax.fori_loop(
             np.int32(0),
             count_bits(word.slots).max(),
-            lambda _, now: self.next_pulse(*now, number, position),
+            lambda _, now: self.next_pulse(now[0], now[1], number, position),
             (state, word),
         )[0]
         return end

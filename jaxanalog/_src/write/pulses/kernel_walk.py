@@ -89,10 +89,15 @@ def _launch(
         for name, a in lax.fori_loop(np.int32(0), numbers[1], step, state).items():
             new[name][index] = a
 
+    def flat_type(a: Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(
+            (size,), a.dtype, manual_axis_type=jax.typeof(a).manual_axis_type
+        )
+
     operands = map_arrays(jnp.ravel, (target.fixed, pulses, state))
     new = pallas.pallas_call(
         kernel,
-        out_shape=[{name: jax.ShapeDtypeStruct((size,), a.dtype) for name, a in state.items()}],
+        out_shape=[map_arrays(flat_type, state)],
         grid=(pallas.cdiv(size, _DEVICES),),
         compiler_params=triton.CompilerParams(num_warps=1, num_stages=1),
         interpret=is_interpreted,
@@ -102,7 +107,7 @@ def _launch(
 
 
 class _InKernel(Target):
-    """A target that gives a type to the Python numbers in a `where`. Pallas takes them for flags."""
+    """A target that types the Python numbers in a `where`, which Pallas would take for flags."""
 
     def next_pulse(
         self, state: DeviceArrays, word: Word, number: Array, position: Array

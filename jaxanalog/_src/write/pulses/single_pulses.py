@@ -108,4 +108,4 @@ def _given(state: DeviceArrays, stretch: Stretch, pulses: Array, i: Array) -> De
 
 
 def _bit(word: Array, slot: Array) -> Array:
-    return jnp.int32(word >> jnp.uint32(slot) & 1)
+    return (word >> slot.astype(jnp.uint32) & 1).astype(jnp.int32)

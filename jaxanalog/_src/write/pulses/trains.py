@@ -47,7 +47,7 @@ class Lines(NamedTuple):
         """Return two bits for each line: whether it fires in slots `2 pair` and `2 pair + 1`."""
         draws = prng.uniform_pair(self.seed, line, pair, prng.QUICK)
         even, odd = (jnp.uint32(u < jnp.abs(p)) for u, p in zip(draws, chances, strict=True))
-        return even | odd << 1
+        return jnp.bitwise_or(even, odd << 1)
 
     def in_words(self, first: Array, rows: Array) -> Fires:
         """Draw the words from `first` on, for slots whose rows are `rows[*tiles, slots]`."""
@@ -78,11 +78,11 @@ class Lines(NamedTuple):
             return part(self.values.ravel(), (table * count + row) * self.size, self.size) * gain
 
         def pair(i: Array, bits: Array) -> Array:
-            """Note the fires in the lower half, and the signs in the upper: one result is faster."""
+            """Note the fires in the lower half and the signs in the upper, in one pass."""
             even, odd = chances(2 * i), chances(2 * i + 1)
             new = self._fires(line, WORD // 2 * number + i, (even, odd))
             new |= (jnp.uint32(even < 0) | jnp.uint32(odd < 0) << 1) << _HALF
-            return bits | new << jnp.uint32(2 * i & _HALF - 1)
+            return jnp.bitwise_or(bits, new << jnp.uint32(2 * i & _HALF - 1))
 
         def half(i: Array, fires: Fires) -> Fires:
             end, none = jnp.minimum(slots + 1, _HALF * (i + 1)) >> 1, jnp.zeros_like(line)

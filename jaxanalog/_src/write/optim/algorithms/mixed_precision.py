@@ -25,13 +25,13 @@ from jaxanalog._src.write.device_state import ONLY, AlgorithmState, Fixed, count
 from jaxanalog._src.write.optim.algorithms.rule import Rule, counted_between
 from jaxanalog._src.write.optim.analog_parameters import all_updates, digital_floats, float_part
 from jaxanalog._src.write.optim.pulsed_state import PulsedState
+from jaxanalog._src.write.optim.stacked_layers import per_layer
 from jaxanalog._src.write.optim.transformation import (
     Transformation,
     check_optimizer,
     checked_update,
     device_initializer,
     make_rule,
-    per_layer,
     step_seed,
     write_all,
 )
@@ -103,13 +103,17 @@ def mixed_precision(
         assert isinstance(in_force, MixedPrecision)
         rows = {path: rows_of(trace) for path, trace in traces.items()}
 
+        def of_layer(seed: Array, rows: Rows, _: None, like: Array) -> Array:
+            return in_force.gradient(seed, rows).astype(like.dtype)
+
         def gradient(path: str, parameter: PyTree, grad: PyTree) -> PyTree:
             if path not in traces:
                 return grad
             trace, seed = traces[path], prng.fork(step_seed(state, path), "x")
-            value = per_layer(in_force.gradient, content(parameter), seed, rows[path])
+            w = content(parameter)
+            value = per_layer(of_layer, w, seed, rows[path], None, jnp.zeros_like(w))
             value = value if (rest := digital_part(trace)) is None else value + rest
-            return with_content(parameter, value.astype(content(parameter).dtype))
+            return with_content(parameter, value.astype(w.dtype))
 
         grads = map_parameters(gradient, params, grads)
         each = zip(

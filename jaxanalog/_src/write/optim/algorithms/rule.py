@@ -194,7 +194,8 @@ class Rule(Config, abc.ABC):
 
     def init(self, key: Array, w: Array) -> DeviceState:
         """Draw a kernel's devices, and set them to `w`."""
-        devices, peak = self._drawn(key, w)
+        drawn: tuple[DeviceState, Array] = self._drawn(key, w)
+        devices, peak = drawn
         for stage in self.stages.values():
             _check_steps(stage, w.dtype, 1.0 if checks.is_traced(peak) else float(peak))
         return devices
@@ -353,7 +354,13 @@ class Rule(Config, abc.ABC):
         state, counts = _without_counts(state) if self.count_pulses else (state, {})
         stored = self.stored(state)
         chex.assert_trees_all_equal_shapes(stored, devices.state)
-        stored = jax.tree.map(functools.partial(jnp.where, is_valid), stored, devices.state)
+        keep = functools.partial(map_arrays, functools.partial(jnp.where, is_valid))
+        if (
+            self.pulses_rows
+        ):  # Rows without a rate have changed no buffer, and a choice would copy it.
+            stored = stored.with_arrays(keep(stored.arrays, devices.state.arrays))
+        else:
+            stored = keep(stored, devices.state)
         return jnp.where(is_valid, self.weights(state), jnp.nan), stored, counts
 
     def _write_whole_tiles(
