@@ -5,6 +5,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 CHECK = $(BIN)/python tests/reference/check.py tests/reference/adapter.py
 CHECK_LARGE = $(BIN)/python tests/reference/check.py tests/reference/adapter_as_if_large.py
+CHECK_KERNEL = PYTHONPATH=tests/helpers $(BIN)/python tests/reference/check.py tests/reference/adapter_in_kernel.py
 VALIDATE = PYTHONPATH=tests/helpers $(BIN)/python benchmarks/validation
 
 # For the benchmarks. aihwkit's wheel needs Python 3.12.
@@ -50,6 +51,7 @@ validate: $(VENV)/installed-test
 	$(CHECK) --cases tests/reference/more_cases.jsonl
 	for group in device update compound; do $(CHECK_LARGE) --group $$group || exit; done
 	$(CHECK_LARGE) --cases tests/reference/more_cases.jsonl
+	for group in device update compound; do $(CHECK_KERNEL) --group $$group || exit; done
 	$(VALIDATE)/contracts.py
 	$(VALIDATE)/contracts.py --as-if-large
 	$(VALIDATE)/conversions.py

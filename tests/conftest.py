@@ -26,7 +26,8 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("default")
-collect_ignore = ["reference/adapter_as_if_large.py"]  # Importing it changes the pulse engine.
+# Importing these changes the pulse engine.
+collect_ignore = ["reference/adapter_as_if_large.py", "reference/adapter_in_kernel.py"]
 
 
 def pytest_collection_modifyitems(items):

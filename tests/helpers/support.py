@@ -7,6 +7,8 @@ import jax
 import numpy as np
 import pytest
 
+from jaxanalog._src.base.jax.jaxprs import ELEMENTWISE
+
 KEY = jax.random.key(0)
 
 
@@ -56,3 +58,14 @@ def full_disk(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def in_kernel(walk):
+    """Return the pulse engine's `_walk`, made to use the kernel for each device that it can hold."""
+
+    def through_kernel(pulses, most, is_fast, platform, state, target, source):
+        if target.operations() <= ELEMENTWISE:
+            pulses = pulses.replace(engine="kernel")
+        return walk(pulses, most, is_fast, platform, state, target, source)
+
+    return through_kernel

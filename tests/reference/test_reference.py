@@ -9,8 +9,10 @@ import pytest
 from adapter import make_tile
 from check import check_case, load_cases
 from flax import nnx
+from support import in_kernel
 
 import jaxanalog as ja
+from jaxanalog._src.write.pulses import engine
 
 QUICK = [
     *("io/default", "io/default_backward_sparse", "io/inp_sto_round", "io/bm_iterative"),
@@ -23,6 +25,12 @@ QUICK = [
     *("inference/reram_cmo", "inference/channelwise_remap"),
 ]
 CASES = [*load_cases(), *load_cases(Path(__file__).with_name("more_cases.jsonl"))]
+
+
+@pytest.mark.parametrize("name", ["device/exp", "update/batch_16", "compound/agad_per_sample_32"])
+def test_the_kernel_agrees_with_aihwkit(name, retune):
+    retune(engine, _walk=in_kernel(engine._walk))
+    test_agrees_with_aihwkit(name)
 
 
 @pytest.mark.parametrize("name", QUICK)

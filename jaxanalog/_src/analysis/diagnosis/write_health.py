@@ -21,7 +21,7 @@ from jaxanalog._src.write.device_state import DeviceState, tiled
 from jaxanalog._src.write.optim.algorithms.rule import Rule
 from jaxanalog._src.write.optim.analog_parameters import analog_traces
 from jaxanalog._src.write.optim.pulsed_state import owners, scales_of
-from jaxanalog._src.write.optim.transformation import per_layer
+from jaxanalog._src.write.optim.stacked_layers import per_layer
 from jaxanalog._src.write.pulses.drives import Batch
 from jaxanalog._src.write.pulses.pulse_config import WITHOUT_PULSES
 from jaxanalog._src.write.pulses.train_plan import plan
@@ -60,9 +60,8 @@ def on_devices(
         if rows is not None and rows.count and _sends_trains(kernel.rule):
             trains = functools.partial(_too_short, kernel.rule, rate)
             arrays = kernel.devices, kernel.w, scales.get(kernel.path)
-            shares["saturated_trains"] = per_layer(
-                trains, kernel.w, jnp.zeros(2, "uint32"), rows, *arrays
-            )
+            seed, none = jnp.zeros(2, "uint32"), jnp.zeros(rows.stack, jnp.float32)
+            shares["saturated_trains"] = per_layer(trains, kernel.w, seed, rows, arrays, none)
         for number, index in enumerate(np.ndindex(stack)):
             yield path, number, {name: np.asarray(share)[index] for name, share in shares.items()}
 
@@ -92,14 +91,14 @@ def _too_short(
     rate: Array,
     seed: Array,
     rows: Rows,
-    devices: DeviceState,
-    w: Array,
-    scale: Array | None,
+    given: tuple[DeviceState, Array, Array | None],
+    like: Array,
 ) -> Array:
     """Return the share of the trains in which a line's firing probability would exceed 1."""
+    devices, w, scale = given
     batch = Batch.of(seed, rows.x, rows.d, rows.real, rows.layout, rule.pulses, scale)
     batch = rule.with_rates(tiled(rows.layout, rule.restore(devices, w)[1]), batch, rate)[1]
     step = rule.first.cell.nominal_step
     length, x_gain, d_gain = plan(batch.x_max, batch.d_max, batch.rate / step, rule.pulses)
     is_short = jnp.maximum(x_gain * batch.x_max, d_gain * batch.d_max) > 1 + 1e-4
-    return is_short.sum() / jnp.maximum((length > 0).sum(), 1)
+    return (is_short.sum() / jnp.maximum((length > 0).sum(), 1)).astype(like.dtype)

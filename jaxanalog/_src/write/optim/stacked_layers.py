@@ -1,13 +1,14 @@
 """Applying a function of one layer to each of the layers that a kernel stacks."""
 
+import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxanalog._src.base import prng
+from jaxanalog._src.base import checks, prng
 from jaxanalog._src.base.arrays import PyTree, map_arrays
 from jaxanalog._src.base.jax import meshes, replicas
 from jaxanalog._src.traces.row_batches import Rows, is_on_host, to_device
@@ -17,7 +18,7 @@ _Layer = Callable[[Array, Rows, PyTree, T], T]
 
 
 def per_layer(function: _Layer[T], w: Array, seed: Array, rows: Rows, given: PyTree, old: T) -> T:
-    """Return `function(seed, rows, given, old)` for each layer of the kernel `w`, shaped as `old`."""
+    """Return `function(seed, rows, given, old)` for each layer of `w`. It is shaped like `old`."""
 
     def stack(seed: Array, rows: Rows, given: PyTree, old: T) -> T:
         def layer(number: Array, rows: Rows, given: PyTree, old: T) -> T:
@@ -34,12 +35,11 @@ def per_layer(function: _Layer[T], w: Array, seed: Array, rows: Rows, given: PyT
         # Offloaded rows are fetched, and images unfolded, for one layer at a time.
         if not rows.stack or is_on_host(rows) or rows.inputs.unfold:
             return mapped(_in_turn)
-        if meshes.mesh_of(old).size > 1:
+        if meshes.mesh_of(old).size > 1 or not checks.is_traced(seed):  # A loop would compile anew.
             return mapped(jax.vmap)
         # A CPU takes them in turn too, since one layer's temporaries may stay in its caches.
-        return lax.platform_dependent(
-            cpu=lambda: mapped(_in_turn), default=lambda: mapped(jax.vmap)
-        )
+        in_turn, at_once = (functools.partial(mapped, over) for over in (_in_turn, jax.vmap))
+        return cast(T, lax.platform_dependent(cpu=in_turn, default=at_once))
 
     placing = meshes.beside(w.shape, meshes.spec_of(w))
     return meshes.automatic(
