@@ -148,7 +148,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", required=True, help="the folder that holds Fashion-MNIST")
     parser.add_argument("--aihwkit", help="the Python that has aihwkit; without it, it is left out")
-    parser.add_argument("--rounds", type=int, default=10, help="timed rounds, early and late")
+    parser.add_argument("--rounds", type=int, default=6, help="timed rounds, early and late")
     parser.add_argument("--only", default="", help="run the rows whose names have this text")
     parser.add_argument("--chart", help="a file in which to draw the speed-ups; needs --aihwkit")
     options = parser.parse_args()

@@ -61,7 +61,7 @@ def full_disk(size):
 
 
 def in_kernel(walk):
-    """Return the pulse engine's `_walk`, made to use the kernel for each device that it can hold."""
+    """Return the engine's `_walk`, made to use the kernel for each device that it can hold."""
 
     def through_kernel(pulses, most, is_fast, platform, state, target, source):
         if target.operations() <= ELEMENTWISE:

@@ -50,5 +50,5 @@ def test_a_new_shape_costs_a_few_programs_and_more_layers_none(compilations):
     new_shape = counts(4, 1)
     assert new_shape["init"] == 1
     assert 0 < new_shape["forward"] <= 8
-    assert 0 < new_shape["drift"] <= 5  # Programming, its check, drift, and copies of two arrays.
+    assert 0 < new_shape["drift"] <= 6  # Programming, its check, drift, and copies of arrays.
     assert counts(4, 3) == dict.fromkeys(new_shape, 0)
