@@ -15,6 +15,7 @@ import resource
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -33,6 +34,8 @@ from jaxanalog._src.cli import datasets
 OURS, FLAT, DIGITAL, THEIRS = "jaxanalog", "flattened", "digital", "aihwkit"
 IMAGES = 2**14
 """The images that a run goes through, again and again."""
+PAUSE = 0.25
+"""The seconds before each turn, in which PyTorch's idle threads stop spinning."""
 TIMES = (
     *("Network, batch, preset", "From step", "aihwkit", "jaxanalog", "Speed-up", "Its quartiles"),
     *("Over flattened", "Digital Flax", "Loss, and aihwkit's"),
@@ -97,8 +100,11 @@ def measure(workload: Workload, path: Path, python: str | None, rounds: int) -> 
         return lambda: time_steps(step, itertools.islice(remaining, STEPS_PER_ROUND))
 
     def timed(contenders: dict[str, Round], count: int) -> Phase:
-        turns = [[run() for run in contenders.values()] for _ in range(count)]
-        return dict(zip(contenders, np.swapaxes(turns, 0, 1), strict=True)) if count else {}
+        turns = []
+        for _ in range(count):
+            time.sleep(PAUSE)
+            turns.append([run() for run in contenders.values()])
+        return dict(zip(contenders, np.swapaxes(turns, 0, 1), strict=True))
 
     trained = trainee(workload, examples)
     ours = rounds_of(readme_loop(*trained))
@@ -117,7 +123,8 @@ def measure(workload: Workload, path: Path, python: str | None, rounds: int) -> 
             best = min(peers, key=lambda name: np.median(early[name][..., 0]))
             contenders[THEIRS], early[THEIRS] = peers[best], early[best]
         between = max(workload.late // STEPS_PER_ROUND - 1 - rounds, 0)
-        timed(contenders, between)
+        for run in [*contenders.values()] * between:
+            run()
         late = timed(contenders, rounds)
     phases = {STEPS_PER_ROUND: early, (1 + rounds + between) * STEPS_PER_ROUND: late}
     floor = floors.cells(*trained, batches[0])
