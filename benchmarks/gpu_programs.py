@@ -3,6 +3,7 @@
 This needs `jax[cuda13]`, and no card. Nothing runs, so it says nothing about speed or results.
 A loop whose length depends on the data makes the card wait at each trip, and so does a branch. Both
 are counted as often as loops of fixed length repeat them, with one trip for each other loop.
+So the count is a lower bound for the default engine, whose loops take a trip for each 256 slots.
 """
 
 import argparse
@@ -81,7 +82,7 @@ def main() -> None:
     target = Path(__file__).with_name("h100.txtpb").read_text()
     card = topologies.get_topology_desc("h100", "cuda", target_config=target, topology="1x1x1")
     print(f"jax {jax.__version__}, compiling for {card.devices[0].device_kind}\n")
-    print("| Network, batch, preset | Engine | Kernels | Of those, Pallas's | Waits | Seconds |")
+    print("| Network, batch, preset | Engine | Kernels | Pallas's | Waits, at least | Seconds |")
     print("| --- " * 6 + "|")
     failed = []
     for workload in rows:

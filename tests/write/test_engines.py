@@ -155,6 +155,19 @@ def test_constant_and_unused_operands_compile():
     np.testing.assert_array_equal(update().weights, 0.375)
 
 
+def test_an_update_has_a_forward_derivative_and_can_be_passed_straight_through():
+    device, x = ja.devices.SoftBounds(step=0.125), np.ones((3, 2), "f")
+    state = ja.tile.init(KEY, np.zeros((2, 2)), device=device)
+
+    def new(w):
+        return ja.tile.update(KEY, state.with_weights(w), x, -x, 0.125).weights
+
+    w = jnp.full((2, 2), 0.25)
+    assert_close(jax.jvp(new, (w,), (4 * w,))[1], jnp.full((2, 2), 0.875**3))
+    found = jax.grad(lambda w: jnp.sum(w * jax.lax.stop_gradient(new(w))))(w)
+    assert_close(found, jnp.full((2, 2), 1 - 0.75 * 0.875**3))
+
+
 def exported(device, engine, platform):
     state, pulses = ja.tile.init(KEY, jnp.zeros((9, 7)), device=device), ja.Pulses(engine=engine)
     update = jax.jit(lambda x, d: ja.tile.update(KEY, state, x, d, 0.1, pulses).weights)

@@ -121,8 +121,7 @@ class _Collector(Interpreter[Flow]):
 
     def __init__(self, saving: Saving) -> None:
         linear = dict.fromkeys(_ROW_RULES, self._linear)
-        own = {OUTER.name: self._outer, "add_any": self._add, "unstack": self._unstack}
-        super().__init__(own | linear)
+        super().__init__({OUTER.name: self._outer, "add_any": self._add, **linear})
         self._saving = saving
 
     def stored(self, flow: Flow) -> Flow:
@@ -141,17 +140,6 @@ class _Collector(Interpreter[Flow]):
 
     def _add(self, eqn: JaxprEqn, operands: list[Flow]) -> list[Flow]:
         return [_total(bind(eqn, _values(operands))[0], _parts(operands))]
-
-    def _unstack(self, eqn: JaxprEqn, operands: list[Flow]) -> list[Flow] | None:
-        """Hand out the rows of kernels that were stacked along a new first axis."""
-        ((value, parts),) = operands
-        if parts.is_zero:
-            return [Flow(result, parts) for result in bind(eqn, [value])]
-        if eqn.params["axis"] or not (parts.rows and parts.rows.stack) or parts.carry is not None:
-            return None
-        arrays, structure = jax.tree.flatten(to_device(Flow(value, parts)))
-        layers = zip(*map(jnp.unstack, arrays), strict=True)
-        return [jax.tree.unflatten(structure, own) for own in layers]
 
     def _linear(self, eqn: JaxprEqn, operands: list[Flow]) -> list[Flow] | None:
         """Carry rows through an operation of `_ROW_RULES`, if only one operand has any terms."""

@@ -16,7 +16,6 @@ from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.traces.collect import Flow, collect
 from jaxanalog._src.traces.paths import content, is_analog, is_variable, map_parameters
 from jaxanalog._src.traces.recomputation import Saving, checkpointed
-from jaxanalog._src.traces.repeats import rolled
 from jaxanalog._src.traces.trace import make_trace, no_rows
 
 Indirect = Literal["error", "digital"]
@@ -85,9 +84,7 @@ def value_and_grad(
         if shared == ():  # Or `shard_map` would sum over equal parameters.
             floats = replicas.spread(floats, jax.sharding.get_abstract_mesh().manual_axes)
         with replicas.declared(shared):
-            is_plain = not (saving.recompute or saving.offload_inputs)
-            loss = rolled(of_floats, floats) if is_plain else checkpointed(saving, of_floats)
-            value, pullback, aux = jax.vjp(loss, floats, has_aux=True)
+            value, pullback, aux = jax.vjp(checkpointed(saving, of_floats), floats, has_aux=True)
         # Errors have the size that they would have in one batch, since the tiles are not linear.
         share = jnp.full_like(value, 1 / replicas.size(axes))
         unsummed = [_unsummed(leaf, axes) for leaf in floats]

@@ -19,8 +19,6 @@ from jaxanalog._src.traces.row_batches import Rows, to_host
 
 T = TypeVar("T")
 _INPUT = "analog_input"
-PRODUCT = "analog_product"
-"""The name of the jit around each analog product."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, repr=False)
@@ -61,13 +59,8 @@ def saved_input(x: Array) -> Array:
 
 def checkpointed(saving: Saving, fun: Callable[[PyTree], PyTree]) -> Callable[[PyTree], PyTree]:
     """Return a function with the results of `fun`, which keeps its residuals as `saving` says."""
-    return interpreted(fun, _Checkpointer(saving).run)
-
-
-def interpreted(
-    fun: Callable[[PyTree], PyTree], run: Callable[[Program, list[Value]], list[Value]]
-) -> Callable[[PyTree], PyTree]:
-    """Return a function that traces `fun`, and leaves its program to `run`."""
+    if not (saving.recompute or saving.offload_inputs):
+        return fun
 
     def wrapped(argument: PyTree) -> PyTree:
         outputs: list[PyTree] = []  # They may hold text and other leaves that are no arrays.
@@ -77,21 +70,21 @@ def interpreted(
             return list(filter(checks.is_traced, jax.tree.leaves(outputs[-1])))
 
         program = Program.of(jax.make_jaxpr(arrays)(argument))
-        results = iter(run(program, jax.tree.leaves(argument)))
+        results = iter(_Checkpointer(saving).run(program, jax.tree.leaves(argument)))
         return jax.tree.map(lambda a: next(results) if checks.is_traced(a) else a, outputs[-1])
 
     return wrapped
 
 
-def is_read(eqn: JaxprEqn) -> bool:
-    """Return whether an equation is an analog product."""
-    return eqn.primitive is primitives.jit_p and eqn.params["name"] == PRODUCT
+def _is_read(eqn: JaxprEqn) -> bool:
+    """Return whether an equation is an analog product, each of which is a jit of this name."""
+    return eqn.primitive is primitives.jit_p and eqn.params["name"] == "analog_product"
 
 
 def _has_parts(eqn: JaxprEqn) -> bool:
     """Return whether an equation holds parts that get checkpoints of their own."""
-    if eqn.primitive is primitives.jit_p and not is_read(eqn):
-        return any(is_read(e) or e.primitive is primitives.scan_p for e in equations_within(eqn))
+    if eqn.primitive is primitives.jit_p and not _is_read(eqn):
+        return any(_is_read(e) or e.primitive is primitives.scan_p for e in equations_within(eqn))
     return eqn.primitive is primitives.scan_p
 
 
@@ -116,10 +109,10 @@ class _Checkpointer(Evaluator[None]):
 
     def run(self, program: Program, inputs: Sequence[Value]) -> list[Value]:
         eqns, values = program.eqns, self.first_values(program, inputs)
-        reads_per_run = math.isqrt(max(sum(map(is_read, eqns)) - 1, 0)) + 1
+        reads_per_run = math.isqrt(max(sum(map(_is_read, eqns)) - 1, 0)) + 1
         run_numbers = [
             None if _has_parts(eqn) else (reads - 1) // reads_per_run
-            for eqn, reads in zip(eqns, itertools.accumulate(map(is_read, eqns)), strict=True)
+            for eqn, reads in zip(eqns, itertools.accumulate(map(_is_read, eqns)), strict=True)
         ]
         last_use = {v: i for i, eqn in enumerate(eqns) for v in eqn.invars if isinstance(v, Var)}
         last_use |= {v: len(eqns) for v in program.outvars if isinstance(v, Var)}

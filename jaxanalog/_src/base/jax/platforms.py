@@ -11,16 +11,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend import core
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 from jax.sharding import PartitionSpec
 
-from jaxanalog._src.base.arrays import PyTree
+from jaxanalog._src.base.arrays import PyTree, is_float
 from jaxanalog._src.base.jax import meshes, replicas
 
 T = TypeVar("T")
 
-CPU, GPU, OTHER = "cpu", "gpu", "other"
-"""The kinds of platform. `OTHER` is a TPU, or any program that the compiler may still split."""
+CPU, SPLIT_CPU, GPU, OTHER = "cpu", "split cpu", "gpu", "other"
+"""The kinds of platform. A program that the compiler may still split over JAX devices can hold no
+native loop and no kernel. It counts as `SPLIT_CPU`, or like a TPU's as `OTHER`."""
 _Flat = Callable[..., Sequence[Array]]
 
 
@@ -28,7 +29,8 @@ def updated(change: Callable[..., T], state: T, *arguments: PyTree) -> T:
     """Return `change(platform, state, *arguments)`, which has the shapes and types of `state`.
 
     Unlike with `lax.platform_dependent`, `change` is traced only for the platform that is lowered
-    for. It must not close over traced arrays, and has no derivative. On a mesh each JAX device runs
+    for. It must not close over traced arrays, and has no reverse derivative. On a
+    mesh each JAX device runs
     it on whole arrays. On a CPU the lanes of a `vmap` take turns.
     """
     leaves, structure = jax.tree.flatten(replicas.alike((state, *arguments)))
@@ -55,9 +57,10 @@ def _lowering(
         is_whole = all(n in axes.manual_axes or size == 1 for n, size in axes.mesh.shape.items())
     else:
         is_whole = getattr(axes, "num_devices", 1) == 1
+    split = SPLIT_CPU if platform == CPU else OTHER
     # If no array is known to vary over replicas, none needs a cast in `change`.
     plain = [a.update(manual_axis_type=jax.sharding.ManualAxisType()) for a in context.avals_in]  # type: ignore[attr-defined]
-    lower = mlir.lower_fun(functools.partial(change, platform if is_whole else OTHER))
+    lower = mlir.lower_fun(functools.partial(change, platform if is_whole else split))
     return lower(context.replace(avals_in=plain), *operands)
 
 
@@ -76,9 +79,41 @@ def _batched(
     return _updated_p.bind(*first, change=lanes, count=count), [0] * count
 
 
+def _compiled(*operands: Array, change: _Flat, count: int) -> Sequence[Array]:
+    with jax.disable_jit(False):
+        bound = jax.jit(functools.partial(_updated_p.bind, change=change, count=count))
+        return cast(list[Array], bound(*operands))
+
+
+def _with_tangents(
+    operands: Sequence[Array], tangents: Sequence[PyTree], *, change: _Flat, count: int
+) -> tuple[Sequence[Array], list[PyTree]]:
+    """Work out the tangents apart, so that they cost nothing unless they are used."""
+    results = _updated_p.bind(*operands, change=change, count=count)
+    floats = [i for i, a in enumerate(operands) if is_float(a)]
+    changed = [i for i in floats if i < count]
+
+    def pushed(platform: str, *arrays: Array) -> Sequence[Array]:
+        given, primals = arrays[: len(floats)], list(arrays[len(floats) :])
+
+        def of_floats(*values: Array) -> list[Array]:
+            new = dict(enumerate(primals)) | dict(zip(floats, values, strict=True))
+            whole = change(SPLIT_CPU if platform == CPU else platform, *new.values())
+            return [whole[i] for i in changed]
+
+        return cast(list[Array], jax.jvp(of_floats, tuple(primals[i] for i in floats), given)[1])
+
+    arrays = replicas.alike([*(ad.instantiate_zeros(tangents[i]) for i in floats), *operands])
+    found = dict(
+        zip(changed, _updated_p.bind(*arrays, change=pushed, count=len(changed)), strict=True)
+    )
+    return results, [found.get(i, tangents[i]) for i in range(count)]
+
+
 _updated_p = core.Primitive("analog_by_platform")
 _updated_p.multiple_results = True
-_updated_p.def_impl(lambda *a, **params: jax.jit(functools.partial(_updated_p.bind, **params))(*a))
+_updated_p.def_impl(_compiled)
+ad.primitive_jvps[_updated_p] = _with_tangents
 _updated_p.def_abstract_eval(lambda *types, change, count: types[:count])
 batching.primitive_batchers[_updated_p] = _batched
 for _name, _kind in {"cpu": CPU, "cuda": GPU, "rocm": GPU, None: OTHER}.items():

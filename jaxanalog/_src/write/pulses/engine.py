@@ -99,10 +99,11 @@ def _walk(
 
         return kernel_walk.walk(state, target, source, most, platform != platforms.GPU)
     in_word = WORD if isinstance(source, Trains) else pulses._longest
-    if platform != platforms.CPU or in_word == 1:
+    if platform in (platforms.GPU, platforms.OTHER) or in_word == 1:
         return array_walk.walk(state, target, source, most, in_word)
     is_small_write = isinstance(source, OneWayPulses) and state["w"].size <= _FEW
-    if is_small_write or target.operations() - native_loops.SUPPORTED:
+    is_native = platform == platforms.CPU and target.operations() <= native_loops.SUPPORTED
+    if is_small_write or not is_native:
         return array_walk.walk(state, target, source, most, None)
     return cpu_walk.walk(state, target, source, is_fast)
 
