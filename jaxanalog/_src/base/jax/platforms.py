@@ -29,9 +29,8 @@ def updated(change: Callable[..., T], state: T, *arguments: PyTree) -> T:
     """Return `change(platform, state, *arguments)`, which has the shapes and types of `state`.
 
     Unlike with `lax.platform_dependent`, `change` is traced only for the platform that is lowered
-    for. It must not close over traced arrays, and has no reverse derivative. On a
-    mesh each JAX device runs
-    it on whole arrays. On a CPU the lanes of a `vmap` take turns.
+    for. It must not close over traced arrays, and has no reverse derivative. On a mesh each JAX
+    device runs it on whole arrays. On a CPU the lanes of a `vmap` take turns.
     """
     leaves, structure = jax.tree.flatten(replicas.alike((state, *arguments)))
     results, count = jax.tree.structure(state), len(jax.tree.leaves(state))

@@ -51,14 +51,13 @@ def _in_turn(one: _Layer[T]) -> _Layer[T]:
     """Return what `jax.vmap` does, as a loop in which each result takes the place of its `old`."""
 
     def step(whole: T, own: tuple[Array, Array, Rows, PyTree]) -> tuple[T, None]:
-        new = one(own[1], own[2], own[3], map_arrays(lambda a: a[own[0]], whole))
-        return map_arrays(
-            lambda a, b: lax.dynamic_update_index_in_dim(a, b, own[0], 0), whole, new
-        ), None
+        index, number, rows, given = own
+        new = one(number, rows, given, map_arrays(lambda a: a[index], whole))
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
+        return map_arrays(put, whole, new), None
 
     def each(numbers: Array, rows: Rows, given: PyTree, old: T) -> T:
-        return lax.scan(
-            step, old, (jnp.arange(len(numbers), dtype="uint32"), numbers, rows, given)
-        )[0]
+        indices = jnp.arange(len(numbers), dtype="uint32")
+        return lax.scan(step, old, (indices, numbers, rows, given))[0]
 
     return each

@@ -102,8 +102,7 @@ def _walk(
     if platform in (platforms.GPU, platforms.OTHER) or in_word == 1:
         return array_walk.walk(state, target, source, most, in_word)
     is_small_write = isinstance(source, OneWayPulses) and state["w"].size <= _FEW
-    is_native = platform == platforms.CPU and target.operations() <= native_loops.SUPPORTED
-    if is_small_write or not is_native:
+    if is_small_write or platform != platforms.CPU or target.operations() - native_loops.SUPPORTED:
         return array_walk.walk(state, target, source, most, None)
     return cpu_walk.walk(state, target, source, is_fast)
 

@@ -355,9 +355,8 @@ class Rule(Config, abc.ABC):
         stored = self.stored(state)
         chex.assert_trees_all_equal_shapes(stored, devices.state)
         keep = functools.partial(map_arrays, functools.partial(jnp.where, is_valid))
-        if (
-            self.pulses_rows
-        ):  # Rows without a rate have changed no buffer, and a choice would copy it.
+        if self.pulses_rows:
+            # Rows without a rate have changed no buffer, and a choice would copy it.
             stored = stored.with_arrays(keep(stored.arrays, devices.state.arrays))
         else:
             stored = keep(stored, devices.state)
