@@ -79,12 +79,17 @@ def stream(seed: Array, first: ArrayLike, second: ArrayLike = 0) -> Array:
     return seed + jnp.stack([jnp.uint32(first), jnp.uint32(second)])
 
 
+def label(name: str) -> np.uint32:
+    """Return the number that stands for a name in `fork`."""
+    return np.uint32(zlib.crc32(name.encode()))
+
+
 def fork(seed: Array, *labels: str | ArrayLike) -> Array:
     """Return the seed of one part of a computation, for parts that nest too deeply for offsets.
 
     Seeds only have to differ, so one round of invertible mixing for each label is enough.
     """
-    numbers = (zlib.crc32(label.encode()) if isinstance(label, str) else label for label in labels)
+    numbers = (label(given) if isinstance(given, str) else given for given in labels)
     return cast(Array, _forked(seed, *(np.uint32(n) if isinstance(n, int) else n for n in numbers)))
 
 

@@ -1,5 +1,6 @@
 """`jax.grad` and `jax.value_and_grad`, with traces for the analog parameters."""
 
+import collections
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -7,11 +8,12 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree, is_float, is_key
-from jaxanalog._src.base.jax import meshes, replicas
+from jaxanalog._src.base.jax import meshes, repeats, replicas
+from jaxanalog._src.base.jax.rolling import rolled
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.traces.collect import Flow, collect
 from jaxanalog._src.traces.paths import content, is_analog, is_variable, map_parameters
@@ -83,18 +85,24 @@ def value_and_grad(
         shared = replicas.declared.value if axis_name is None else axes
         if shared == ():  # Or `shard_map` would sum over equal parameters.
             floats = replicas.spread(floats, jax.sharding.get_abstract_mesh().manual_axes)
-        with replicas.declared(shared):
-            value, pullback, aux = jax.vjp(checkpointed(saving, of_floats), floats, has_aux=True)
-        # Errors have the size that they would have in one batch, since the tiles are not linear.
-        share = jnp.full_like(value, 1 / replicas.size(axes))
-        unsummed = [_unsummed(leaf, axes) for leaf in floats]
+
+        def both_passes() -> tuple[Array, PyTree, list[PyTree]]:
+            with replicas.declared(shared):
+                loss = checkpointed(saving, of_floats)
+                value, pullback, aux = jax.vjp(loss, floats, has_aux=True)
+            # Errors have the size that they would have in one batch, since tiles are not linear.
+            share = jnp.full_like(value, 1 / replicas.size(axes))
+            unsummed = [_unsummed(leaf, axes) for leaf in floats]
+            if traces:
+                return value, aux, collect(lambda d: pullback(d)[0], share, saving, unsummed)
+            return value, aux, list(map(replicas.total, pullback(share)[0], unsummed))
+
+        is_deep = _is_deep(floats) and saving == Saving()
+        value, aux, found = rolled(both_passes) if is_deep else both_passes()
         if traces:
-            flows = collect(lambda cotangent: pullback(cotangent)[0], share, saving, unsummed)
-            gradient = functools.partial(_gradient, iter(flows), indirect)
+            gradient = functools.partial(_gradient, iter(found), indirect)
         else:
-            gradient = functools.partial(
-                _ordinary, map(replicas.total, pullback(share)[0], unsummed)
-            )
+            gradient = functools.partial(_ordinary, iter(found))
         grads = tuple(map_parameters(gradient, args[position]) for position in chosen)
         value = replicas.mean(value, axes)
         result = (value, aux) if has_aux else value
@@ -162,6 +170,14 @@ def split_result(result: PyTree, has_aux: bool) -> tuple[Array, PyTree]:
             " and anything else beside it with has_aux=True"
         )
     return value, aux
+
+
+def _is_deep(floats: Sequence[Array]) -> bool:
+    """Return whether a program for one JAX device is being traced, with many alike kernels."""
+    kernels = collections.Counter(jnp.shape(a) for a in floats if jnp.ndim(a) > 1)
+    if max(kernels.values(), default=0) < repeats.FEWEST or not meshes.mesh_of(floats).empty:
+        return False
+    return checks.is_traced(lax.iota(jnp.int32, 1))
 
 
 def _unsummed(leaf: Array, axes: replicas.Axes) -> replicas.Axes:

@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-import zlib
 from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 
@@ -21,7 +21,7 @@ from jaxanalog._src.traces.paths import content, is_wrapper, parameters
 from jaxanalog._src.traces.row_batches import Rows, is_on_host
 from jaxanalog._src.traces.trace import Trace, digital_part, rows_of
 from jaxanalog._src.write.cells.cell import Cell
-from jaxanalog._src.write.device_state import DeviceState, KernelCounts
+from jaxanalog._src.write.device_state import DeviceState, Fixed, KernelCounts
 from jaxanalog._src.write.optim import shards
 from jaxanalog._src.write.optim.algorithms.rule import Rule, Updated, check_dtype, check_rate
 from jaxanalog._src.write.optim.analog_parameters import (
@@ -112,7 +112,7 @@ def device_initializer(
             if (w := weights.get(path)) is None:
                 continue
             # A parameter is numbered by its path, so that its devices ignore all other parameters.
-            path_key = jax.random.fold_in(chip_key, zlib.crc32(path.encode()))
+            path_key = jax.random.fold_in(chip_key, prng.label(path))
             names = shards.annotation(parameter)
             spec = shards.spec_on_mesh(path, w, names)
             held = w / scales.unit(path) if path in scales.columns else w
@@ -162,6 +162,27 @@ def step_seed(state: PulsedState, path: str) -> Array:
     return prng.fork(state.key, state.count, path)
 
 
+class _Given(NamedTuple):
+    """What one kernel's update takes besides its rows and its state, in device units."""
+
+    fixed: Fixed
+    change: Array | None
+    scale: Array | None
+    rate: Array
+
+
+def _written(
+    update: shards.Update, seed: Array, path: np.uint32, rows: Rows, given: _Given, old: Updated
+) -> Updated:
+    """Update each layer of a kernel. The path's label joins the seed here, where calls are shared."""
+
+    def layer(seed: Array, rows: Rows, given: _Given, old: Updated) -> Updated:
+        (w, state, _), (fixed, change, scale, rate) = old, given
+        return update(seed, rows, DeviceState(fixed, state), w, change, scale, rate)
+
+    return per_layer(layer, old[0], prng.fork(seed, path), rows, given, old)
+
+
 def write_all(
     rule: Rule,
     state: PulsedState,
@@ -172,42 +193,27 @@ def write_all(
     """Write each parameter's rows and digital change. Return the updates, and the new state."""
     counts_costs = tracing_modes.counting.value
     in_force = rule.replace(count_pulses=True) if counts_costs else rule
-
-    def layer(
-        update: shards.Update, seed: Array, rows: Rows, given: PyTree, old: Updated
-    ) -> Updated:
-        return update(seed, rows, DeviceState(given[0], old[1]), old[0], *given[1:])
-
-    def write(
-        update: shards.Update, seed: Array, rows: Rows, given: PyTree, old: Updated
-    ) -> Updated:
-        return per_layer(functools.partial(layer, update), old[0], seed, rows, given, old)
-
     by_path, scales = parameters(params), Scales(state.scaled, params)
     changes = {path: scale - content(by_path[path]) for path, scale in scales.stored.items()}
     devices: dict[str, DeviceState] = jax.tree.map(content, state.hidden, is_leaf=is_wrapper)
-    calls: dict[str, tuple[PyTree, ...]] = {}
+    seed, calls = prng.fork(state.key, state.count), {}
     for path, (rows, change) in writes.items():
         check_dtype(path, content(by_path[path]).dtype)
         unit = scales.unit(path)
         w, change = content(by_path[path]) / unit, None if change is None else change / unit
-        fixed, rates = devices[path].fixed, jnp.full(rows.stack, rate, w.dtype)
-        given = fixed, change, scales.columns.get(path), rates
-        calls[path] = (
-            step_seed(state, path),
-            rows,
-            given,
-            (w, devices[path].state, in_force.zero_counts(w)),
-        )
+        rates = jnp.full(rows.stack, rate, w.dtype)
+        given = _Given(devices[path].fixed, change, scales.columns.get(path), rates)
+        before = w, devices[path].state, in_force.zero_counts(w)
+        calls[path] = seed, prng.label(path), rows, given, before
     is_plain = meshes.mesh_of(calls).size <= 1
-    plain = {path: call for path, call in calls.items() if is_plain and not is_on_host(call[1])}
-    results = shared(functools.partial(write, in_force.update), plain)
+    plain = {path: calls[path] for path in calls if is_plain and not is_on_host(writes[path][0])}
+    results = shared(functools.partial(_written, in_force.update), plain)
     annotations, counts = dict(state.annotations), {}
-    for path, (_, rows, _, (w, *_)) in calls.items():
+    for path, (_, _, rows, _, (w, _, _)) in calls.items():
         if path not in results:
             spec = shards.spec_on_mesh(path, w, annotations.get(path, ()))
             update = functools.partial(shards.update_in_shards, path, spec, in_force.update)
-            results[path] = write(update, *calls[path])
+            results[path] = _written(update, *calls[path])
         (new_w, new, counts[path]), old = results[path], devices[path]
         changes[path], devices[path] = (new_w - w) * scales.unit(path), DeviceState(old.fixed, new)
         if counts_costs:
