@@ -57,24 +57,31 @@ class Target:
         """Return the target with other arrays of parameters, such as those of some devices."""
         return dataclasses.replace(self, fixed=fixed)
 
+    def noise(self, position: Array, number: Array, slot: Array) -> Array:
+        """Return the normal draws of pulses in the word with this `number`.
+
+        A draw depends only on its slot, and on its device's `position` in `numbered`. So how the
+        work is cut up changes no result.
+        """
+        return prng.noise(self.seed, position, WORD * number + slot)
+
+    def after_pulse(self, state: DeviceArrays, word: Word, draw: Array) -> DeviceArrays:
+        """Return the state after a word that has at most one pulse for each device."""
+        before = {name: state[name] for name in self.pulsed}
+        after = pulse(self.device, self.fixed, before, word.is_up & word.slots != 0, draw)
+        return state | {
+            name: jnp.where(word.slots != 0, jnp.asarray(after[name], a.dtype), a)
+            for name, a in before.items()
+        }
+
     def next_pulse(
         self, state: DeviceArrays, word: Word, number: Array, position: Array
     ) -> tuple[DeviceArrays, Word]:
-        """Give each device its first pulse in the word, if any. Return the state, and the rest.
-
-        A pulse's noise depends only on its slot, in the word with this `number`, and on its
-        device's `position` in `numbered`. So how the work is cut up changes no result.
-        """
+        """Give each device its first pulse in the word, if any. Return the state, and the rest."""
         rest = word.slots & (word.slots - 1)
         first = word.slots ^ rest
-        draw = prng.noise(self.seed, position, WORD * number + count_bits(first - 1))
-        before = {name: state[name] for name in self.pulsed}
-        after = pulse(self.device, self.fixed, before, word.is_up & first != 0, draw)
-        after = {
-            name: jnp.where(first != 0, jnp.asarray(after[name], a.dtype), a)
-            for name, a in before.items()
-        }
-        return state | after, word._replace(slots=rest)
+        draw = self.noise(position, number, count_bits(first - 1))
+        return self.after_pulse(state, Word(first, word.is_up), draw), Word(rest, word.is_up)
 
     def replay(
         self, state: DeviceArrays, word: Word, number: Array, position: Array

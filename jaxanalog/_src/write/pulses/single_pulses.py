@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxanalog._src.base.arrays import WORD, map_arrays
+from jaxanalog._src.base.arrays import WORD, divided, map_arrays
 from jaxanalog._src.base.jax.native_loops import (
     entry,
     for_each_bit,
@@ -23,6 +23,9 @@ from jaxanalog._src.write.pulses.chunks import Stretch
 from jaxanalog._src.write.pulses.exact_replay import recorded
 from jaxanalog._src.write.pulses.words import Fires, Word
 
+_GROUP = 256
+"""The pulses whose noise is drawn and whose parameters are fetched at once."""
+
 
 class Lists(NamedTuple):
     """The memory for the lists, which is used again for each word.
@@ -30,8 +33,8 @@ class Lists(NamedTuple):
     Attributes:
         crossing: For each slot, with room for all output lines, those that fire: twice a line's
             number, plus 1 if its error is negative.
-        pulses: For each pulse, two numbers: its device's within the tile, and twice its slot, plus
-            1 if it goes up. Each device's pulses are in their order.
+        pulses: In the first half each pulse's device, by its number within the tile. In the second
+            twice its slot, plus 1 if it goes up. Each device's pulses are in their order.
     """
 
     crossing: Array
@@ -40,7 +43,8 @@ class Lists(NamedTuple):
     @classmethod
     def of(cls, outputs: int) -> "Lists":
         """Return lists for tiles with so many output lines. Two input lines' pulses always fit."""
-        return cls(jnp.zeros(WORD * outputs, jnp.int32), jnp.zeros(4 * WORD * outputs, jnp.int32))
+        room = 2 * WORD * outputs + _GROUP
+        return cls(jnp.zeros(WORD * outputs, jnp.int32), jnp.zeros(2 * room, jnp.int32))
 
 
 def sent(
@@ -67,8 +71,8 @@ def sent(
             def append(i: Array, listed: _Pair) -> _Pair:
                 (pulses, count), other = listed, entry(crossing, slot * outputs + i)
                 is_up = _bit(entry(x.negative, line), slot) ^ other & 1
-                pulses = with_entry(pulses, 2 * count, line * outputs + (other >> 1))
-                return with_entry(pulses, 2 * count + 1, 2 * slot + is_up), count + 1
+                pulses = with_entry(pulses, count, line * outputs + (other >> 1))
+                return with_entry(pulses, len(pulses) // 2 + count, 2 * slot + is_up), count + 1
 
             return repeat(entry(counts, slot), append, listed)
 
@@ -81,11 +85,7 @@ def sent(
             input_line,
             ((pulses, jnp.int32(0)), line),
         )
-        return (
-            repeat(count, lambda i, state: _given(state, stretch, pulses, i), state),
-            pulses,
-            line,
-        )
+        return _given(state, stretch, pulses, count), pulses, line
 
     first = (state, lists.pulses, jnp.int32(jnp.where(is_due, 0, inputs)))
     state, pulses, _ = lax.while_loop(lambda carry: carry[2] < inputs, until_full, first)
@@ -96,15 +96,27 @@ _Pair = tuple[Array, Array]
 """One of the lists, and how far it is filled."""
 
 
-def _given(state: DeviceArrays, stretch: Stretch, pulses: Array, i: Array) -> DeviceArrays:
-    """Return flat arrays of state after the `i`th pulse of a list."""
-    index, position = stretch.chunks.locate(stretch.tile, entry(pulses, 2 * i))
-    code, target = jnp.uint32(part(pulses, 2 * i + 1, 1)), stretch.target
-    word = Word(1 << (code >> 1), (code & 1) << (code >> 1)).through(target.gate)
-    fixed, own = map_arrays(lambda a: part(a, index, 1), (target.fixed, state))
-    own = recorded(own, word.counts)
-    own, _ = target.having(fixed).next_pulse(own, word, stretch.first, position)
-    return {name: with_part(a, index, own[name]) for name, a in state.items()}
+def _given(state: DeviceArrays, stretch: Stretch, pulses: Array, count: Array) -> DeviceArrays:
+    """Return flat arrays of state after the first so many pulses of a list."""
+    target, half = stretch.target, len(pulses) // 2
+
+    def group(number: Array, state: DeviceArrays) -> DeviceArrays:
+        devices, codes = (part(pulses, start + number * _GROUP, _GROUP) for start in (0, half))
+        indices, positions = stretch.chunks.locate(stretch.tile, devices)
+        draws = target.noise(positions, stretch.first, codes >> 1)
+        gathered = map_arrays(lambda a: a.at[indices].get(mode="clip"), target.fixed)
+
+        def one(i: Array, state: DeviceArrays) -> DeviceArrays:
+            index, is_up = entry(indices, i), jnp.uint32(part(codes, i, 1)) & 1
+            word = Word(jnp.ones_like(is_up), is_up).through(target.gate)
+            fixed, draw = map_arrays(lambda a: part(a, i, 1), (gathered, draws))
+            own = recorded(map_arrays(lambda a: part(a, index, 1), state), word.counts)
+            own = target.having(fixed).after_pulse(own, word, draw)
+            return {name: with_part(a, index, own[name]) for name, a in state.items()}
+
+        return repeat(jnp.minimum(count - number * _GROUP, _GROUP), one, state)
+
+    return repeat(divided(count + (_GROUP - 1), _GROUP)[0], group, state)
 
 
 def _bit(word: Array, slot: Array) -> Array:

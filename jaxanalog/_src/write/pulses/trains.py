@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxanalog._src.base import prng
 from jaxanalog._src.base.arrays import WORD, divided, owners, pack_bits
-from jaxanalog._src.base.jax.native_loops import entry, first_where, part, repeat, with_entry
+from jaxanalog._src.base.jax.native_loops import entry, first_where, repeat, with_entry
 from jaxanalog._src.write.pulses.drives import Batch
 from jaxanalog._src.write.pulses.train_plan import firing_chances, plan
 from jaxanalog._src.write.pulses.words import Block, Fires
@@ -75,7 +75,8 @@ class Lines(NamedTuple):
         def chances(slot: Array) -> Array:
             row = entry(rows, slot)
             gain = jnp.where(slot < slots, entry(self.gain.ravel(), tile * count + row), 0)
-            return part(self.values.ravel(), (table * count + row) * self.size, self.size) * gain
+            values, index = lax.collapse(self.values, 0, 4), jnp.uint32(table * count + row)
+            return lax.dynamic_index_in_dim(values, index, keepdims=False) * gain
 
         def pair(i: Array, bits: Array) -> Array:
             """Note the fires in the lower half and the signs in the upper, in one pass."""
