@@ -17,6 +17,7 @@ from jax.extend import core
 from jax.extend.core import Literal, Var
 
 from jaxanalog._src.base import checks
+from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import jaxprs, repeats
 from jaxanalog._src.base.jax.jaxprs import Atom, Program, type_of
 from jaxanalog._src.base.jax.repeats import Run
@@ -29,7 +30,7 @@ _MOST_BYTES = 2**22
 
 def rolled(function: Callable[[], T]) -> T:
     """Return `function()`, with a scan for each run of small blocks. It is traced once."""
-    flattened = []
+    flattened: list[PyTree] = []
 
     def traced() -> list[Array]:
         flattened.extend(jax.tree.flatten(function()))
@@ -38,15 +39,12 @@ def rolled(function: Callable[[], T]) -> T:
     closed = jax.make_jaxpr(traced)()
     program = jaxprs.without_dead_code(closed)
     found = () if closed.effects else repeats.runs(program.eqns)
-    last_uses = {a: i for i, eqn in enumerate([*program.eqns, None]) for a in _used(eqn, program)}
+    uses = [*(eqn.invars for eqn in program.eqns), program.outvars]
+    last_uses = {a: i for i, atoms in enumerate(uses) for a in atoms if isinstance(a, Var)}
     loops = [loop for run in found if (loop := _Loop(run, last_uses)).is_small]
     arrays = iter(_with_loops(program, loops) if loops else core.jaxpr_as_fun(closed)())
     leaves, structure = flattened
     return cast(T, structure.unflatten(next(arrays) if checks.is_traced(a) else a for a in leaves))
-
-
-def _used(eqn: core.JaxprEqn | None, program: Program) -> list[Var]:
-    return [a for a in (program.outvars if eqn is None else eqn.invars) if isinstance(a, Var)]
 
 
 class _Values(dict[Var, Array]):
@@ -63,7 +61,9 @@ class _Values(dict[Var, Array]):
     def advance(self, eqns: Iterable[core.JaxprEqn]) -> None:
         """Add the results of some equations."""
         for eqn in eqns:
-            self.update(zip(eqn.outvars, jaxprs.bind(eqn, [*map(self.of, eqn.invars)]), strict=True))
+            self.update(
+                zip(eqn.outvars, jaxprs.bind(eqn, [*map(self.of, eqn.invars)]), strict=True)
+            )
 
     def unstack(self, variables: Sequence[Var], stack: Array) -> None:
         """Give each variable its entry of a stack."""
@@ -114,7 +114,7 @@ class _Loop:
         """Add those of the run's results to `values` that are used after it."""
         stacks = [values.stack(atoms) for atoms in self._stacked.values()]
 
-        def block(carry: list[Array], indices: list[Array]) -> tuple[list[Array], list[Array]]:
+        def block(carry: list[Array], indices: PyTree) -> tuple[list[Array], list[Array]]:
             own = [
                 lax.dynamic_index_in_dim(stack, index, keepdims=False)
                 for (stack, _), index in zip(stacks, indices, strict=True)
@@ -148,7 +148,7 @@ def _with_loops(program: Program, loops: Sequence[_Loop]) -> list[Array]:
     """Return a program's results. A further derivative is that of the program without the loops."""
     results = jax.custom_jvp(functools.partial(_results, program, loops))
 
-    def unrolled(primals: Sequence[Array], tangents: Sequence[Array]) -> tuple[object, object]:
+    def unrolled(primals: Sequence[Array], tangents: Sequence[Array]) -> PyTree:
         moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
 
         def of_moving(*arrays: Array) -> list[Array]:

@@ -174,7 +174,7 @@ class _Given(NamedTuple):
 def _written(
     update: shards.Update, seed: Array, path: np.uint32, rows: Rows, given: _Given, old: Updated
 ) -> Updated:
-    """Update each layer of a kernel. The path's label joins the seed here, where calls are shared."""
+    """Update each layer of a kernel. The path joins the seed here, within a shared call."""
 
     def layer(seed: Array, rows: Rows, given: _Given, old: Updated) -> Updated:
         (w, state, _), (fixed, change, scale, rate) = old, given
