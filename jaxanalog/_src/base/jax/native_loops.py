@@ -49,9 +49,16 @@ def native(function: Callable[..., T], state: T, *arguments: PyTree) -> T:
         first = set_xla_metadata(first, xla_cpu_small_call=True, inlineable=False)  # On its call.
         return cast(T, jax.tree.unflatten(structure, [first, *rest]))
 
-    always = for_each_bit(jnp.uint32(5), jnp.add, jnp.int32(0)) > 0  # XLA does not work out loops.
     operands = lax.optimization_barrier((state, *arguments))
-    return cast(T, lax.cond(always, marked, lambda state, *_: state, *operands))
+    return cast(T, lax.cond(always(), marked, lambda state, *_: state, *operands))
+
+
+def always() -> Array:
+    """Return True in a way that XLA does not see through, since it does not work out loops.
+
+    A branch on it stays. On a CPU nothing else keeps the operations on its two sides from fusing.
+    """
+    return jnp.greater(for_each_bit(jnp.uint32(5), jnp.add, jnp.int32(0)), 0)
 
 
 def part(a: Array, start: Array | int, size: int) -> Array:

@@ -22,6 +22,8 @@ T = TypeVar("T")
 CPU, SPLIT_CPU, GPU, OTHER = "cpu", "split cpu", "gpu", "other"
 """The kinds of platform. A program that the compiler may still split over JAX devices can hold no
 native loop and no kernel. It counts as `SPLIT_CPU`, or like a TPU's as `OTHER`."""
+_TINY = 64
+"""More lanes than this, each with at most so many entries, are mapped on a CPU too."""
 _Flat = Callable[..., Sequence[Array]]
 
 
@@ -30,7 +32,7 @@ def updated(change: Callable[..., T], state: T, *arguments: PyTree) -> T:
 
     Unlike with `lax.platform_dependent`, `change` is traced only for the platform that is lowered
     for. It must not close over traced arrays, and has no reverse derivative. On a mesh each JAX
-    device runs it on whole arrays. On a CPU the lanes of a `vmap` take turns.
+    device runs it on whole arrays. On a CPU the lanes of a `vmap` take turns, unless they are tiny.
     """
     leaves, structure = jax.tree.flatten(replicas.alike((state, *arguments)))
     results, count = jax.tree.structure(state), len(jax.tree.leaves(state))
@@ -69,10 +71,13 @@ def _batched(
     size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
 
     def lanes(platform: str, *operands: Array) -> Sequence[Array]:
-        one = functools.partial(change, platform)
-        if platform == CPU:  # A mapped loop would choose between whole arrays at each trip.
-            return cast(list[Array], lax.map(lambda lane: one(*lane), operands))
-        return jax.vmap(one)(*operands)
+        is_tiny = size > _TINY and operands[0].size <= size * _TINY
+        if (
+            platform == CPU and not is_tiny
+        ):  # Mapped, a loop chooses between whole arrays each trip.
+            return cast(list[Array], lax.map(lambda lane: change(CPU, *lane), operands))
+        each = functools.partial(change, SPLIT_CPU if platform == CPU else platform)
+        return jax.vmap(each)(*operands)
 
     first = (batching.bdim_at_front(a, axis, size) for a, axis in zip(operands, axes, strict=True))
     return _updated_p.bind(*first, change=lanes, count=count), [0] * count

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxanalog._src.base import checks, prng
 from jaxanalog._src.base.arrays import PyTree, map_arrays
-from jaxanalog._src.base.jax import meshes, replicas
+from jaxanalog._src.base.jax import loops, meshes, native_loops, replicas
 from jaxanalog._src.traces.row_batches import Rows, is_on_host, to_device
 
 T = TypeVar("T")
@@ -52,7 +52,9 @@ def _in_turn(one: _Layer[T]) -> _Layer[T]:
 
     def step(whole: T, own: tuple[Array, Array, Rows, PyTree]) -> tuple[T, None]:
         index, number, rows, given = own
-        new = one(number, rows, given, map_arrays(lambda a: a[index], whole))
+        # Fused with the update, the slices would make a CPU copy the whole stacks for each layer.
+        is_due, old = native_loops.always() | ~loops.on_cpu(), map_arrays(lambda a: a[index], whole)
+        new = lax.cond(is_due, lambda old: one(number, rows, given, old), lambda old: old, old)
         put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
         return map_arrays(put, whole, new), None
 

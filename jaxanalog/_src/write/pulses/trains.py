@@ -76,7 +76,7 @@ class Lines(NamedTuple):
             row = entry(rows, slot)
             gain = jnp.where(slot < slots, entry(self.gain.ravel(), tile * count + row), 0)
             values, index = lax.collapse(self.values, 0, 4), jnp.uint32(table * count + row)
-            return lax.dynamic_index_in_dim(values, index, keepdims=False) * gain
+            return jnp.multiply(lax.dynamic_index_in_dim(values, index, keepdims=False), gain)
 
         def pair(i: Array, bits: Array) -> Array:
             """Note the fires in the lower half and the signs in the upper, in one pass."""
