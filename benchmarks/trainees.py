@@ -8,6 +8,8 @@ import jax
 from flax import nnx
 from workloads import LEARNING_RATE, LIGHTNING, Workload
 
+import jaxanalog as ja
+from jaxanalog._src.base.jax import compiler_options
 from jaxanalog._src.cli import config_file, datasets, learners, network, training
 
 HERE = Path(__file__).parent
@@ -36,14 +38,14 @@ def trainee(
 
 def readme_loop(model: nnx.Module, optimizer: nnx.Optimizer) -> Step:
     """Return the step as the README makes it."""
-    return nnx.jit_partial(learners.train_step, model, optimizer, graph=False, donate_argnums=0)
+    return ja.nnx.jit_step(learners.train_step, model, optimizer, donate=True)
 
 
 def flattened(model: nnx.Module, optimizer: nnx.Optimizer) -> tuple[Callable, list[jax.Array]]:
     """Return the compiled `step(arrays, images, labels)` on a plain list, and that list."""
     arrays, structure = jax.tree.flatten((model, optimizer))
 
-    @jax.jit(donate_argnums=0)
+    @jax.jit(donate_argnums=0, compiler_options=compiler_options.for_step())
     def step(arrays: list[jax.Array], *batch: jax.Array) -> tuple[list[jax.Array], jax.Array]:
         parts = jax.tree.unflatten(structure, arrays)
         loss = learners.train_step(*parts, *batch)
@@ -53,7 +55,7 @@ def flattened(model: nnx.Module, optimizer: nnx.Optimizer) -> tuple[Callable, li
 
 
 def flat_loop(model: nnx.Module, optimizer: nnx.Optimizer) -> Step:
-    """Return the step with the least Python around it, as a control."""
+    """Return a control: the step with the least Python around it, compiled in the same way."""
     step, arrays = flattened(model, optimizer)
 
     def call(*batch: jax.Array) -> jax.Array:

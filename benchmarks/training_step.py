@@ -100,10 +100,7 @@ def measure(workload: Workload, path: Path, python: str | None, rounds: int) -> 
         return lambda: time_steps(step, itertools.islice(remaining, STEPS_PER_ROUND))
 
     def timed(contenders: dict[str, Round], count: int) -> Phase:
-        turns = []
-        for _ in range(count):
-            time.sleep(PAUSE)
-            turns.append([run() for run in contenders.values()])
+        turns = [[time.sleep(PAUSE) or run() for run in contenders.values()] for _ in range(count)]
         return dict(zip(contenders, np.swapaxes(turns, 0, 1), strict=True))
 
     trained = trainee(workload, examples)

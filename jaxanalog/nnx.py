@@ -1,5 +1,6 @@
 """Analog layers, their gradients and their programming, for Flax NNX."""
 
+from jaxanalog._src.frontends.nnx.bound_step import jit_step
 from jaxanalog._src.frontends.nnx.nnx_convert import convert, to_digital
 from jaxanalog._src.frontends.nnx.nnx_front_end import (
     drift,
@@ -34,6 +35,7 @@ __all__ = [
     "drift",
     "from_torch",
     "grad",
+    "jit_step",
     "program",
     "recalibrate_batch_norm",
     "to_digital",

@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jaxanalog as ja
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.base.jax import processes
+from jaxanalog._src.base.jax import compiler_options, processes
 from jaxanalog._src.frontends.nnx.module_graph import copied
 from jaxanalog._src.write.optim.pulsed_state import is_pulsed
 
@@ -207,8 +207,9 @@ class Learner:
 
     def _compile(self, function: Callable[..., tuple[Parts, Array]]) -> Callable[..., Array]:
         """Return `function` of a batch alone, compiled. Each call replaces the kept arrays."""
+        options = compiler_options.for_step()
 
-        @jax.jit(donate_argnums=0, out_shardings=self._replicated)
+        @jax.jit(donate_argnums=0, out_shardings=self._replicated, compiler_options=options)
         def pure(arrays: list[Array], *batch: Array) -> tuple[list[Array], Array]:
             parts, result = function(self._parts(arrays), *batch)
             if len(new := jax.tree.leaves(self._state(parts))) != len(arrays):
