@@ -1,5 +1,6 @@
 """`ja.nnx.jit_step` does what `nnx.jit` does, whatever happens to its objects between calls."""
 
+import dataclasses
 import functools
 
 import jax
@@ -13,6 +14,12 @@ import jaxanalog as ja
 X = normal(0, 8, 4)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Box:
+    shift: nnx.Variable
+
+
 class Net(nnx.Module):
     """It has a layer that is used twice, a mode, statistics, and an array that is no variable."""
 
@@ -21,8 +28,16 @@ class Net(nnx.Module):
         self.first = ja.nnx.AnalogLinear(4, 4, tile=ja.presets.training_tile, rngs=rngs)
         self.norm, self.second = nnx.BatchNorm(4, rngs=rngs), self.first
         self.offset, self.gains = jnp.ones((1, 4)), nnx.data([jnp.float32(1)])
+        self.box, self.named = nnx.data(Box(nnx.Variable(0.0))), nnx.data({"up": jnp.float32(1)})
+        self.table, self.unhashable = nnx.Variable({"up": jnp.float32(1)}), [4, 4]
 
     def __call__(self, x):
+        x = (
+            x
+            + self.box.shift.get_value()
+            + self.named.get("up", 0)
+            + self.table.get_value().get("up", 0)
+        )
         return self.second(self.norm(self.first(x))) * self.gains[0] + self.offset
 
 
@@ -53,6 +68,9 @@ CHANGES = {
     "variable": lambda model: setattr(model.norm, "bias", nnx.Param(jnp.ones(4))),
     "layer": lambda model: setattr(model, "second", nnx.Linear(4, 4, rngs=nnx.Rngs(1))),
     "array": lambda model: setattr(model, "offset", jnp.zeros((1, 4))),
+    "dataclass": lambda model: setattr(model.box, "shift", nnx.Variable(9.0)),
+    "key": lambda model: model.named.update(down=model.named.pop("up")),
+    "tree in a variable": lambda model: model.table.set_value({"down": jnp.float32(1)}),
     "list": lambda model: model.gains.insert(0, jnp.float32(3)),
 }
 
@@ -105,6 +123,24 @@ def test_a_change_that_it_would_lose_is_refused(fun):
     with pytest.raises(ValueError, match="more than the values of variables"):
         ja.nnx.jit_step(fun, model, donate=True)()
     assert jnp.isfinite(model(X)).all()
+
+
+def test_variables_that_share_an_array_can_be_donated():
+    student = nnx.Variable(jnp.ones(3))
+    teacher = nnx.clone(student)
+    step = ja.nnx.jit_step(lambda a, b: a.set_value(a[...] + b[...]), student, teacher, donate=True)
+    step(), step()
+    assert (student[...].tolist(), teacher[...].tolist()) == ([3, 3, 3], [1, 1, 1])
+
+
+def test_it_takes_gradients_and_is_refused_inside_a_transformation():
+    model, optimizer = trainee()
+    grads = ja.nnx.grad(lambda model: jnp.sum(model(X) ** 2))(model)
+    step = ja.nnx.jit_step(lambda model, optimizer, g: optimizer.update(model, g), model, optimizer)
+    step(grads)
+    assert optimizer.step[...] == 1
+    with pytest.raises(TypeError, match=r"use nnx\.jit there"):
+        jax.jit(lambda: step(grads))()
 
 
 def test_objects_and_arrays_in_each_other_s_place_are_refused():

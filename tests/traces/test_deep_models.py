@@ -163,9 +163,22 @@ def test_a_derivative_of_rolled_gradients_follows_each_layer_s_own_rule():
         return sum(jnp.sum(g**2) for g in grad(loss)(kernels, x))
 
     assert jax.jit(functools.partial(penalty, ja.grad)).lower(X).as_text().count("while") > 0
-    assert_close(
-        *(jax.jit(jax.grad(functools.partial(penalty, g)))(X) for g in (ja.grad, jax.grad))
-    )
+    ours, theirs = (jax.grad(jax.jit(functools.partial(penalty, g))) for g in (ja.grad, jax.grad))
+    assert_close(ours(X), theirs(X))
+
+
+def test_under_a_derivative_a_rule_may_close_over_a_value_of_the_loss():
+    kernels = [normal(i, 4, 4) / 2 for i in range(DEPTH)]
+
+    def penalty(grad, x, slope):
+        def loss(kernels):
+            own = shifted(2 * slope)
+            return functools.reduce(lambda h, w: jnp.tanh(own(h @ w)), kernels, x).sum()
+
+        return sum(jnp.sum(g**2) for g in grad(loss)(kernels))
+
+    both = (jax.jit(jax.grad(functools.partial(penalty, g))) for g in (ja.grad, jax.grad))
+    assert_close(*(one(X, 0.5) for one in both))
 
 
 def test_the_program_holds_as_many_reads_at_any_depth():

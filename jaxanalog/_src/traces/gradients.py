@@ -8,11 +8,11 @@ from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree, is_float, is_key
-from jaxanalog._src.base.jax import meshes, repeats, replicas
+from jaxanalog._src.base.jax import meshes, repeats, replicas, staging
 from jaxanalog._src.base.jax.rolling import rolled
 from jaxanalog._src.base.layout import Layout
 from jaxanalog._src.traces.collect import Flow, collect
@@ -177,7 +177,7 @@ def _is_deep(floats: Sequence[Array]) -> bool:
     kernels = collections.Counter(jnp.shape(a) for a in floats if jnp.ndim(a) > 1)
     if max(kernels.values(), default=0) < repeats.FEWEST or not meshes.mesh_of(floats).empty:
         return False
-    return checks.is_traced(lax.iota(jnp.int32, 1))
+    return staging.is_recorded()
 
 
 def _unsummed(leaf: Array, axes: replicas.Axes) -> replicas.Axes:

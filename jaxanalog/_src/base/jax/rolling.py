@@ -105,6 +105,7 @@ class _Loop:
         types = [type_of(atoms[0]) for atoms in (*self._stacked.values(), *self._kept)]
         return all(
             isinstance(a, jax.core.ShapedArray)
+            and isinstance(a.size, int)
             and a.dtype != jax.dtypes.float0
             and a.memory_space == jax.memory.Space.Device
             for a in types

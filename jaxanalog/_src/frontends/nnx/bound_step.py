@@ -1,18 +1,20 @@
 """A compiled step that is bound to its model, and so spends next to no time in Python."""
 
+import dataclasses
 import functools
 import itertools
 import operator
 from collections.abc import Callable, Collection
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.tree_util import PyTreeDef
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
-from jaxanalog._src.base.jax import compiler_options
+from jaxanalog._src.base.jax import compiler_options, staging
 
 R = TypeVar("R")
 _Values = dict[int, PyTree]
@@ -20,7 +22,7 @@ _Values = dict[int, PyTree]
 
 
 def jit_step(fun: Callable[..., R], *objects: PyTree, donate: bool = False) -> Callable[..., R]:
-    """Return `functools.partial(nnx.jit(fun), *objects)`, in a form that runs faster.
+    """Return `fun` compiled, with `objects` as its first arguments. It updates them in place.
 
     `nnx.jit` takes the objects apart at each call, which can take longer than a small step. This
     does so only after they have changed, as by `eval()`. On a CPU it also lets XLA use its widest
@@ -30,8 +32,8 @@ def jit_step(fun: Callable[..., R], *objects: PyTree, donate: bool = False) -> C
         fun: A function of the objects, and then of arrays. It may change the values of the objects'
             variables, and nothing else about them.
         *objects: NNX objects, such as a model and its optimizer.
-        donate: Write the new values over the old arrays, which saves time and memory. An
-            `nnx.clone` shares those arrays, and so loses them.
+        donate: Write the new values over the old arrays, which saves time and memory. Whatever
+            else holds those arrays loses them, as an `nnx.clone` does.
 
     >>> import jax.numpy as jnp, jaxanalog as ja
     >>> def count(counter, n):
@@ -48,19 +50,38 @@ def jit_step(fun: Callable[..., R], *objects: PyTree, donate: bool = False) -> C
     return _BoundStep(fun, objects, checks.flag("donate", donate))
 
 
+class _Form(NamedTuple):
+    """All that a program fixes about some objects: everything but their values and arrays."""
+
+    graph: PyTree
+    variables: PyTreeDef
+
+
+def _split(objects: PyTree) -> tuple[_Form, list[PyTree], PyTree]:
+    """Return the objects' form, their variables, and their other arrays."""
+    parts: tuple[PyTree, ...] = nnx.split(objects, nnx.Variable, ...)
+    graph, state, arrays = parts
+    variables = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, nnx.Variable))
+    values = {id(variable.get_raw_value()) for variable in variables}  # A value may be a tree.
+    structure = jax.tree.structure(state, is_leaf=lambda node: id(node) in values)
+    return _Form(graph, structure), variables, arrays
+
+
 class _BoundStep(Generic[R]):
     """A function with its objects, and what they held when they were last taken apart."""
 
     def __init__(self, fun: Callable[..., R], objects: PyTree, donate: bool) -> None:
-        self._objects = objects
-        self._program_for = functools.cache(functools.partial(_Program, fun, donate))
+        self._fun, self._objects, self._donate = fun, objects, donate
+        self._programs: list[_Program[R]] = []  # A form need not be hashable.
         self._take_apart()
 
     def _take_apart(self) -> None:
-        graph, variables, arrays = _split(self._objects)
-        self._program = self._program_for(graph, jax.tree.structure(variables))
-        self._variables, self._arrays = _variables_in(variables), arrays or None
-        self._views = [_view(node) for _, node in nnx.iter_graph(self._objects)]
+        form, self._variables, arrays = _split(self._objects)
+        if all(program.form != form for program in self._programs):
+            self._programs.append(_Program(self._fun, form, self._donate))
+        self._program = next(program for program in self._programs if program.form == form)
+        self._arrays = arrays or None
+        self._views = [view for _, node in nnx.iter_graph(self._objects) for view in _views(node)]
         # An optimizer's many variables only copy the metadata of the parameters.
         self._described = [v for v in self._variables if not isinstance(v, nnx.OptState)]
         self._seen = self._contents()
@@ -70,6 +91,8 @@ class _BoundStep(Generic[R]):
         return list(itertools.chain(*self._views, *metadata))
 
     def __call__(self, *args: PyTree, **kwargs: PyTree) -> R:
+        if staging.is_transformed():
+            raise TypeError("a jit_step was called inside a JAX transformation; use nnx.jit there")
         if not _are_same(self._contents(), self._seen):
             self._take_apart()
         values = {i: variable.get_raw_value() for i, variable in enumerate(self._variables)}
@@ -79,14 +102,22 @@ class _BoundStep(Generic[R]):
         return result
 
 
-class _Program(Generic[R]):
-    """A function compiled for one structure of its objects. It returns only what it changes."""
+def _views(node: PyTree) -> list[Collection[object]]:
+    """Return live views of what a module or a container holds."""
+    if isinstance(node, dict):
+        return [node.keys(), node.values()]
+    if isinstance(node, nnx.Pytree) or dataclasses.is_dataclass(node):
+        return [getattr(node, "__dict__", {}).values()]
+    return [node] if isinstance(node, list) else []
 
-    def __init__(
-        self, fun: Callable[..., R], donate: bool, graph: PyTree, structure: PyTreeDef
-    ) -> None:
+
+class _Program(Generic[R]):
+    """A function compiled for one form of its objects. It returns only what it changes."""
+
+    def __init__(self, fun: Callable[..., R], form: _Form, donate: bool) -> None:
+        self.form = form
         self._donated: list[int] | None = None if donate else []
-        self._pure = pure = jax.jit(functools.partial(_pure, fun, graph, structure))
+        self._pure = pure = jax.jit(functools.partial(_pure, fun, form))
 
         @jax.jit(donate_argnums=0, compiler_options=compiler_options.for_step())
         def step(donated: _Values, others: _Values, *rest: PyTree) -> tuple[_Values, R]:
@@ -98,56 +129,48 @@ class _Program(Generic[R]):
     def __call__(self, values: _Values, *rest: PyTree) -> tuple[_Values, R]:
         if self._donated is None:
             self._donated = list(self._pure.eval_shape(values, *rest)[0])
-        return self._step({i: values.pop(i) for i in self._donated}, values, *rest)
+        donated = {i: values.pop(i) for i in self._donated}
+        ids = set(map(id, donated.values()))
+        if len(ids) < len(donated) or not ids.isdisjoint(map(id, values.values())):
+            donated = jax.tree.map(jnp.copy, donated)  # Two variables share an array.
+        return self._step(donated, values, *rest)
 
 
 def _pure(
     fun: Callable[..., R],
-    graph: PyTree,
-    structure: PyTreeDef,
+    form: _Form,
     values: _Values,
     arrays: PyTree,
     args: tuple[PyTree, ...],
     kwargs: dict[str, PyTree],
 ) -> tuple[_Values, R]:
     """Return the values that change, and the result. `arrays` are those outside any variable."""
-    if _variables_in((args, kwargs)):
-        raise TypeError("the step got an NNX object, and would lose its changes; bind that too")
-    objects = nnx.merge(graph, jax.tree.unflatten(structure, jax.tree.leaves(values)), arrays or {})
+    variables = jax.tree.unflatten(form.variables, [values[i] for i in sorted(values)])
+    objects = nnx.merge(form.graph, variables, arrays or {})
+    given = [node for node in jax.tree.leaves((args, kwargs), _is_object) if _is_object(node)]
+    old = {i: jax.tree.flatten(value) for i, value in values.items()}
+    old_given, old_arrays = jax.tree.flatten(given), jax.tree.leaves(arrays)
     result = fun(*objects, *args, **kwargs)
-    new_graph, variables, new_arrays = _split(objects)
-    is_alike = new_graph == graph and jax.tree.structure(variables) == structure
-    if not (is_alike and _have_same_arrays(arrays, new_arrays)):
+    if not _is_still(given, *old_given):
+        raise TypeError("fun changes an NNX object that the step was called with; bind that too")
+    new_form, variables, arrays = _split(objects)
+    if new_form != form or not _are_same(jax.tree.leaves(arrays), old_arrays):
         raise ValueError(
-            "fun changes more than the values of variables, as by sow() or eval(); make that"
-            " change outside the step, or use nnx.jit"
+            "fun changes more than the values of variables, as by eval(), sow() or a layer's first"
+            " override; make that change before the step, or use nnx.jit"
         )
-    new = enumerate(variable.get_raw_value() for variable in _variables_in(variables))
-    return {i: value for i, value in new if not _have_same_arrays(values[i], value)}, result
+    new = enumerate(variable.get_raw_value() for variable in variables)
+    return {i: value for i, value in new if not _is_still(value, *old[i])}, result
 
 
-def _split(objects: PyTree) -> tuple[PyTree, ...]:
-    """Return the objects' graph, their variables, and their other arrays."""
-    return nnx.split(objects, nnx.Variable, ...)
-
-
-def _is_variable(node: object) -> bool:
-    return isinstance(node, nnx.Variable)
-
-
-def _variables_in(tree: PyTree) -> list[PyTree]:
-    return list(filter(_is_variable, jax.tree.leaves(tree, is_leaf=_is_variable)))
+def _is_object(node: object) -> bool:
+    return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
 def _are_same(some: list[object], others: list[object]) -> bool:
     return len(some) == len(others) and all(map(operator.is_, some, others))
 
 
-def _have_same_arrays(tree: PyTree, other: PyTree) -> bool:
-    return _are_same(jax.tree.leaves(tree), jax.tree.leaves(other))
-
-
-def _view(node: PyTree) -> Collection[object]:
-    """Return a live view of what a module or a container holds."""
-    held = vars(node) if isinstance(node, nnx.Pytree) else node
-    return held.values() if isinstance(held, dict) else held if isinstance(held, list) else ()
+def _is_still(tree: PyTree, leaves: list[object], structure: PyTreeDef) -> bool:
+    """Return whether a tree has the very leaves, and the structure, that it had."""
+    return _are_same(jax.tree.leaves(tree), leaves) and jax.tree.structure(tree) == structure

@@ -157,9 +157,9 @@ def _structure(rule: Rule) -> tuple[list[Cell], object]:
     return [stage.cell for stage in rule.stages.values()], jax.tree.structure(state)
 
 
-def step_seed(state: PulsedState, path: str) -> Array:
-    """Return the seed of one parameter's next update."""
-    return prng.fork(state.key, state.count, path)
+def step_seed(state: PulsedState) -> Array:
+    """Return the seed of the next update. Each parameter forks it by its path."""
+    return prng.fork(state.key, state.count)
 
 
 class _Given(NamedTuple):
@@ -196,7 +196,7 @@ def write_all(
     by_path, scales = parameters(params), Scales(state.scaled, params)
     changes = {path: scale - content(by_path[path]) for path, scale in scales.stored.items()}
     devices: dict[str, DeviceState] = jax.tree.map(content, state.hidden, is_leaf=is_wrapper)
-    seed, calls = prng.fork(state.key, state.count), {}
+    seed, calls = step_seed(state), {}
     for path, (rows, change) in writes.items():
         check_dtype(path, content(by_path[path]).dtype)
         unit = scales.unit(path)

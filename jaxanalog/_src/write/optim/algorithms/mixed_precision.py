@@ -109,7 +109,7 @@ def mixed_precision(
         def gradient(path: str, parameter: PyTree, grad: PyTree) -> PyTree:
             if path not in traces:
                 return grad
-            trace, seed = traces[path], prng.fork(step_seed(state, path), "x")
+            trace, seed = traces[path], prng.fork(step_seed(state), path, "x")
             w = content(parameter)
             value = per_layer(of_layer, w, seed, rows[path], None, jnp.zeros_like(w))
             value = value if (rest := digital_part(trace)) is None else value + rest
