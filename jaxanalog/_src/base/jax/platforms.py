@@ -72,9 +72,8 @@ def _batched(
 
     def lanes(platform: str, *operands: Array) -> Sequence[Array]:
         is_tiny = size > _TINY and operands[0].size <= size * _TINY
-        if (
-            platform == CPU and not is_tiny
-        ):  # Mapped, a loop chooses between whole arrays each trip.
+        if platform == CPU and not is_tiny:
+            # A mapped loop would choose between whole arrays at each trip.
             return cast(list[Array], lax.map(lambda lane: change(CPU, *lane), operands))
         each = functools.partial(change, SPLIT_CPU if platform == CPU else platform)
         return jax.vmap(each)(*operands)

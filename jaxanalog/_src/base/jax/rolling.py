@@ -14,11 +14,12 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
-from jax.extend.core import Literal, Var
+from jax.extend.core import Var
 
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import jaxprs, repeats
+from jaxanalog._src.base.jax.interpreter import Evaluator, Value
 from jaxanalog._src.base.jax.jaxprs import Atom, Program, type_of
 from jaxanalog._src.base.jax.repeats import Run
 
@@ -26,6 +27,8 @@ T = TypeVar("T")
 
 _MOST_BYTES = 2**22
 """The most that one block may take from stacks and leave in them. Those arrays are copied."""
+_PLAIN = Evaluator({}, None)
+"""Without rules, it binds each equation as it is."""
 
 
 def rolled(function: Callable[[], T]) -> T:
@@ -47,23 +50,16 @@ def rolled(function: Callable[[], T]) -> T:
     return cast(T, structure.unflatten(next(arrays) if checks.is_traced(a) else a for a in leaves))
 
 
-class _Values(dict[Var, Array]):
+class _Values(dict[Var, Value]):
     """The values of a program's variables. Some are also known as entries of stacks."""
 
-    def __init__(self, values: Iterable[tuple[Var, Array]]) -> None:
+    def __init__(self, values: Iterable[tuple[Var, Value]]) -> None:
         super().__init__(values)
         self._entries: dict[Hashable, tuple[Array, int]] = {}
 
     def of(self, atom: Atom) -> Array:
         """Return the value of a variable or a literal."""
-        return cast(Array, atom.val) if isinstance(atom, Literal) else self[atom]
-
-    def advance(self, eqns: Iterable[core.JaxprEqn]) -> None:
-        """Add the results of some equations."""
-        for eqn in eqns:
-            self.update(
-                zip(eqn.outvars, jaxprs.bind(eqn, [*map(self.of, eqn.invars)]), strict=True)
-            )
+        return cast(Array, _PLAIN.read(self, [atom])[0])
 
     def unstack(self, variables: Sequence[Var], stack: Array) -> None:
         """Give each variable its entry of a stack."""
@@ -126,8 +122,8 @@ class _Loop:
                 pairs = zip(eqn.invars, names, strict=False)
                 operands = [given[name] if name in given else inner.of(a) for a, name in pairs]
                 inner.update(zip(eqn.outvars, jaxprs.bind(eqn, operands), strict=True))
-            carry = [inner[var] for _, var in self._carried.values()]
-            return carry, [inner[first] for first, *_ in self._kept]
+            carry = [inner.of(var) for _, var in self._carried.values()]
+            return carry, [inner.of(first) for first, *_ in self._kept]
 
         first = [values.of(atom) for atom, _ in self._carried.values()]
         _, kept = lax.scan(block, first, [indices for _, indices in stacks], len(self.run.blocks))
@@ -138,10 +134,10 @@ class _Loop:
 def _results(program: Program, loops: Sequence[_Loop], *constants: Array) -> list[Array]:
     values, done = _Values(zip(program.constants, constants, strict=True)), 0
     for loop in loops:
-        values.advance(program.eqns[done : loop.run.start])
+        _PLAIN.advance(values, program.eqns[done : loop.run.start])
         loop.advance(values)
         done = loop.run.end
-    values.advance(program.eqns[done:])
+    _PLAIN.advance(values, program.eqns[done:])
     return [jnp.asarray(values.of(atom)) for atom in program.outvars]
 
 

@@ -15,6 +15,7 @@ from jax.tree_util import PyTreeDef
 from jaxanalog._src.base import checks
 from jaxanalog._src.base.arrays import PyTree
 from jaxanalog._src.base.jax import compiler_options, staging
+from jaxanalog._src.frontends.nnx.nnx_grad import is_stateful
 
 R = TypeVar("R")
 _Values = dict[int, PyTree]
@@ -147,7 +148,7 @@ def _pure(
     """Return the values that change, and the result. `arrays` are those outside any variable."""
     variables = jax.tree.unflatten(form.variables, [values[i] for i in sorted(values)])
     objects = nnx.merge(form.graph, variables, arrays or {})
-    given = [node for node in jax.tree.leaves((args, kwargs), _is_object) if _is_object(node)]
+    given = list(filter(is_stateful, jax.tree.leaves((args, kwargs), is_stateful)))
     old = {i: jax.tree.flatten(value) for i, value in values.items()}
     old_given, old_arrays = jax.tree.flatten(given), jax.tree.leaves(arrays)
     result = fun(*objects, *args, **kwargs)
@@ -161,10 +162,6 @@ def _pure(
         )
     new = enumerate(variable.get_raw_value() for variable in variables)
     return {i: value for i, value in new if not _is_still(value, *old[i])}, result
-
-
-def _is_object(node: object) -> bool:
-    return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
 def _are_same(some: list[object], others: list[object]) -> bool:

@@ -59,18 +59,18 @@ def value_and_grad(
     @functools.wraps(fun)
     def wrapped(*args: PyTree, **kwargs: PyTree) -> tuple[PyTree, PyTree]:
         chosen = gradients.positions([diff.argnum for diff in wanted], len(args))
-        leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=_is_stateful)
-        stateful = list(filter(_is_stateful, leaves))
+        leaves, structure = jax.tree.flatten((args, kwargs), is_leaf=is_stateful)
+        stateful = list(filter(is_stateful, leaves))
 
         def pure(*differentiated: PyTree) -> tuple[PyTree, PyTree]:
             copies = nnx.clone(stateful)
             supply = iter(copies)
             call_args, call_kwargs = jax.tree.unflatten(
-                structure, [next(supply) if _is_stateful(leaf) else leaf for leaf in leaves]
+                structure, [next(supply) if is_stateful(leaf) else leaf for leaf in leaves]
             )
             call_args = list(call_args)
             for i, values in zip(chosen, differentiated, strict=True):
-                call_args[i] = jax.tree.map(_load, call_args[i], values, is_leaf=_is_stateful)
+                call_args[i] = jax.tree.map(_load, call_args[i], values, is_leaf=is_stateful)
             with _pooling_statistics(copies, replicas.named(axis_name)):
                 value, aux = gradients.split_result(fun(*call_args, **call_kwargs), has_aux)
             return value, (aux, [nnx.state(copy) for copy in copies])
@@ -124,7 +124,8 @@ def _pooling_statistics(nodes: list[object], axes: replicas.Axes) -> Iterator[No
             variable.set_value(replicas.mean(variable.get_value(), axes))
 
 
-def _is_stateful(node: object) -> bool:
+def is_stateful(node: object) -> bool:
+    """Return whether a node is an NNX object or variable, which a function may change."""
     return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
@@ -141,12 +142,12 @@ def _select(argument: PyTree, wrt: nnx.filterlib.Filter, seen: set[int]) -> PyTr
         seen.update(id(variable) for _, variable in nnx.to_flat_state(state))
         return state
 
-    return jax.tree.map(select, argument, is_leaf=_is_stateful)
+    return jax.tree.map(select, argument, is_leaf=is_stateful)
 
 
 def _load(node: PyTree, value: PyTree) -> PyTree:
     """Return a module or variable after updating it from `value`; for another leaf, `value`."""
-    if not _is_stateful(node):
+    if not is_stateful(node):
         return value
     nnx.update(node, value)
     return node
